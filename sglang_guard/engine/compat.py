@@ -1,0 +1,171 @@
+"""Every difference between SGLang releases, told apart by structure so that vendor builds work too."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pkgutil
+import re
+from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+from sglang_guard.engine.patching import source_of
+from sglang_guard.policy.capacity import Limits
+
+SCHEDULER = "sglang.srt.managers.scheduler"
+TOKENIZER = "sglang.srt.managers.tokenizer_manager"
+ENGINE = "sglang.srt.entrypoints.engine"
+HTTP = "sglang.srt.entrypoints.http_server"
+ARGS = "sglang.srt.server_args"
+PREFILL = "sglang.srt.disaggregation.prefill"
+DECODE = "sglang.srt.disaggregation.decode"
+PD = "sglang.srt.disaggregation.utils"
+CONN = "sglang.srt.disaggregation.common.conn"
+_LENGTHS = "sglang.srt.managers.utils"
+
+TRANSFERRING, SUCCESS = 3, 4  # KVPoll; ranks agree on the minimum
+FIRST_PAD_ID = 1_000_000  # multimodal placeholders start here
+
+
+@functools.cache
+def upstream(module: str, name: str) -> Any:
+    return pkgutil.resolve_name(f"{module}:{name}")
+
+
+@functools.cache
+def has(module: str, name: str) -> bool:
+    try:
+        upstream(module, name)
+    except (ImportError, AttributeError):
+        return False
+    return True
+
+
+def broken_assumptions() -> Iterator[str]:
+    """What the guard relies on besides its hook targets, and no longer finds."""
+    for module, name in [
+        (PD, "FAKE_BOOTSTRAP_HOST"),
+        (PD, "KVPoll"),
+        (PD, "get_kv_class"),
+        (PD, "is_aborted"),
+        (PD, "prepare_abort"),
+        (DECODE, "DecodePreallocQueue._allocatable_token_budgets"),
+        (SCHEDULER, "Req.set_finish_with_abort"),
+        (SCHEDULER, "AbortReq"),
+        (_LENGTHS, "validate_input_length"),
+    ]:
+        if not has(module, name):
+            yield f"{module}:{name} is gone"
+    if not (has(PD, "pre_alloc_fill_len") or has(DECODE, "DecodePreallocQueue._pre_alloc_fill_len")):
+        yield f"{PD}:pre_alloc_fill_len is gone"
+    if has(PD, "KVPoll"):
+        states = {name: value for name, value in vars(upstream(PD, "KVPoll")).items() if type(value) is int}
+        if (states.get("Transferring"), states.get("Success"), max(states.values())) != (3, 4, 4):
+            yield f"KVPoll has other states: {states}"
+    for module in (PD, PREFILL, DECODE):
+        # Cell 0 of the row is SGLang's; the receipt needs the other seven.
+        for row, cell in re.findall(r"\.bootstrap_room\[([^\]]*)\](?:\[([^\]]*)\])?", source_of(module)):
+            if (cell or row.partition(",")[2]).strip() not in ("", "0"):
+                yield f"{module} now uses the spare cells of MetadataBuffers.bootstrap_room"
+    if not re.search(r"\.bootstrap_room\[\w+\] = 0", source_of(PD) + source_of(DECODE)):
+        yield "decode no longer clears MetadataBuffers.bootstrap_room between requests"
+
+
+def version() -> str:
+    return str(importlib.import_module("sglang").__version__)
+
+
+def role(manager: Any) -> str:
+    mode: str = manager.disaggregation_mode.value
+    return "ordinary" if mode == "null" else mode
+
+
+def _ranks(scheduler: Any) -> Any:
+    # On the scheduler up to 0.5.20, in the process's context since.
+    return getattr(scheduler, "ps", None) or upstream("sglang.srt.runtime_context", "get_parallel")()
+
+
+def speaks_for_ranks(scheduler: Any) -> bool:
+    """Whether this is the one rank that counts and logs a request which several ranks handle."""
+    ranks = _ranks(scheduler)
+    return bool(ranks.attn_tp_rank == 0 and ranks.attn_cp_rank == 0 and ranks.pp_rank == 0)
+
+
+def _limit_offset() -> int:
+    """max_req_input_len is the first length refused before 1.0.1, and the last one accepted since."""
+    return 0 if has(_LENGTHS, "get_input_length_error") else 1
+
+
+def limits(scheduler: Any) -> Limits:
+    context = scheduler.model_config.context_len
+    reserved = 0
+    if role(scheduler) == "decode":
+        queue = scheduler.disagg_decode_prealloc_queue
+        pool = queue._allocatable_token_budgets(count_retracted=False)
+        reserved = queue.num_reserved_decode_tokens
+    else:
+        # max_req_len gives the pool exactly, after SGLang's own scaling, whenever the pool is what binds.
+        pool = scheduler.max_req_len + _limit_offset()
+        if pool >= context:
+            logical = scheduler.max_total_num_tokens
+            pool = logical if logical >= context else context + scheduler.page_size + 2
+    engine_limit = scheduler.max_req_input_len - _limit_offset()
+    return Limits(role(scheduler), int(pool), context, scheduler.page_size, reserved, engine_limit)
+
+
+def truncated_length(length: int, engine_limit: int) -> int:
+    """How long --allow-auto-truncate leaves a prompt."""
+    return min(length, engine_limit + _limit_offset())
+
+
+def length_error(length: int, limit: int) -> str:
+    """SGLang's own words for a prompt over a limit. Gateways match on them."""
+    if _limit_offset() == 0:
+        return str(upstream(_LENGTHS, "get_input_length_error")(length, limit, is_multimodal=False))
+    prompt = SimpleNamespace(origin_input_ids=range(length))
+    return str(upstream(_LENGTHS, "validate_input_length")(prompt, limit + 1, False))
+
+
+def prefill_answers_alone() -> bool:
+    """From 1.0.1 prefill may answer a request that names no peer."""
+    return has(PD, "answered_by_prefill")
+
+
+def queues_refuse_rejected() -> bool:
+    """From 0.5.21 the PD queues turn an aborted request away themselves."""
+    return has(PD, "is_unadmitted_reject")
+
+
+def retire(scheduler: Any, req: Any) -> None:
+    """Answer an aborted request that holds nothing yet, where the queues would not."""
+    req.finished_reason = req.finished_reason or req.to_finish
+    req.to_finish = None
+    if req.session is not None and req.session.streaming:
+        # A turn that the session itself refused never held it; another turn may.
+        if not req.finished_reason.message.startswith("Streaming session"):
+            req.session.abort_req()
+        req.session = None
+    scheduler.output_streamer.stream_output([req], req.return_logprob)
+
+
+def entries(queue: Any) -> Iterable[Any]:
+    """A PD queue is a list before 1.0.1."""
+    return queue if isinstance(queue, list) else list(queue.items())
+
+
+def transfer_class(scheduler: Any, kind: str) -> Any:
+    """The back end's SENDER or RECEIVER."""
+    return upstream(PD, "get_kv_class")(scheduler.transfer_backend, upstream(PD, "KVClassType")[kind])
+
+
+def worker_app_variable() -> Any:
+    """From 0.5.23 a variable names the app that tokenizer workers import."""
+    return getattr(upstream("sglang.srt.environ", "envs"), "SGLANG_HTTP_SERVER_APP_PATH", None)
+
+
+def reserved_length(req: Any) -> int:
+    """The tokens that decode reserves: the prompt and, on re-bootstrap, the outputs so far."""
+    if has(PD, "pre_alloc_fill_len"):
+        return int(upstream(PD, "pre_alloc_fill_len")(req))
+    return int(upstream(DECODE, "DecodePreallocQueue._pre_alloc_fill_len")(req))

@@ -1,0 +1,119 @@
+"""Each scheduler and tokenizer process confirms its hooks, and reports its limits, before it serves."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+from xxhash import xxh3_64_hexdigest
+
+from sglang_guard.engine import compat, door, front, handoff, patching, preflight, run
+from sglang_guard.engine.patching import Function, Patch, StartupRefused
+
+_OTHER_NODES = timedelta(seconds=60)
+_SAMPLE_TEXT = "The quick brown fox, 12345 times:\n\tnaïve 世界  <b>"
+
+
+def announce() -> None:
+    """Put this scheduler on record, so that the launcher notices if it never confirms."""
+    run.publish(run.Report("scheduler", os.getpid()))
+
+
+def _confirm_scheduler(original: Function) -> Function:
+    def get_init_info(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not run.current().folder:
+            raise RuntimeError("sglang-guard: this scheduler was not launched by a guarded SGLang engine")
+        report = run.Report("scheduler", os.getpid())
+        try:
+            preflight.check(self.server_args)
+            backend = handoff.prepare(self)
+            report = replace(
+                report, hooks=patching.confirm([*SCHEDULER_PATCHES, *backend]), limits=compat.limits(self)
+            )
+            door.prepare(self, report.limits)
+            for remote in _other_nodes(self.server_args, report):
+                run.publish(remote)
+        except StartupRefused as refusal:
+            # The launcher prints it last. Exiting here would hang on the transfer engine's threads.
+            report = replace(report, problem=str(refusal))
+        run.publish(report)
+        return original(self, *args, **kwargs)
+
+    return get_init_info
+
+
+def _other_nodes(args: Any, report: run.Report) -> list[run.Report]:
+    """Swap reports through torch's store. A collective would hang on a node that has no guard."""
+    if args.nnodes == 1 or getattr(args, "elastic_ep_backend", None):  # elastic ranks join at any time
+        return []
+    import torch.distributed as dist
+
+    store = dist.distributed_c10d._get_default_store()
+    store.set(f"sglang_guard/{dist.get_rank()}", replace(report, node=args.node_rank + 1).dumps())
+    keys = [f"sglang_guard/{rank}" for rank in range(dist.get_world_size())]
+    try:
+        store.wait(keys, _OTHER_NODES)
+    except RuntimeError:
+        raise StartupRefused(
+            "a rank on another node did not confirm its hooks. Start every node of a worker with the guard."
+        ) from None
+    everyone = [run.Report.loads(store.get(key)) for key in keys]
+    return [other for other in everyone if other.node != args.node_rank + 1]
+
+
+def _confirm_tokenizer(original: Function) -> Function:
+    def initialize_templates(self: Any, tokenizer_manager: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(self, tokenizer_manager, *args, **kwargs)
+        run.publish(
+            run.Report(
+                "tokenizer",
+                os.getpid(),
+                hooks=patching.confirm(TOKENIZER_PATCHES),
+                traits=_traits(tokenizer_manager, self),
+                truncates=bool(tokenizer_manager.allow_auto_truncate),
+            )
+        )
+        return result
+
+    return initialize_templates
+
+
+def _traits(manager: Any, templates: Any) -> dict[str, Any]:
+    """What decides how a request turns into tokens. Used to explain a refusal, never to cause one."""
+
+    def digest(*values: Any) -> str:
+        return xxh3_64_hexdigest(json.dumps(values, sort_keys=True, default=str).encode())
+
+    traits: dict[str, Any] = {"context length": manager.context_len}
+    tokenizer = manager.tokenizer
+    if hasattr(tokenizer, "get_vocab"):
+        traits["tokenizer"] = digest(tokenizer.get_vocab(), tokenizer.encode(_SAMPLE_TEXT))
+    if tokenizer is not None:
+        traits["chat template"] = digest(templates.chat_template_name, getattr(tokenizer, "chat_template", None))
+    return traits
+
+
+SCHEDULER_PATCHES = [
+    Patch(
+        f"{compat.SCHEDULER}:Scheduler.get_init_info",
+        _confirm_scheduler,
+        "Confirm this rank's hooks and report its pool",
+        ("self",),
+        called_in=compat.SCHEDULER,
+    ),
+    *door.PATCHES,
+    *handoff.PATCHES,
+]
+TOKENIZER_PATCHES = [
+    Patch(
+        f"{compat.ENGINE}:TemplateManager.initialize_templates",
+        _confirm_tokenizer,
+        "Confirm this tokenizer's hooks",
+        ("self", "tokenizer_manager"),
+        called_in=compat.ENGINE,
+    ),
+    *front.PATCHES,
+]

@@ -1,0 +1,201 @@
+"""The guard on SGLang's HTTP app: /guard/status, readiness, the advertised limit, and held statuses."""
+
+from __future__ import annotations
+
+import hmac
+import inspect
+import json
+from dataclasses import asdict
+from typing import Any
+
+import psutil
+from fastapi import FastAPI, HTTPException, Request
+from fastapi.responses import JSONResponse
+from starlette.middleware import Middleware
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from sglang_guard import __version__
+from sglang_guard.config import CHECKS
+from sglang_guard.engine import compat, exchange, patching, run, startup
+from sglang_guard.engine.exchange import Exchange, Refused
+from sglang_guard.engine.front import Front
+from sglang_guard.engine.patching import Function, Patch
+from sglang_guard.policy.releases import TESTED
+
+_WARMUP_HEADER = b"x-sglang-guard-warmup"
+_HEALTH = ("/health", "/health_generate")
+_GENERATING = frozenset(
+    {"/generate", "/invocations", "/vertex_generate", "/api/chat", "/api/generate"}
+    | {"/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"}
+)
+
+
+def install(app: FastAPI) -> None:
+    patching.apply(PATCHES)
+    app.add_api_route("/guard/status", status, methods=["GET"], response_model=None)
+    # Innermost: behind the API key, and after a compressed body has been unpacked.
+    app.user_middleware.append(Middleware(GuardMiddleware))
+
+
+def _tokenizers() -> list[run.Report]:
+    return [report for report in run.reports("tokenizer") if psutil.pid_exists(report.pid)]
+
+
+async def status() -> dict[str, Any]:
+    """Versions, settings, limits and the active hooks of each process."""
+    settings, limits = run.current().settings, run.limits()
+    return {
+        "version": __version__,
+        "sglang_version": compat.version(),
+        "sglang_tested": compat.version() in TESTED,
+        "role": limits.role,
+        "settings": asdict(settings),
+        "enforcing": {check: settings.enforces(check) for check in CHECKS},
+        "pool_tokens": limits.pool,
+        "capacity_tokens": limits.capacity,
+        "context_tokens": limits.context,
+        "input_limit_tokens": limits.input_limit,
+        "pool_short": limits.short,
+        "processes": [
+            {"kind": report.kind, "pid": report.pid, "remote": report.node > 0, "hooks": report.hooks}
+            for report in [*_tokenizers(), *run.reports("scheduler")]
+        ],
+    }
+
+
+class GuardMiddleware:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._settings = run.current().settings
+        self._hold = self._settings.enforces("admission") or self._settings.enforces("receipt")
+        self._ready = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope.get("path", "").removeprefix(scope.get("root_path", ""))
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+        elif path in _GENERATING:
+            await self._generate(scope, receive, send)
+        elif path in _HEALTH:
+            await self._health(scope, receive, send)
+        elif path.startswith("/v1/models") and self._clamps():
+            await self._app(scope, receive, _advertising(run.limits().input_limit, send))
+        else:
+            await self._app(scope, receive, send)
+
+    def _clamps(self) -> bool:
+        return self._settings.pool == "clamp" and self._settings.enforces("pool") and run.limits().short
+
+    async def _health(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._ready = self._ready or len(_tokenizers()) >= run.current().tokenizers
+        if not self._ready:
+            waiting = {"error": "a tokenizer worker has not confirmed its hooks"}
+            await JSONResponse(waiting, 503)(scope, receive, send)
+            return
+        mark = exchange.internal.set(True)  # the handler builds its own request and reads no body
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            exchange.internal.reset(mark)
+
+    async def _generate(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def refuse(refusal: Refused) -> None:
+            # SGLang's own handler knows each route's error format.
+            render = scope["app"].exception_handlers[HTTPException]
+            response = await render(Request(scope), HTTPException(refusal.status_code, str(refusal)))
+            await response(scope, receive, send)
+
+        async def watch(message: Message) -> None:
+            if message.get("status", 0) >= 400:
+                _tell_peer(current, message["status"])
+            await send(message)
+
+        current = Exchange(receive, watch, refuse, self._hold)
+        marks = exchange.current.set(current), exchange.internal.set(_is_warmup(scope))
+        try:
+            await self._app(scope, current.receive, current.send)
+        except Exception:
+            if current.refusal is None:
+                _tell_peer(current, 500)
+                raise
+            await current.answer_refusal()
+            if not current.replaced:
+                raise
+        finally:
+            exchange.current.reset(marks[0])
+            exchange.internal.reset(marks[1])
+
+
+def _tell_peer(refused: Exchange, status: int) -> None:
+    if refused.body is not None:  # otherwise it reached the engine, and its ticket has told the peer
+        manager = compat.upstream(compat.HTTP, "get_global_state")().tokenizer_manager
+        Front.of(manager).tell_peer_of(refused.body, status)
+
+
+def _is_warmup(scope: Scope) -> bool:
+    for name, value in scope["headers"]:
+        if name == _WARMUP_HEADER:
+            return hmac.compare_digest(value, run.current().token.encode())
+    return False
+
+
+def _advertising(limit: int, send: Send) -> Send:
+    """Pass on a model list, or one model's card, with the real limit as max_model_len."""
+    start: Message = {}
+    body = bytearray()
+
+    async def edit(message: Message) -> None:
+        start.update(message if message["type"] == "http.response.start" else {})
+        body.extend(message.get("body", b""))
+        if start["status"] != 200:
+            await send(message)
+        elif message["type"] == "http.response.body" and not message.get("more_body"):
+            listing = json.loads(body)
+            for card in listing.get("data", [listing]):
+                if card.get("max_model_len") is not None:
+                    card["max_model_len"] = limit
+            edited = JSONResponse(listing)
+            await send({**start, "headers": edited.raw_headers})
+            await send({**message, "body": edited.body})
+
+    return edit
+
+
+def _sign_warmup(original: Function) -> Function:
+    async def _send_disaggregation_warmup_requests(*args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(original).bind(*args, **kwargs)
+        call.arguments["headers"] = {**call.arguments["headers"], _WARMUP_HEADER.decode(): run.current().token}
+        return await original(*call.args, **call.kwargs)
+
+    return _send_disaggregation_warmup_requests
+
+
+def _trust_warmups(original: Function) -> Function:
+    async def execute_warmups(*args: Any, **kwargs: Any) -> Any:
+        mark = exchange.internal.set(True)
+        try:
+            return await original(*args, **kwargs)
+        finally:
+            exchange.internal.reset(mark)
+
+    return execute_warmups
+
+
+def _guard_workers(original: Function) -> Function:
+    def uvicorn_run(app: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(startup.WORKER_APP if app == run.current().worker_app else app, *args, **kwargs)
+
+    return uvicorn_run
+
+
+PATCHES = [
+    Patch(
+        f"{compat.HTTP}:_send_disaggregation_warmup_requests",
+        _sign_warmup,
+        "Sign the start-up warm-up with a secret of this launch",
+        keywords=("headers",),
+        called_in=compat.HTTP,
+    ),
+    Patch(f"{compat.HTTP}:execute_warmups", _trust_warmups, "Let --warmups skip the transfer", called_in=compat.HTTP),
+    Patch(f"{compat.HTTP}:uvicorn.run", _guard_workers, "Start each tokenizer worker guarded", ("app",)),
+]

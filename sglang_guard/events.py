@@ -1,0 +1,50 @@
+"""What the guard reports, and its two sinks: the log and Prometheus. No event holds customer content."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+
+from sglang_guard import metrics
+
+logger = logging.getLogger("sglang_guard")
+
+REASONS = (
+    "too_long",
+    "engine_rejected",
+    "unpaired",
+    "duplicate_room",
+    "parallel_sampling",
+    "peer_refused",
+    "skip_transfer",
+    "count_mismatch",
+    "checksum_mismatch",
+    "missing_receipt",
+    "unreadable_receipt",
+    "guard_error",
+)
+_MAX_TEXT = 128
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """A request that was refused or, if not `enforced`, would have been."""
+
+    reason: str
+    enforced: bool
+    request_id: object
+    room: object = None
+    peer: str | None = None
+    counts: Mapping[str, int] = field(default_factory=dict)
+
+
+def report(refusal: Refusal) -> None:
+    (metrics.REJECTIONS if refusal.enforced else metrics.WOULD_REJECT).add(refusal.reason)
+    # Clients choose the id, room and peer, so each is cut short and escaped.
+    line = {
+        key: value if value is None or isinstance(value, int) or key == "counts" else str(value)[:_MAX_TEXT]
+        for key, value in asdict(refusal).items()
+    }
+    logger.warning("sglang_guard refusal %s", json.dumps(line))

@@ -1,0 +1,40 @@
+"""`python -m sglang_guard.launch`: SGLang's own launcher, run with the guard in place."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import runpy
+import sys
+import warnings
+from collections.abc import Sequence
+
+from sglang_guard import config
+from sglang_guard.engine import activation
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    try:
+        settings, rest = config.load(sys.argv[1:] if argv is None else argv, os.environ)
+    except config.SettingsError as error:
+        print(f"sglang-guard: {error}", file=sys.stderr)
+        raise SystemExit(2) from None
+    wants_help = "--help" in rest or "-h" in rest
+    try:
+        if importlib.util.find_spec("sglang") is None:
+            raise SystemExit(
+                "sglang-guard: SGLang is not installed here. Install the guard into SGLang's environment, "
+                "or with its 'engine' extra."
+            )
+        activation.begin(settings)
+        sys.argv[1:] = rest
+        # That advice would send the operator to an unguarded command.
+        warnings.filterwarnings("ignore", message="'python -m sglang.launch_server' is still supported")
+        runpy.run_module("sglang.launch_server", run_name="__main__", alter_sys=True)
+    finally:
+        if wants_help:
+            print(f"\n{config.help_text()}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""The one list of metrics. They appear on SGLang's /metrics, which merges the files of all processes."""
+
+from __future__ import annotations
+
+import functools
+import os
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    text: str
+    labels: tuple[str, ...] = ()
+
+    def add(self, *labels: str, amount: int = 1) -> None:
+        if (series := _series(self.name, labels)) is not None:
+            series.inc(amount)
+
+    def set(self, value: float, *labels: str) -> None:
+        if (series := _series(self.name, labels)) is not None:
+            series.set(value)
+
+
+HANDOFFS = Metric("sglang_guard_handoffs_total", "Hand-offs that decode judged.", ("result",))
+REJECTIONS = Metric("sglang_guard_rejections_total", "Requests refused.", ("reason",))
+WOULD_REJECT = Metric(
+    "sglang_guard_would_reject_total", "Requests that an observing check would have refused.", ("reason",)
+)
+POOL = Metric("sglang_guard_pool_tokens", "KV pool of the tightest rank.")
+CAPACITY = Metric("sglang_guard_capacity_tokens", "Longest request that the empty pool can admit.")
+CONTEXT = Metric("sglang_guard_context_tokens", "Configured context length.")
+INPUT_LIMIT = Metric("sglang_guard_input_limit_tokens", "Longest prompt accepted.")
+ENFORCING = Metric("sglang_guard_enforcing", "1 if the check enforces, 0 if it observes.", ("check",))
+UNTESTED = Metric("sglang_guard_untested_sglang", "1 if this SGLang version is not a tested release.")
+INFO = Metric(
+    "sglang_guard_info",
+    "Versions and settings; always 1.",
+    ("version", "sglang_version", "role", "mode", "pool", "receipts"),
+)
+
+ALL = {metric.name: metric for metric in list(globals().values()) if isinstance(metric, Metric)}
+
+
+@functools.cache
+def _family(name: str) -> Any:
+    # Not at the top: an import before SGLang sets the directory would keep this process off /metrics.
+    from prometheus_client import Counter, Gauge
+
+    metric = ALL[name]
+    if name.endswith("_total"):
+        return Counter(name, metric.text, metric.labels, registry=None)
+    return Gauge(name, metric.text, metric.labels, registry=None, multiprocess_mode="max")
+
+
+@functools.cache
+def _series(name: str, labels: tuple[str, ...]) -> Any:
+    if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:  # SGLang runs without --enable-metrics
+        return None
+    return _family(name).labels(*labels) if labels else _family(name)

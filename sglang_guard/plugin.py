@@ -1,0 +1,38 @@
+"""The `sglang.srt.plugins` entry point, for stacks that own the launcher."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+
+from sglang_guard import config
+
+_NAME = "sglang_guard"
+
+
+def register() -> None:
+    """Guard this process if SGLANG_GUARD_ENABLE is on.
+
+    SGLang logs a plugin's Exception and serves anyway, so every failure leaves as SystemExit.
+    """
+    try:
+        if config.plugin_enabled(os.environ):
+            from sglang_guard.engine import activation
+
+            if not activation.resume():
+                activation.begin(config.load([], os.environ)[0])
+    except Exception as error:
+        raise SystemExit(f"sglang-guard: {error}") from error
+
+
+def _stay_listed() -> None:
+    """Keep the allow-list SGLANG_PLUGINS from silently overruling SGLANG_GUARD_ENABLE.
+
+    sglang_guard.pth calls this when Python starts: a plugin that is left out has no later chance.
+    """
+    with contextlib.suppress(config.SettingsError):  # register() reports a bad value
+        if not config.plugin_enabled(os.environ):
+            return
+    listed = [name.strip() for name in os.environ["SGLANG_PLUGINS"].split(",")]
+    if os.environ["SGLANG_PLUGINS"] and _NAME not in listed:
+        os.environ["SGLANG_PLUGINS"] += f",{_NAME}"

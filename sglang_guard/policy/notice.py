@@ -1,0 +1,76 @@
+"""What the two legs tell each other outside the hand-off: limits, and refusals by room."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+LIFETIME_S = 30.0
+MAX_ROOMS = 256
+
+# SGLang's ways to say "too long". They hold only numbers, so they may cross to the other leg; any other
+# message may quote the request.
+_LENGTH_ERROR = re.compile(
+    r"Input length \(\d+ tokens\) exceeds|The input \(\d+ tokens\) is longer|Requested token count exceeds"
+    r"|Multimodal prompt is too long|Request prompt exceeds the KV memory budget"
+)
+
+
+def is_length_error(message: str) -> bool:
+    return _LENGTH_ERROR.match(message) is not None
+
+
+def is_room(value: object) -> bool:
+    """Zero means "not written yet" in the metadata row, and SGLang cannot store more than 63 bits there."""
+    return type(value) is int and 0 < value < 2**63
+
+
+@dataclass(frozen=True)
+class Notice:
+    """One leg ended a request before its hand-off."""
+
+    leg: str
+    rooms: tuple[int, ...]
+    status: int
+    message: str = ""  # empty unless it is a length error
+
+    @classmethod
+    def parse(cls, data: Any) -> Notice:
+        try:
+            notice = cls(data["leg"], tuple(data["rooms"]), data["status"], data["message"])
+        except (KeyError, TypeError) as error:
+            raise ValueError("a notice needs leg, rooms, status and message") from error
+        if not (
+            notice.leg in ("prefill", "decode")
+            and len(notice.rooms) <= MAX_ROOMS
+            and all(map(is_room, notice.rooms))
+            and notice.status in (400, 500, 503)
+            and isinstance(notice.message, str)
+            and len(notice.message) <= 1024
+        ):
+            raise ValueError("a notice has a value out of range")
+        return notice
+
+    @property
+    def text(self) -> str:
+        verb = "refused" if self.status == 400 else "failed"
+        return self.message or f"The {self.leg} worker {verb} this request; its log gives the reason."
+
+
+def notices(leg: str, rooms: list[int], status: int, message: str) -> list[Notice]:
+    """Routers turn every 4xx but 400 and 404 into a 500, so a client's fault travels as 400."""
+    status = 400 if status < 500 else 503 if status == 503 else 500
+    text = message if is_length_error(message) else ""
+    return [Notice(leg, tuple(rooms[i : i + MAX_ROOMS]), status, text) for i in range(0, len(rooms), MAX_ROOMS)]
+
+
+def differences(prefill: Mapping[str, object], decode: Mapping[str, object]) -> str:
+    """A sentence that names the traits in which the legs differ, or nothing."""
+    names = [
+        f"{name} ({prefill[name]} and {value})" if isinstance(value, int) else name
+        for name, value in decode.items()
+        if prefill.get(name, value) != value
+    ]
+    return f"Prefill and decode differ in: {', '.join(names)}." if names else ""

@@ -1,0 +1,78 @@
+"""The receipt that prefill sends with each hand-off, and decode's verdict on it.
+
+docs/receipt.md gives the format. Neighbouring releases exchange it, so version 1 never changes.
+"""
+
+from __future__ import annotations
+
+import enum
+import struct
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from xxhash import xxh3_64, xxh3_64_intdigest
+
+CELLS = 7
+PADS_MASKED = 1  # flag: multimodal placeholder ids were made equal before hashing
+
+_HEADER = 0x53474B56_0001  # "SGKV", version 1; the low 16 bits of the cell are flags
+_SIGNED = 2**63 - 1  # some devices hold the cells as int64
+_CHECKED = struct.Struct("<7Q")
+
+
+class Receipt(NamedTuple):
+    start: int  # tokens that decode already held, as prefill understood it
+    sent: int  # tokens handed to the transfer back end
+    checksum: int
+    flags: int = 0
+
+
+class Verdict(enum.IntEnum):
+    """Worst first: ranks agree by taking the minimum. Faults of the fleet come before a tenant's."""
+
+    GUARD_ERROR = 0
+    UNREADABLE_RECEIPT = 1
+    MISSING_RECEIPT = 2
+    CHECKSUM_MISMATCH = 3
+    COUNT_MISMATCH = 4
+    UNVERIFIED = 5
+    SKIPPED = 6
+    VERIFIED = 7
+
+    @property
+    def label(self) -> str:
+        return self.name.lower()
+
+
+def checksum(*parts: Sequence[int]) -> int:
+    """Hash token ids as one run of 64-bit integers. An array('q') is read where it lies."""
+    state = xxh3_64()
+    for ids in parts:
+        state.update(ids if isinstance(ids, array) and ids.typecode == "q" else array("q", ids))
+    return state.intdigest() & _SIGNED
+
+
+def encode(room: int, receipt: Receipt) -> tuple[int, ...]:
+    body = (_HEADER << 16 | receipt.flags, receipt.start << 32 | receipt.sent, receipt.checksum, 0, 0, 0)
+    return (*body, _self_check(room, body))
+
+
+def decode(room: int, cells: Sequence[int]) -> Receipt | Verdict:
+    """Read the cells for this room, or say why they hold no receipt. Unknown flags and cells are ignored."""
+    if not any(cells):
+        return Verdict.MISSING_RECEIPT
+    if cells[0] >> 16 != _HEADER or min(cells) < 0 or cells[6] != _self_check(room, cells[:6]):
+        return Verdict.UNREADABLE_RECEIPT
+    return Receipt(cells[1] >> 32, cells[1] & 0xFFFF_FFFF, cells[2], cells[0] & 0xFFFF)
+
+
+def judge(receipt: Receipt, held: int, length: int, prompt_checksum: int) -> Verdict:
+    """Compare a receipt with a reservation of `length` tokens, of which decode `held` the first."""
+    if receipt.start != held or receipt.sent != length - held:
+        return Verdict.COUNT_MISMATCH
+    return Verdict.VERIFIED if receipt.checksum == prompt_checksum else Verdict.CHECKSUM_MISMATCH
+
+
+def _self_check(room: int, body: Sequence[int]) -> int:
+    return xxh3_64_intdigest(_CHECKED.pack(room, *body)) & _SIGNED
