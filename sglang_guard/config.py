@@ -83,7 +83,10 @@ def help_text() -> str:
         choices = setting.metadata.get("choices")
         if choices:
             entries.append(
-                (f"{_flag(name)} {{{','.join(choices)}}}", f"{setting.metadata['help']} Default: {choices[0]}.")
+                (
+                    f"{_flag(name)} {{{','.join(choices)}}}",
+                    f"{setting.metadata['help']} Default: {choices[0]}.",
+                )
             )
         else:
             entries.append((_flag(name), setting.metadata["help"]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 from dataclasses import replace
@@ -87,12 +88,12 @@ def _traits(manager: Any, templates: Any) -> dict[str, Any]:
     def digest(*values: Any) -> str:
         return xxh3_64_hexdigest(json.dumps(values, sort_keys=True, default=str).encode())
 
-    traits: dict[str, Any] = {"context length": manager.context_len}
+    traits: dict[str, Any] = {"context length": manager.model_config.context_len}
     tokenizer = manager.tokenizer
-    if hasattr(tokenizer, "get_vocab"):
+    with contextlib.suppress(Exception):  # there may be no tokenizer, or one of a model's own making
+        traits["chat template"] = digest(templates.chat_template_name, tokenizer.chat_template)
+    with contextlib.suppress(Exception):
         traits["tokenizer"] = digest(tokenizer.get_vocab(), tokenizer.encode(_SAMPLE_TEXT))
-    if tokenizer is not None:
-        traits["chat template"] = digest(templates.chat_template_name, getattr(tokenizer, "chat_template", None))
     return traits
 
 

@@ -24,12 +24,14 @@ class Refused(ValueError):
 
 
 class Exchange:
-    def __init__(self, receive: Receive, send: Send, refuse: Callable[[Refused], Awaitable[None]], hold: bool) -> None:
+    def __init__(
+        self, receive: Receive, send: Send, refuse: Callable[[Refused], Awaitable[None]], hold: bool
+    ) -> None:
         self.body: list[bytes] | None = []  # kept only until the request reaches the engine
         self.status = 0
         self.cleared = not hold
         self.refusal: Refused | None = None
-        self.replaced = False
+        self.replaced = self.hung_up = False
         self._receive, self._send, self._refuse = receive, send, refuse
         self._held: list[Message] | None = []
         self._held_bytes = 0
@@ -38,6 +40,7 @@ class Exchange:
         message = await self._receive()
         if self.body is not None:
             self.body.append(message.get("body", b""))
+            self.hung_up = message["type"] == "http.disconnect"
         return message
 
     async def send(self, message: Message) -> None:

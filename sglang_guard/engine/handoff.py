@@ -228,7 +228,9 @@ def _settle(queue: Any, entry: Any, verdict: Verdict) -> None:
         if hasattr(entry, "_guard_receipt"):
             counts["sent"] = entry._guard_receipt.sent
         peer = f"{req.bootstrap_host}:{req.bootstrap_port}"
-        events.report(events.Refusal(verdict.label, entry._guard_refused, req.rid, req.bootstrap_room, peer, counts))
+        events.report(
+            events.Refusal(verdict.label, entry._guard_refused, req.rid, req.bootstrap_room, peer, counts)
+        )
 
 
 def _agree(original: Function) -> Function:
@@ -276,7 +278,9 @@ PATCHES = [
         called_in=compat.PD,
     ),
     *(
-        Patch(f"{_QUEUE}.{name}", _agree, "Act on the ranks' common verdict", ("self",), called_in=compat.DECODE)
+        Patch(
+            f"{_QUEUE}.{name}", _agree, "Act on the ranks' common verdict", ("self",), called_in=compat.DECODE
+        )
         for name in ("_poll_with_metadata_gate", "_poll_with_staging")
     ),
     Patch(

@@ -48,7 +48,9 @@ class Patch:
             callers = source_of(self.called_in) if self.called_in else None
         except (ImportError, AttributeError, TypeError, OSError) as error:
             return f"{self.target} is gone ({error})"
-        if tuple(found[: len(self.params)]) != self.params or not set(self.keywords) <= set(found):
+        # Where a decorator hides the signature, the caller shows which keywords are passed.
+        passed = [name for name in self.keywords if "kwargs" in found and f"{name}=" in (callers or "")]
+        if tuple(found[: len(self.params)]) != self.params or not set(self.keywords) <= {*found, *passed}:
             expected = ", ".join(self.params + self.keywords)
             return f"{self.target} takes ({', '.join(found)}), expected ({expected})"
         if callers is not None and not re.search(rf"^[^#\n]*(?<!def )\b{attribute}\(", callers, re.M):

@@ -62,6 +62,19 @@ class Peers:
         entry = self._early.pop(room, None)
         return entry[1] if entry and entry[0] > time.monotonic() else None
 
+    def linger(self, rooms: list[int], on_notice: Callable[[], None]) -> None:
+        """Listen a little longer on the rooms of a request that nobody waits for."""
+
+        def hear(notice: Notice | None) -> None:
+            timer.cancel()
+            for room in rooms:
+                del self.listeners[room]
+            if notice is not None:
+                on_notice()
+
+        timer = asyncio.get_running_loop().call_later(policy.LIFETIME_S, hear, None)
+        self.listeners.update(dict.fromkeys(rooms, hear))
+
     def tell(self, link: Link, rooms: list[int], status: int, message: str) -> None:
         for notice in policy.notices(self.leg, rooms, status, message):
             self._spawn(self._post(link, notice))

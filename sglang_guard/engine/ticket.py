@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
@@ -22,10 +23,21 @@ _FIRST_CONTACT_S = 0.5
 
 class Ticket:
     def __init__(
-        self, manager: Any, obj: Any, peers: Peers, settings: Settings, report: Callable[[Any, str, bool], None]
+        self,
+        manager: Any,
+        obj: Any,
+        peers: Peers,
+        settings: Settings,
+        report: Callable[[Any, str, bool], None],
     ) -> None:
         self.open = True
-        self._manager, self._obj, self._peers, self._settings, self._report = manager, obj, peers, settings, report
+        self._manager, self._obj, self._peers, self._settings, self._report = (
+            manager,
+            obj,
+            peers,
+            settings,
+            report,
+        )
         self._rooms: dict[int, Link] = {}
         self._answered: set[int] = set()
         self._notice: Notice | None = None
@@ -47,6 +59,23 @@ class Ticket:
             self.open = False
             for room in self._rooms:
                 del self._peers.listeners[room]
+
+    def abandon(self) -> None:
+        """The client has hung up. A router does that to one leg when the other refuses, and before 0.5.20
+        nothing then ends this leg in the scheduler. So keep listening for a while.
+
+        Without a notice the request is left to SGLang: prefill may be writing to its pages.
+        """
+        if not self.open:
+            return
+        self.close()
+        if not (self._rooms and self._settings.enforces("admission")):
+            return
+        withdraw = functools.partial(_withdraw, self._manager, self._rids())
+        if self._notice is not None:
+            withdraw()
+        else:
+            self._peers.linger(list(self._rooms), withdraw)
 
     async def next(self, outputs: AsyncIterator[Any]) -> Any:
         """SGLang's next output. Raises if either leg refuses first."""
@@ -128,7 +157,7 @@ class Ticket:
             self._tell(status, message)
         assert error is not None
         if enforced and (notice is not None or len(self._rooms) > 1):
-            self._withdraw()
+            _withdraw(self._manager, self._rids())
         if enforced or judged:
             if differences := await self._differences():
                 message = f"{message} {differences}"
@@ -144,11 +173,6 @@ class Ticket:
         for link, rooms in by_link.items():
             self._peers.tell(link, rooms, status, message)
 
-    def _withdraw(self) -> None:
-        abort = compat.upstream(compat.SCHEDULER, "AbortReq")
-        for rid in self._rids():
-            self._manager._dispatch_to_scheduler(abort(rid=door.WITHDRAW + rid))
-
     async def _differences(self) -> str:
         link = next(iter(self._rooms.values()), None)
         if link is None or self._peers.leg != "decode":
@@ -157,6 +181,11 @@ class Ticket:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(link.tried.wait(), _FIRST_CONTACT_S)
         return link.differences
+
+
+def _withdraw(manager: Any, rids: list[str]) -> None:
+    for rid in rids:
+        manager._dispatch_to_scheduler(compat.upstream(compat.SCHEDULER, "AbortReq")(rid=door.WITHDRAW + rid))
 
 
 def _uncancel(task: Any) -> None:

@@ -114,6 +114,8 @@ class GuardMiddleware:
         marks = exchange.current.set(current), exchange.internal.set(_is_warmup(scope))
         try:
             await self._app(scope, current.receive, current.send)
+            if current.hung_up:
+                _tell_peer(current, 400)
         except Exception:
             if current.refusal is None:
                 _tell_peer(current, 500)
@@ -130,6 +132,7 @@ def _tell_peer(refused: Exchange, status: int) -> None:
     if refused.body is not None:  # otherwise it reached the engine, and its ticket has told the peer
         manager = compat.upstream(compat.HTTP, "get_global_state")().tokenizer_manager
         Front.of(manager).tell_peer_of(refused.body, status)
+        refused.body = None
 
 
 def _is_warmup(scope: Scope) -> bool:
@@ -164,7 +167,10 @@ def _advertising(limit: int, send: Send) -> Send:
 def _sign_warmup(original: Function) -> Function:
     async def _send_disaggregation_warmup_requests(*args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(original).bind(*args, **kwargs)
-        call.arguments["headers"] = {**call.arguments["headers"], _WARMUP_HEADER.decode(): run.current().token}
+        call.arguments["headers"] = {
+            **call.arguments["headers"],
+            _WARMUP_HEADER.decode(): run.current().token,
+        }
         return await original(*call.args, **call.kwargs)
 
     return _send_disaggregation_warmup_requests
@@ -196,6 +202,11 @@ PATCHES = [
         keywords=("headers",),
         called_in=compat.HTTP,
     ),
-    Patch(f"{compat.HTTP}:execute_warmups", _trust_warmups, "Let --warmups skip the transfer", called_in=compat.HTTP),
+    Patch(
+        f"{compat.HTTP}:execute_warmups",
+        _trust_warmups,
+        "Let --warmups skip the transfer",
+        called_in=compat.HTTP,
+    ),
     Patch(f"{compat.HTTP}:uvicorn.run", _guard_workers, "Start each tokenizer worker guarded", ("app",)),
 ]

@@ -1,0 +1,204 @@
+"""Real SGLang workers and real routers as child processes, on loopback."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import random
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+import requests
+
+from sglang_guard.lab import home
+
+GUARD = ("-m", "sglang_guard.launch")
+STOCK = ("-m", "sglang.launch_server")
+
+# The incident's set-up in small: a context of 1024 that prefill's pool cannot hold.
+_COMMON = (
+    "--device cpu --host 127.0.0.1 --dtype float32 --attention-backend torch_native --sampling-backend pytorch "
+    "--context-length 1024 --enable-metrics --sleep-on-idle --disable-custom-all-reduce --mem-fraction-static 0.5"
+)
+_ROLES = {
+    "prefill": "--disaggregation-mode prefill --max-total-tokens 512",
+    "decode": "--disaggregation-mode decode --max-total-tokens 1400 --num-reserved-decode-tokens 32 "
+    "--disaggregation-decode-retraction-backup cpu_tensor",
+    "ordinary": "--max-total-tokens 512",
+}
+_ports = itertools.cycle(range(20000 + random.randrange(4000), 30000, 7))  # below the ephemeral range
+
+
+def free_port() -> int:
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port := next(_ports)))
+            return port
+
+
+class Process:
+    """A command in a process group of its own, with its output in a file."""
+
+    def __init__(self, name: str, port: int, command: Sequence[str | Path], env: Mapping[str, str]) -> None:
+        self.name, self.port, self.url = name, port, f"http://127.0.0.1:{port}"
+        self.log_file = home.HOME / "logs" / f"{name}-{port}.log"
+        self.log_file.parent.mkdir(parents=True, exist_ok=True)
+        with self.log_file.open("wb") as log:
+            self.child = subprocess.Popen(
+                command,
+                env=env,
+                cwd=self.log_file.parent,  # outside the checkout
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+
+    def log(self) -> str:
+        return self.log_file.read_text(errors="replace")
+
+    def is_ready(self) -> bool:
+        raise NotImplementedError
+
+    def wait(self, seconds: float = 400) -> None:
+        deadline = time.monotonic() + seconds
+        while not self.is_ready():
+            if self.child.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"{self.name} did not start; {self.log_file} ends:\n{self.log()[-3000:]}")
+            time.sleep(0.2)
+
+    def family(self) -> list[psutil.Process]:
+        parent = psutil.Process(self.child.pid)
+        return [parent, *parent.children(recursive=True)]
+
+    def signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.child.pid, number)
+
+    def stop(self) -> None:
+        family = self.family() if self.child.poll() is None else []
+        self.signal(signal.SIGKILL)
+        self.child.wait()
+        deadline = time.monotonic() + 10  # until its ports are free again
+        for process in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                    time.sleep(0.02)
+
+
+class Worker(Process):
+    def __init__(
+        self,
+        role: str,
+        flags: str = "",
+        *,
+        release: str,
+        launcher: Sequence[str] = GUARD,
+        model: str = "llama",
+        env: Mapping[str, str] | None = None,
+        path: Sequence[Path] = (),
+        overlap: bool = False,
+        replaces: Worker | None = None,
+    ) -> None:
+        self.role = role
+        port = replaces.port if replaces else free_port()
+        self.bootstrap_port: int = replaces.bootstrap_port if replaces else free_port()
+        command = [
+            *(str(home.PYTHON), *launcher, "--model-path", str(home.model_folder(model))),
+            *("--served-model-name", "lab", "--port", str(port)),
+            *("--disaggregation-bootstrap-port", str(self.bootstrap_port)),
+            *([] if overlap else ["--disable-overlap-schedule"]),
+            *shlex.split(f"{_COMMON} {_ROLES[role]} {flags}"),
+        ]
+        variables = {**home.environment(release, *path), "GUARD_LAB_FAULTS": "1", **(env or {})}
+        name = f"{release}-{'stock' if launcher == STOCK else 'guarded'}-{role}"
+        super().__init__(
+            name, port, command, {key: value for key, value in variables.items() if value is not None}
+        )
+
+    def is_ready(self) -> bool:
+        return "The server is fired up" in self.log()
+
+
+class Router(Process):
+    """`kind` is sglang-router (0.3.2, which waits for both legs) or smg."""
+
+    def __init__(self, kind: str, *workers: Worker, flags: str = "") -> None:
+        port = free_port()
+        self._workers = len(workers)
+        command: list[str | Path] = (
+            [home.SMG, "launch"] if kind == "smg" else [home.PYTHON, "-m", _OLD_ROUTER]
+        )
+        command += ["--pd-disaggregation", "--host", "127.0.0.1", "--port", str(port), *shlex.split(flags)]
+        command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(metrics_port := free_port())]
+        for worker in workers:
+            command += [f"--{worker.role}", worker.url]
+            command += [str(worker.bootstrap_port)] if worker.role == "prefill" else []
+        self.metrics_url = f"http://127.0.0.1:{metrics_port}"
+        super().__init__(kind, port, command, {**os.environ, "HF_HUB_OFFLINE": "1"})
+
+    def is_ready(self) -> bool:
+        try:
+            listed = requests.get(f"{self.url}/workers", timeout=2).json()["workers"]
+        except (requests.RequestException, KeyError):
+            return False
+        return bool(sum(worker["is_healthy"] for worker in listed) >= self._workers)
+
+
+_OLD_ROUTER = "sglang_router.launch_router"
+_P = TypeVar("_P", bound=Process)
+
+
+class Cluster:
+    """Stops whatever it started on leaving the `with` block, also after Ctrl-C or SIGTERM."""
+
+    def __init__(self, release: str, **defaults: Any) -> None:
+        self.release = release
+        self._defaults = {"release": release, **defaults}
+        self._exits = contextlib.ExitStack()
+        self._starting: list[Process] = []
+
+    def __enter__(self) -> Cluster:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            previous = signal.signal(number, lambda number, _: sys.exit(128 + number))
+            self._exits.callback(signal.signal, number, previous)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        previous = signal.signal(signal.SIGINT, signal.SIG_IGN)  # a second Ctrl-C must not cut this short
+        try:
+            self._exits.close()
+        finally:
+            signal.signal(signal.SIGINT, previous)
+
+    def _own(self, process: _P) -> _P:
+        self._exits.callback(process.stop)
+        return process
+
+    def launch(self, role: str, flags: str = "", **options: Any) -> Worker:
+        """Start a worker that is not expected to become ready."""
+        return self._own(Worker(role, flags, **{**self._defaults, **options}))
+
+    def worker(self, role: str, flags: str = "", **options: Any) -> Worker:
+        """Start a worker. `wait` waits for it."""
+        self._starting.append(worker := self.launch(role, flags, **options))
+        return worker
+
+    def router(self, kind: str, *workers: Worker, flags: str = "") -> Router:
+        self.wait()
+        router = self._own(Router(kind, *workers, flags=flags))
+        router.wait()
+        return router
+
+    def wait(self) -> None:
+        while self._starting:
+            self._starting.pop().wait()

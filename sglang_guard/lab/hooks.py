@@ -1,0 +1,25 @@
+"""`make hooks`: write the table of hooks in docs/internals.md from the Patch records."""
+
+from __future__ import annotations
+
+from sglang_guard.engine import activation, board, confirmation, handoff, preflight, startup, web
+from sglang_guard.lab import figures
+
+
+def render() -> str:
+    backend = [
+        handoff.backend_patch(kind, type(f"KV{kind.title()}", (), {})) for kind in ("SENDER", "RECEIVER")
+    ]
+    processes = {
+        "launcher": [*preflight.PATCHES, startup.patch(activation.run_scheduler), *board.PATCHES],
+        "tokenizer": [*confirmation.TOKENIZER_PATCHES, *web.PATCHES],
+        "scheduler": [*confirmation.SCHEDULER_PATCHES, *backend],
+    }
+    rows = [
+        [process, f"`{patch.name}`", patch.why] for process, patches in processes.items() for patch in patches
+    ]
+    return figures.table(["Process", "Wrapped", "Purpose"], rows)
+
+
+if __name__ == "__main__":
+    figures.publish("internals.md", "hooks", render())

@@ -1,0 +1,117 @@
+"""`python3 -m sglang_guard.lab.install [RELEASE...]`: set the lab up. Needs only the standard library."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from sglang_guard.lab import home
+from sglang_guard.lab.home import HOME, PYTHON
+from sglang_guard.policy.releases import TESTED
+
+
+_REQUIREMENTS = Path(__file__).with_name("requirements.txt")
+_NEWER = (
+    "transformers==5.19.0",
+    "tokenizers==0.23.2",
+    "xgrammar==0.2.9",
+    "openai==2.8.0",
+    "meteorjson==3.13.0",
+)
+# Mooncake links these even when it only uses TCP.
+_LIBRARIES = {"libibverbs.so.1": "libibverbs1", "libnuma.so.1": "libnuma1", "libcurl.so.4": "libcurl4"}
+
+
+def _run(*command: str | Path) -> None:
+    subprocess.run(command, check=True, stdin=subprocess.DEVNULL, cwd=home.CHECKOUT)
+
+
+def _step(name: str, recipe: str, result: Path, work: Callable[[], None]) -> None:
+    """Do the work unless it was finished before, from the same recipe."""
+    stamp = HOME / "stamps" / name.replace(" ", "-")
+    digest = hashlib.sha256(recipe.encode()).hexdigest()
+    if result.exists() and stamp.exists() and stamp.read_text() == digest:
+        return
+    print(f"Installing {name} ...", flush=True)
+    began = time.monotonic()
+    stamp.unlink(missing_ok=True)
+    work()
+    stamp.parent.mkdir(parents=True, exist_ok=True)
+    stamp.write_text(digest)
+    print(f"  done in {time.monotonic() - began:.0f} s", flush=True)
+
+
+def _system_packages() -> None:
+    missing = [tool for tool in ("patch", "git", "g++") if shutil.which(tool) is None]
+    for library, package in _LIBRARIES.items():
+        try:
+            ctypes.CDLL(library)
+        except OSError:
+            missing.append(package)
+    if not missing:
+        return
+    if shutil.which("apt-get") is None:
+        raise SystemExit(f"Install your distribution's equivalent of: {' '.join(missing)}")
+    print(f"Installing system packages: {' '.join(missing)} ...", flush=True)
+    root = [] if os.geteuid() == 0 else ["sudo"]
+    _run(*root, "apt-get", "update", "-qq")
+    _run(*root, "apt-get", "install", "-y", "-qq", *missing)
+
+
+def _install_uv() -> None:
+    _run(sys.executable, "-m", "pip", "install", "-q", "--upgrade", "--target", HOME / "uv", "uv")
+
+
+def _environment(name: str, *packages: str | Path) -> None:
+    _run(home.UV, "venv", "-q", "--allow-existing", "--python", "3.11", HOME / name)
+    _run(home.UV, "pip", "install", "--python", HOME / name, *packages)
+
+
+def _folder(target: Path, *packages: str) -> None:
+    _run(home.UV, "pip", "install", "-q", "--python", PYTHON, "--no-deps", "--target", target, *packages)
+
+
+def main(releases: list[str]) -> None:
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        raise SystemExit("The lab needs Linux on x86-64.")
+    if unknown := set(releases) - set(TESTED):
+        raise SystemExit(
+            f"Not a tested release: {', '.join(sorted(unknown))}. Choose from {', '.join(TESTED)}."
+        )
+    _system_packages()
+    _step("uv", "", home.UV, _install_uv)
+    pins = _REQUIREMENTS.read_text()
+    _step(
+        "torch and the other libraries",
+        pins,
+        PYTHON,
+        partial(_environment, "base", "--no-deps", "-r", _REQUIREMENTS),
+    )
+    project = f"{home.CHECKOUT}{pins}{(home.CHECKOUT / 'pyproject.toml').read_text()}"
+    install_project = partial(_environment, "base", "-q", "--no-deps", "--reinstall", "-e", home.CHECKOUT)
+    _step("sglang-guard", project, PYTHON.with_name("sglang-guard"), install_project)
+    for release in releases:
+        folder = home.release_folder(release)
+        _step(f"SGLang {release}", "", folder, partial(_folder, folder, f"sglang=={release}"))
+    if releases != ["0.5.19"]:  # the demo needs neither
+        _step("libraries for later releases", str(_NEWER), home.NEWER, partial(_folder, home.NEWER, *_NEWER))
+        _step("smg", "1.13.0", home.SMG, partial(_environment, "smg", "-q", "smg==1.13.0"))
+    models = Path(__file__).with_name("models.py")
+    build = partial(_run, PYTHON, "-m", "sglang_guard.lab.models")
+    _step("the models", models.read_text(), home.model_folder("smollm"), build)
+
+
+if __name__ == "__main__":
+    try:
+        main(sys.argv[1:] or list(TESTED))
+    except subprocess.CalledProcessError as error:
+        raise SystemExit(f"Set-up failed at: {' '.join(map(str, error.cmd))}") from None

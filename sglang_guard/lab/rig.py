@@ -1,0 +1,100 @@
+"""SGLang's real hand-off classes, wired up without a model or a network.
+
+For the contract tests and for timing the hooks. Needs one release on the path.
+"""
+
+from __future__ import annotations
+
+import functools
+from array import array
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from sglang_guard.engine import compat, handoff
+from sglang_guard.lab import home
+
+ROOM = 4242
+
+
+@functools.cache
+def _runtime() -> Any:
+    """Publish SGLang's configuration and open a process group of one."""
+    import torch.distributed as dist
+
+    flags = [
+        "--model-path",
+        str(home.model_folder("llama")),
+        "--device",
+        "cpu",
+        "--attention-backend",
+        "torch_native",
+    ]
+    args = compat.upstream(compat.ARGS, "prepare_server_args")(flags)
+    getattr(args, "resolve_once", lambda: None)()
+    compat.upstream("sglang.srt.runtime_context", "publish")(args, role="scheduler")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    return args
+
+
+def _ignore(*args: Any, **kwargs: Any) -> None:
+    """Where a transfer engine would take over."""
+
+
+class Rig:
+    """One metadata row stands for both ends of the wire."""
+
+    def __init__(self) -> None:
+        import torch
+
+        args = _runtime()
+        self.buffers = compat.upstream(compat.PD, "MetadataBuffers")(2, 8, torch.float32)
+        self.send = handoff.backend_patch("SENDER", Rig).wrap(_ignore)
+        self.send_metadata = handoff.backend_patch("RECEIVER", Rig).wrap(_ignore)
+        scheduler = SimpleNamespace(
+            server_args=args, enable_decode_hicache=False, _guard_door=SimpleNamespace(speaks=True)
+        )
+        self.queue = object.__new__(compat.upstream(compat.DECODE, "DecodeTransferQueue"))
+        vars(self.queue).update(metadata_buffers=self.buffers, scheduler=scheduler, gloo_group=None)
+
+    def request(self, ids: Sequence[int]) -> Any:
+        sampling = compat.upstream("sglang.srt.sampling.sampling_params", "SamplingParams")()
+        pairing = {"bootstrap_host": "127.0.0.1", "bootstrap_port": 1, "bootstrap_room": ROOM}
+        return compat.upstream(compat.SCHEDULER, "Req")("rig", "", array("q", ids), sampling, **pairing)
+
+    def prefill_request(self, ids: Sequence[int], held: int = 0) -> Any:
+        req = self.request(ids)
+        req.output_ids.append(1)
+        req.metadata_buffer_index, req.disagg_decode_prefix_len = 0, held
+        req.disagg_kv_sender = SimpleNamespace(bootstrap_room=ROOM)
+        return req
+
+    def hand_off(self, ids: Sequence[int], chunks: Sequence[int] = (), held: int = 0, **fields: Any) -> None:
+        req = self.prefill_request(ids, held)
+        vars(req).update(fields)
+        *earlier, last = chunks or [len(ids)]
+        for tokens in earlier:
+            self.send(req.disagg_kv_sender, num_kv_tokens=tokens)
+        self.buffers.set_buf(req)
+        self.send(req.disagg_kv_sender, num_kv_tokens=last)
+
+    def reservation(self, ids: Sequence[int], held: int = 0) -> Any:
+        receiver = SimpleNamespace(poll=lambda: compat.SUCCESS, clear=_ignore)
+        self.send_metadata(receiver, decode_prefix_len=held)
+        return compat.upstream(compat.DECODE, "DecodeRequest")(
+            self.request(ids), receiver, metadata_buffer_index=0
+        )
+
+    def _enqueue(self, entry: Any) -> None:
+        self.queue.queue = (
+            SimpleNamespace(items=lambda: [entry]) if hasattr(self.queue, "_pollers") else [entry]
+        )
+
+    def poll(self, entry: Any) -> Any:
+        self._enqueue(entry)
+        return self.queue._poll_with_metadata_gate()
+
+    def reduce(self, entry: Any) -> Any:
+        """The poll states as the ranks agree on them, before the guard acts."""
+        self._enqueue(entry)
+        return type(self.queue)._poll_with_metadata_gate.__wrapped__(self.queue)

@@ -1,0 +1,15 @@
+"""Loaded by every process of a lab worker: the shims and the injected faults that it was asked for."""
+
+import gc
+import os
+
+if "GUARD_LAB_STOCK_GC" not in os.environ:
+    gc.set_threshold(100_000)  # workers start sooner without collections during their imports
+
+for shim in os.environ.get("GUARD_LAB_SHIMS", "").split():
+    getattr(__import__("cpu_shims"), shim)()
+
+if os.environ.get("GUARD_LAB_FAULTS"):
+    from sglang_guard.lab import faults
+
+    faults.arm()

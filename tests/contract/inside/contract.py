@@ -1,0 +1,213 @@
+"""What the guard assumes of SGLang, checked on the real classes of the release on the path."""
+
+import asyncio
+import importlib
+import inspect
+import os
+from array import array
+from types import SimpleNamespace
+
+import pytest
+
+from sglang_guard.config import Settings
+from sglang_guard.engine import activation, compat, patching
+from sglang_guard.lab.rig import ROOM, Rig
+from sglang_guard.policy import receipt
+from sglang_guard.policy.notice import is_length_error
+from sglang_guard.policy.receipt import Verdict
+
+activation.begin(Settings())
+importlib.import_module(compat.HTTP)
+
+from sglang_guard.engine import board, confirmation, exchange, handoff, preflight, web  # noqa: E402
+
+PROMPT = list(range(100, 140))
+
+
+@pytest.fixture
+def rig():
+    return Rig()
+
+
+def test_this_is_the_release():
+    assert compat.version() == os.environ["GUARD_LAB_RELEASE"]
+
+
+def test_every_hook_is_in_place_and_still_called():
+    groups = [
+        confirmation.SCHEDULER_PATCHES,
+        confirmation.TOKENIZER_PATCHES,
+        board.PATCHES,
+        preflight.PATCHES,
+        web.PATCHES,
+    ]
+    patches = [patch for group in groups for patch in group]
+    assert len(patching.confirm(patches)) == len(patches)
+    assert [patch.problem() for patch in patches if patch.problem()] == []
+    assert list(compat.broken_assumptions()) == []
+
+
+@pytest.mark.parametrize("backend", ["mooncake", "nixl"])
+@pytest.mark.parametrize("kind", ["SENDER", "RECEIVER"])
+def test_the_back_ends_can_be_hooked(backend, kind):
+    scheduler = SimpleNamespace(transfer_backend=compat.upstream(compat.PD, "TransferBackend")(backend))
+    assert handoff.backend_patch(kind, compat.transfer_class(scheduler, kind)).problem() is None
+
+
+def test_sglang_leaves_the_spare_cells_alone_and_transfers_them(rig):
+    rig.buffers.bootstrap_room[0] = 7
+    inspect.unwrap(type(rig.buffers).set_buf)(rig.buffers, rig.prefill_request(PROMPT))
+    assert rig.buffers.bootstrap_room[0].tolist() == [ROOM, *[7] * receipt.CELLS]
+    pointers, _, row_sizes = rig.buffers.get_buf_infos()
+    assert row_sizes[pointers.index(rig.buffers.bootstrap_room.data_ptr())] == 64
+
+
+def test_decode_clears_the_whole_row_on_release(rig):
+    if hasattr(rig.buffers, "clear_slot"):
+        rig.hand_off(PROMPT)
+        rig.buffers.clear_slot(0)
+        assert rig.buffers.bootstrap_room[0].tolist() == [0] * 8
+    else:
+        source = patching.source_of(compat.DECODE)
+        assert (
+            source.count("bootstrap_room[idx] = 0")
+            == source.count("metadata_buffer_idx_allocator.free(idx)")
+            > 0
+        )
+
+
+@pytest.mark.parametrize(
+    ("sent", "chunks", "verdict"),
+    [
+        (PROMPT, [40], Verdict.VERIFIED),
+        (PROMPT, [16, 16, 8], Verdict.VERIFIED),
+        (PROMPT, [16, 8], Verdict.COUNT_MISMATCH),  # the prompt is right, but a chunk was never handed over
+        ([0], [1], Verdict.COUNT_MISMATCH),
+        (PROMPT[::-1], [40], Verdict.CHECKSUM_MISMATCH),
+    ],
+)
+def test_a_verdict_survives_sglangs_reduction(rig, sent, chunks, verdict):
+    rig.hand_off(sent, chunks)
+    assert rig.reduce(rig.reservation(PROMPT)) == [compat.SUCCESS + verdict]
+
+
+def test_decodes_own_prefix_is_allowed_for(rig):
+    rig.hand_off(PROMPT, [8], held=32)
+    assert rig.reduce(rig.reservation(PROMPT, held=32)) == [compat.SUCCESS + Verdict.VERIFIED]
+    assert rig.reduce(rig.reservation(PROMPT, held=16)) == [compat.SUCCESS + Verdict.COUNT_MISMATCH]
+
+
+def test_a_rebootstrap_covers_the_outputs(rig):
+    entry = rig.reservation(PROMPT)
+    entry.req.output_ids.extend([7, 8, 9])
+    if not compat.has(compat.PD, "pre_alloc_fill_len"):
+        entry.req.pd_rebootstrap_in_progress = True
+    rig.hand_off(entry.req.build_rebootstrap_payload()["input_ids"])
+    assert rig.reduce(entry) == [compat.SUCCESS + Verdict.VERIFIED]
+
+
+def test_placeholder_ids_may_differ_but_the_text_around_them_may_not(rig):
+    home = (
+        "req_types" if compat.has("sglang.srt.managers.req_types", "MM_PAD_SHIFT_VALUE") else "schedule_batch"
+    )
+    first = compat.upstream(f"sglang.srt.managers.{home}", "MM_PAD_SHIFT_VALUE")
+    media = SimpleNamespace(compute_mm_token_counts=lambda: (1, 0, 0))
+    rig.hand_off([5, first, 6], multimodal_inputs=media)
+    assert rig.reduce(rig.reservation([5, first + 99, 6])) == [compat.SUCCESS + Verdict.VERIFIED]
+    assert rig.reduce(rig.reservation([5, first, 7])) == [compat.SUCCESS + Verdict.CHECKSUM_MISMATCH]
+
+
+def test_prompts_are_arrays_so_they_are_hashed_in_place():
+    fields = compat.upstream(compat.TOKENIZER, "TokenizedGenerateReqInput").__annotations__
+    assert "array" in str(fields["input_ids"])
+
+
+def assert_refused(rig, entry, status):
+    rig.queue._commit_transfer_to_req(entry)
+    assert (entry.req.finished_reason.status_code, list(entry.req.output_ids), entry.kv_receiver) == (
+        status,
+        [],
+        None,
+    )
+
+
+def test_an_error_in_the_guard_refuses_the_request(rig):
+    rig.hand_off(PROMPT)
+    entry = rig.reservation(PROMPT)
+    entry.req.origin_input_ids = [None] * len(PROMPT)
+    assert rig.poll(entry) == [compat.SUCCESS]
+    assert_refused(rig, entry, 500)
+
+
+def test_a_gate_that_is_no_longer_called_is_not_a_pass(rig, monkeypatch):
+    rig.hand_off(PROMPT)
+    monkeypatch.setattr(f"{compat.PD}._apply_metadata_gate", lambda *args: None)
+    entry = rig.reservation(PROMPT)
+    rig.poll(entry)
+    assert_refused(rig, entry, 500)
+
+
+def test_a_commit_without_a_poll_is_not_a_pass(rig):
+    rig.hand_off(PROMPT)
+    assert_refused(rig, rig.reservation(PROMPT), 500)
+
+
+def test_a_row_that_lands_in_two_parts_is_no_false_alarm(rig):
+    rig.hand_off(PROMPT)
+    row = rig.buffers.bootstrap_room.numpy()[0]
+    whole, entry = row.copy(), rig.reservation(PROMPT)
+    row[4:] = 0
+    assert rig.reduce(entry) == [compat.TRANSFERRING]
+    row[:] = whole
+    assert rig.reduce(entry) == [compat.SUCCESS + Verdict.VERIFIED]
+
+
+def test_a_rejected_request_is_a_stub_that_says_so(rig, monkeypatch):
+    req = rig.prefill_request(PROMPT)
+    monkeypatch.setattr(f"{type(req).__module__}.get_parallel", lambda: SimpleNamespace(tp_rank=0))
+    req.set_finish_with_abort("no")
+    assert (req.origin_input_ids, req.to_finish.message, req.to_finish.status_code) == (
+        array("q", [0]),
+        "no",
+        400,
+    )
+    assert compat.upstream(compat.PD, "is_aborted")(req)
+
+
+def test_custom_warmups_count_as_sglangs_own_and_nothing_after_them_does():
+    seen = []
+
+    @compat.upstream("sglang.srt.entrypoints.warmup", "warmup")("contract")
+    async def _(*args):
+        seen.append(exchange.internal.get())
+
+    async def start():
+        await compat.upstream(compat.HTTP, "execute_warmups")("decode", ["contract"], None)
+        seen.append(exchange.internal.get())
+
+    asyncio.run(start())
+    assert seen == [True, False]
+
+
+def test_the_length_error_is_sglangs():
+    assert is_length_error(compat.length_error(506, 505))
+
+
+@pytest.mark.parametrize(
+    ("module", "old", "new", "complaint"),
+    [
+        (compat.PD, ".bootstrap_room[req.metadata_buffer_index, 0]", ".bootstrap_room[i, 1]", "spare cells"),
+        (compat.DECODE, "self._commit_transfer_to_req(", "self._commit(", "no longer calls"),
+        (None, ".bootstrap_room[idx] = 0", ".bootstrap_room[idx, 0] = 0", "no longer clears"),
+    ],
+)
+def test_the_structural_check_names_what_moved(monkeypatch, module, old, new, complaint):
+    real = patching.source_of
+    for owner in (patching, compat):
+        monkeypatch.setattr(
+            owner,
+            "source_of",
+            lambda name: real(name).replace(old, new) if module in (name, None) else real(name),
+        )
+    found = [*compat.broken_assumptions(), *(patch.problem() or "" for patch in handoff.PATCHES)]
+    assert complaint in " ".join(found)

@@ -1,0 +1,111 @@
+"""Servers that must not start, and the command line."""
+
+import subprocess
+
+import pytest
+
+from sglang_guard.lab import home
+from sglang_guard.lab.cluster import GUARD, STOCK, Cluster
+
+PLUGIN = {"launcher": STOCK, "env": {"SGLANG_GUARD_ENABLE": "1"}}
+
+
+def command(launcher, *arguments, release="0.5.19", **variables):
+    env = home.environment(release) | variables
+    return subprocess.run(
+        [home.PYTHON, *launcher, *arguments], env=env, capture_output=True, text=True, timeout=120
+    )
+
+
+def last_words(worker):
+    """The guard's message, which must end the log of a server that left nothing running."""
+    assert worker.child.wait(200) == 1, worker.log()[-3000:]
+    message = worker.log().rpartition("sglang-guard:")[2]
+    assert len(message.splitlines()) < 10
+    assert "fired up" not in worker.log()
+    return message
+
+
+@pytest.mark.parametrize("release", ["0.5.19", "1.0.1"])
+def test_a_short_pool_stops_the_server_with_the_fix(release):
+    limit = 505 if release == "0.5.19" else 506
+    with Cluster(release) as cluster:
+        prefill = cluster.launch("prefill")
+        # This pool is larger than the context. What it can admit is not.
+        decode = cluster.launch(
+            "decode", "--max-total-tokens 1056 --page-size 16 --num-reserved-decode-tokens 40"
+        )
+        on_prefill, on_decode = last_words(prefill), last_words(decode)
+    for part in (
+        "pool:     512",
+        "context:  1024",
+        f"prompts of {limit + 1} to 1024",
+        "--context-length 512",
+    ):
+        assert part in on_prefill
+    assert f"--guard-pool clamp, to serve prompts of up to {limit} tokens" in on_prefill
+    for part in (
+        "it admits 1008",
+        "prompts of 1009 to 1024",
+        "--max-total-tokens 1072",
+        "--num-reserved-decode",
+    ):
+        assert part in on_decode
+
+
+@pytest.mark.parametrize(
+    ("flags", "options", "reason"),
+    [
+        ("--use-ray", {}, "Ray's scheduler actors"),
+        ("--grpc-mode", {}, "bypasses the code"),
+        ("--enable-http2 --tokenizer-worker-num 2", {}, "several tokenizer workers"),
+        ("", {"env": {"SGLANG_RUST_SERVER": "1"}}, "Rust front end"),
+        ("--disaggregation-transfer-backend fake", {}, "--guard-allow-fake-transfer"),
+        ("--disaggregation-transfer-backend fake", PLUGIN, "--guard-allow-fake-transfer"),
+        ("", {**PLUGIN, "env": {**PLUGIN["env"], "SGLANG_GUARD_POL": "x"}}, "'SGLANG_GUARD_POOL'"),
+    ],
+    ids=["ray", "grpc", "http2", "rust", "fake", "fake as a plugin", "typo as a plugin"],
+)
+def test_what_cannot_be_guarded_stops_before_the_model_loads(flags, options, reason):
+    with Cluster("0.5.19") as cluster:
+        worker = cluster.launch("decode", flags, **options)
+        assert reason in last_words(worker)
+        assert "Load weight" not in worker.log()
+
+
+def test_a_release_whose_hook_has_moved_stops_and_names_it(tmp_path):
+    fork = home.copy_release("0.5.19", tmp_path)
+    source = fork / "sglang/srt/disaggregation/utils.py"
+    source.write_text(source.read_text().replace("_apply_metadata_gate", "_hold_until_landed"))
+    with Cluster("0.5.19", path=[fork]) as cluster:
+        for worker in [cluster.launch("decode"), cluster.launch("decode", **PLUGIN)]:
+            assert "utils:_apply_metadata_gate is gone" in last_words(worker)
+            assert "Load weight" not in worker.log()
+
+
+def test_a_mistyped_setting_stops_at_once():
+    result = command(GUARD, "--model-path", "unread", "--guard-pol", "clamp", PYTHONPATH="")
+    assert (result.returncode, result.stdout) == (2, "")
+    assert (
+        result.stderr == "sglang-guard: unknown flag '--guard-pol'; the nearest valid one is '--guard-pool'\n"
+    )
+
+
+def test_without_sglang_the_launcher_says_so():
+    result = command(GUARD, "--help", PYTHONPATH="")
+    assert (result.returncode, "SGLang is not installed" in result.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["--model-path", "unread", "--tp-size", "two"]], ids=str)
+def test_help_and_usage_errors_are_sglangs(arguments):
+    stock, guarded = (command(launcher, *arguments, PYTHONHASHSEED="0") for launcher in (STOCK, GUARD))
+    assert guarded.returncode == stock.returncode == (0 if "--help" in arguments else 2)
+    assert guarded.stdout.startswith(stock.stdout)
+    assert ("--guard-pool" in guarded.stdout) == ("--help" in arguments)
+    assert guarded.stderr.partition("usage:")[2] == stock.stderr.partition("usage:")[2]
+
+
+def test_the_plugin_is_inert_unless_enabled():
+    script = "import sys, sglang_guard.plugin as p; p.register(); print('sglang_guard.engine' in sys.modules)"
+    assert command(["-c", script]).stdout == "False\n"
+    assert command(["-c", script], SGLANG_GUARD_ENABLE="1").stdout == "True\n"

@@ -1,0 +1,38 @@
+import re
+from dataclasses import fields
+
+import pytest
+
+from sglang_guard import config, events, metrics
+from sglang_guard.lab import hooks
+from sglang_guard.lab.home import CHECKOUT
+from sglang_guard.policy.receipt import Verdict
+
+
+def page(name):
+    return (CHECKOUT / "docs" / name).read_text()
+
+
+def test_the_hook_table_is_current():
+    assert hooks.render() in page("internals.md"), "run `make hooks`"
+
+
+def test_every_setting_metric_and_label_is_documented():
+    for setting in fields(config.Settings):
+        assert f"--guard-{setting.name.replace('_', '-')}" in page("settings.md")
+    for name in [*metrics.ALL, *events.REASONS, *(verdict.label for verdict in Verdict)]:
+        assert f"`{name}" in page("monitoring.md")
+
+
+def test_the_example_settings_load():
+    assert config.load(["--guard-config", str(CHECKOUT / "launch/guard.yaml")], {})[0].pool == "clamp"
+
+
+@pytest.mark.parametrize(
+    "path",
+    [CHECKOUT / "README.md", CHECKOUT / "patches/README.md", *sorted(CHECKOUT.glob("docs/*.md"))],
+    ids=lambda path: path.name,
+)
+def test_links_lead_somewhere(path):
+    targets = re.findall(r"\]\((?!https:|#)([^)#]+)", path.read_text())
+    assert [target for target in targets if not (path.parent / target).exists()] == []

@@ -1,0 +1,63 @@
+from array import array
+
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from sglang_guard.policy.receipt import Receipt, Verdict, checksum, decode, encode, judge
+
+rooms = st.integers(1, 2**63 - 1)
+counts = st.integers(0, 2**31 - 1)
+receipts = st.builds(Receipt, counts, counts, st.integers(0, 2**63 - 1), st.integers(0, 0xFFFF))
+prompts = st.lists(st.integers(0, 200_000), min_size=1, max_size=50)
+
+
+def test_version_1_never_changes():
+    cells = (0x53474B5600010000, 0x1000000003, 0x7C68B4906E7EA780, 0x0, 0x0, 0x0, 0xD6CFF77BBB14C15)
+    assert encode(42, Receipt(16, 3, checksum([1, 2, 3]))) == cells
+    assert decode(42, cells) == Receipt(16, 3, cells[2])
+
+
+@given(rooms, receipts)
+def test_a_receipt_survives_signed_cells(room, receipt):
+    cells = encode(room, receipt)
+    assert all(0 <= cell < 2**63 for cell in cells)
+    assert decode(room, cells) == receipt
+
+
+@given(rooms, rooms, receipts)
+def test_a_receipt_is_bound_to_its_room(room, other, receipt):
+    assume(room != other)
+    assert decode(other, encode(room, receipt)) is Verdict.UNREADABLE_RECEIPT
+
+
+@given(rooms, receipts, st.integers(0, 6), st.integers(0, 63))
+def test_any_flipped_bit_is_noticed(room, receipt, cell, bit):
+    cells = list(encode(room, receipt))
+    cells[cell] ^= 1 << bit
+    assert decode(room, cells) is Verdict.UNREADABLE_RECEIPT
+
+
+@given(rooms, receipts, st.integers(1, 6))
+def test_a_half_written_row_is_unreadable(room, receipt, written):
+    assert decode(room, encode(room, receipt)[:written] + (0,) * (7 - written)) is Verdict.UNREADABLE_RECEIPT
+
+
+def test_zeros_are_no_receipt_and_negative_cells_are_unreadable():
+    assert decode(1, (0,) * 7) is Verdict.MISSING_RECEIPT
+    assert decode(1, (encode(1, Receipt(0, 1, 1))[0], -1, 0, 0, 0, 0, 0)) is Verdict.UNREADABLE_RECEIPT
+
+
+@given(prompts, st.integers(0, 50))
+def test_the_checksum_ignores_container_and_split(ids, cut):
+    assert checksum(ids) == checksum(array("q", ids)) == checksum(array("i", ids[:cut]), ids[cut:])
+
+
+@given(prompts, prompts, st.integers(0, 50))
+def test_only_the_whole_same_prompt_is_verified(sent, reserved, held):
+    held = min(held, len(sent), len(reserved))
+    receipt = Receipt(held, len(sent) - held, checksum(sent))
+    assert judge(receipt, held, len(sent), checksum(sent)) is Verdict.VERIFIED
+    assert judge(receipt, held + 1, len(sent) + 1, checksum(sent)) is Verdict.COUNT_MISMATCH
+    assert judge(receipt, held, len(sent), checksum([*sent[:-1], sent[-1] + 1])) is Verdict.CHECKSUM_MISMATCH
+    if len(sent) != len(reserved):
+        assert judge(receipt, held, len(reserved), checksum(reserved)) is Verdict.COUNT_MISMATCH
