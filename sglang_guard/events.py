@@ -40,8 +40,15 @@ class Refusal:
     counts: Mapping[str, int] = field(default_factory=dict)
 
 
+def count(metric: metrics.Metric, label: str) -> None:
+    try:
+        metric.add(label)
+    except (OSError, ValueError):  # its file is gone or the disk is full: no reason to stop a scheduler
+        logger.exception("sglang-guard: cannot update %s", metric.name)
+
+
 def report(refusal: Refusal) -> None:
-    (metrics.REJECTIONS if refusal.enforced else metrics.WOULD_REJECT).add(refusal.reason)
+    count(metrics.REJECTIONS if refusal.enforced else metrics.WOULD_REJECT, refusal.reason)
     # Clients choose the id, room and peer, so each is cut short and escaped.
     line = {
         key: value if value is None or isinstance(value, int) or key == "counts" else str(value)[:_MAX_TEXT]

@@ -108,6 +108,7 @@ def limits(scheduler: Any) -> Limits:
         # max_req_len gives the pool exactly, after SGLang's own scaling, whenever the pool is what binds.
         pool = scheduler.max_req_len + _limit_offset()
         if pool >= context:
+            # Where ranks share a request's tokens, one rank's pool says little: report what is known to fit.
             logical = scheduler.max_total_num_tokens
             pool = logical if logical >= context else context + scheduler.page_size + 2
     engine_limit = scheduler.max_req_input_len - _limit_offset()

@@ -31,9 +31,7 @@ def _confirm_scheduler(original: Function) -> Function:
         try:
             preflight.check(self.server_args)
             backend = handoff.prepare(self)
-            report = replace(
-                report, hooks=patching.confirm([*SCHEDULER_PATCHES, *backend]), limits=compat.limits(self)
-            )
+            report = replace(report, hooks=patching.confirm([*SCHEDULER_PATCHES, *backend]), limits=compat.limits(self))
             door.prepare(self, report.limits)
             for remote in _other_nodes(self.server_args, report):
                 run.publish(remote)

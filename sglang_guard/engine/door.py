@@ -63,9 +63,7 @@ class _Door:
             return None
         if not is_room(req.bootstrap_room):
             if req.session is not None:
-                return _Objection(
-                    "unpaired", "admission", "This SGLang release cannot disaggregate sessions."
-                )
+                return _Objection("unpaired", "admission", "This SGLang release cannot disaggregate sessions.")
             return _Objection("unpaired", "admission", UNPAIRED_MESSAGE)
         return None
 
@@ -81,16 +79,12 @@ class _Door:
         enforced = self.settings.enforces(objection.check)
         # In observe mode the front end has already counted what it could see, and let it through.
         counted = hasattr(req, "_guard_withdrawn") or (
-            not enforced
-            and req.session is None
-            and objection.reason not in ("engine_rejected", "guard_error")
+            not enforced and req.session is None and objection.reason not in ("engine_rejected", "guard_error")
         )
         if self.speaks and not counted:
             counts = counts if objection.message else {}  # an aborted request has lost its prompt
             events.report(
-                events.Refusal(
-                    objection.reason, enforced, req.rid, req.bootstrap_room, req.bootstrap_host, counts
-                )
+                events.Refusal(objection.reason, enforced, req.rid, req.bootstrap_room, req.bootstrap_host, counts)
             )
         if enforced and objection.message:
             req.set_finish_with_abort(objection.message)

@@ -24,9 +24,7 @@ class Refused(ValueError):
 
 
 class Exchange:
-    def __init__(
-        self, receive: Receive, send: Send, refuse: Callable[[Refused], Awaitable[None]], hold: bool
-    ) -> None:
+    def __init__(self, receive: Receive, send: Send, refuse: Callable[[Refused], Awaitable[None]], hold: bool) -> None:
         self.body: list[bytes] | None = []  # kept only until the request reaches the engine
         self.status = 0
         self.cleared = not hold

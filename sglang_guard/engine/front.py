@@ -68,8 +68,7 @@ class Front:
 
     def report(self, obj: Any, reason: str, enforced: bool, **counts: int) -> None:
         rid, room, host = (
-            next(iter(_each(getattr(obj, name, None))), None)
-            for name in ("rid", "bootstrap_room", "bootstrap_host")
+            next(iter(_each(getattr(obj, name, None))), None) for name in ("rid", "bootstrap_room", "bootstrap_host")
         )
         events.report(events.Refusal(reason, enforced, rid, room, host, counts))
 
@@ -96,9 +95,7 @@ class Front:
             return
         size = 1 if obj.is_single else obj.batch_size
         rooms, ports = _each(obj.bootstrap_room)[:size], _each(obj.bootstrap_port)
-        if rooms[0] is None or (
-            self.role == "prefill" and hosts[0] is None and compat.prefill_answers_alone()
-        ):
+        if rooms[0] is None or (self.role == "prefill" and hosts[0] is None and compat.prefill_answers_alone()):
             return  # SGLang answers or refuses it without a peer
         links = [self._link(host, port) for host, port in zip(hosts[:size], ports, strict=False)]
         if len(rooms) < size or len(links) < size or None in links or not all(map(is_room, rooms)):
@@ -116,11 +113,7 @@ class Front:
         if self.truncates:
             length, limit = compat.truncated_length(length, self.limits.engine_limit), self.limits.queue_limit
         if self.role == "decode" and self._transfers and is_room(getattr(obj, "bootstrap_room", None)):
-            link = (
-                None
-                if obj.bootstrap_host == self._fake_host
-                else self._link(obj.bootstrap_host, obj.bootstrap_port)
-            )
+            link = None if obj.bootstrap_host == self._fake_host else self._link(obj.bootstrap_host, obj.bootstrap_port)
             if link is not None and link.input_limit is not None:
                 limit = min(limit, link.input_limit)
         if length > limit:
@@ -190,9 +183,7 @@ def _check_length(original: Function) -> Function:
             result = original(self, obj, input_ids, *args, **kwargs)
         except ValueError as error:
             if is_length_error(str(error)) and front.settings.enforces("admission"):
-                front.report(
-                    obj, "too_long", True, prompt=len(input_ids or ()), limit=front.limits.input_limit
-                )
+                front.report(obj, "too_long", True, prompt=len(input_ids or ()), limit=front.limits.input_limit)
             raise
         front.guarded(obj, front.check_length, len(input_ids if input_ids is not None else ()))
         return result

@@ -10,6 +10,7 @@ A bare SUCCESS means that a rank did not check, and reads as GUARD_ERROR.
 
 from __future__ import annotations
 
+import contextlib
 import struct
 import time
 from array import array
@@ -26,6 +27,7 @@ from sglang_guard.policy import receipt
 from sglang_guard.policy.receipt import Receipt, Verdict
 
 REFUSED = "KV hand-off refused:"
+OUTGROWN = "Decode already holds more tokens than prefill's prompt has."
 _EXPLANATIONS = {
     Verdict.GUARD_ERROR: "it could not be checked.",
     Verdict.UNREADABLE_RECEIPT: "prefill's receipt is unreadable.",
@@ -99,6 +101,23 @@ def backend_patch(kind: str, cls: Any) -> Patch:
 
 
 # Prefill
+
+
+def _check_held(original: Function) -> Function:
+    def finalize_bootstrap(self: Any, req: Any, *args: Any, **kwargs: Any) -> Any:
+        finalized = original(self, req, *args, **kwargs)
+        if finalized and req.disagg_decode_prefix_len > len(req.origin_input_ids):
+            # SGLang would send nothing, not even a receipt, and both legs would wait for their time-outs.
+            enforced = run.current().settings.enforces("receipt")
+            if enforced:
+                req.disagg_kv_sender.abort()
+                self.kv_manager.record_failure(req.bootstrap_room, OUTGROWN)  # the ticket makes it a 400
+            if self.scheduler._guard_door.speaks:
+                counts = {"held": req.disagg_decode_prefix_len, "prompt": len(req.origin_input_ids)}
+                events.report(events.Refusal("count_mismatch", enforced, req.rid, req.bootstrap_room, None, counts))
+        return finalized
+
+    return finalize_bootstrap
 
 
 def _draft_receipt(original: Function) -> Function:
@@ -209,7 +228,7 @@ def _settle(queue: Any, entry: Any, verdict: Verdict) -> None:
     entry._guard_refused = False
     speaks = queue.scheduler._guard_door.speaks
     if speaks:
-        metrics.HANDOFFS.add(_LABELS[verdict])
+        events.count(metrics.HANDOFFS, _LABELS[verdict])
     if verdict >= Verdict.UNVERIFIED:
         return
     entry._guard_refused = run.current().settings.enforces("receipt")
@@ -222,15 +241,13 @@ def _settle(queue: Any, entry: Any, verdict: Verdict) -> None:
         compat.upstream(compat.PD, "prepare_abort")(req, f"{REFUSED} {_EXPLANATIONS[verdict]}", status)
     if speaks:
         counts = {}
-        if verdict is not Verdict.GUARD_ERROR:
+        with contextlib.suppress(Exception):  # it may be what failed
             held, length, _ = _reserved(entry)
             counts = {"held": held, "reserved": length - held}
         if hasattr(entry, "_guard_receipt"):
             counts["sent"] = entry._guard_receipt.sent
         peer = f"{req.bootstrap_host}:{req.bootstrap_port}"
-        events.report(
-            events.Refusal(verdict.label, entry._guard_refused, req.rid, req.bootstrap_room, peer, counts)
-        )
+        events.report(events.Refusal(verdict.label, entry._guard_refused, req.rid, req.bootstrap_room, peer, counts))
 
 
 def _agree(original: Function) -> Function:
@@ -264,6 +281,13 @@ def _commit(original: Function) -> Function:
 _QUEUE = f"{compat.DECODE}:DecodeTransferQueue"
 PATCHES = [
     Patch(
+        f"{compat.PREFILL}:PrefillBootstrapQueue.finalize_bootstrap",
+        _check_held,
+        "Refuse when decode holds more than prefill's whole prompt",
+        ("self", "req"),
+        called_in=compat.PREFILL,
+    ),
+    Patch(
         f"{compat.PD}:MetadataBuffers.set_buf",
         _draft_receipt,
         "Take the checksum of the prompt",
@@ -278,9 +302,7 @@ PATCHES = [
         called_in=compat.PD,
     ),
     *(
-        Patch(
-            f"{_QUEUE}.{name}", _agree, "Act on the ranks' common verdict", ("self",), called_in=compat.DECODE
-        )
+        Patch(f"{_QUEUE}.{name}", _agree, "Act on the ranks' common verdict", ("self",), called_in=compat.DECODE)
         for name in ("_poll_with_metadata_gate", "_poll_with_staging")
     ),
     Patch(

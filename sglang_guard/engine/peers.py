@@ -98,11 +98,11 @@ class Peers:
 
     async def _follow(self, link: Link, key: tuple[str, int]) -> None:
         cursor: dict[str, Any] = {}
-        idle_at = 0.0
+        last_used = patience = 0.0
         try:
-            while link.used or time.monotonic() < idle_at:
+            while link.used or time.monotonic() < last_used + patience:
                 if link.used:
-                    link.used, idle_at = False, time.monotonic() + _IDLE_S
+                    link.used, last_used = False, time.monotonic()
                 try:
                     async with self._http().get(link.url, params=cursor, allow_redirects=False) as response:
                         response.raise_for_status()
@@ -112,9 +112,11 @@ class Peers:
                     for item in feed["notices"]:
                         self._deliver(Notice.parse(item))
                     link.tried.set()
+                    patience = _IDLE_S
                 except _FAILURES:  # down, restarting, or without the guard
                     link.input_limit, link.differences = None, ""
                     link.tried.set()
+                    patience = policy.LIFETIME_S  # a mistaken address is not called for long
                     await asyncio.sleep(_RETRY_S)
         finally:
             del self._links[key]

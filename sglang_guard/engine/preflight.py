@@ -55,9 +55,7 @@ def _before_launching(original: Function) -> Function:
 
 
 PATCHES = [
-    Patch(
-        f"{compat.ARGS}:prepare_server_args", _after_parsing, "Refuse a command line that cannot be guarded"
-    ),
+    Patch(f"{compat.ARGS}:prepare_server_args", _after_parsing, "Refuse a command line that cannot be guarded"),
     Patch(
         f"{compat.ARGS}:ServerArgs.check_server_args",
         _before_launching,

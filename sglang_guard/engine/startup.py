@@ -22,13 +22,9 @@ def patch(entry: Function) -> Patch:
     """`entry(original, ...)` becomes the first function of each scheduler process."""
 
     def wrap(original: Function) -> Function:
-        def launch(
-            cls: Any, server_args: Any, port_args: Any, target: Function, *args: Any, **kwargs: Any
-        ) -> Any:
+        def launch(cls: Any, server_args: Any, port_args: Any, target: Function, *args: Any, **kwargs: Any) -> Any:
             _prepare(server_args)
-            launched = original(
-                cls, server_args, port_args, functools.partial(entry, target), *args, **kwargs
-            )
+            launched = original(cls, server_args, port_args, functools.partial(entry, target), *args, **kwargs)
             wait = launched[0].wait_for_ready
 
             def wait_for_ready() -> None:
@@ -96,9 +92,7 @@ def _publish_metrics(limits: Limits) -> None:
     metrics.CONTEXT.set(limits.context)
     metrics.INPUT_LIMIT.set(limits.input_limit)
     metrics.UNTESTED.set(compat.version() not in TESTED)
-    metrics.INFO.set(
-        1, __version__, compat.version(), limits.role, settings.mode, settings.pool, settings.receipts
-    )
+    metrics.INFO.set(1, __version__, compat.version(), limits.role, settings.mode, settings.pool, settings.receipts)
     for check in CHECKS:
         metrics.ENFORCING.set(settings.enforces(check), check)
     # Counters start at zero, or increase() would miss the first event of each kind.

@@ -94,7 +94,9 @@ class Ticket:
             raise await self._end(None) from None
         except Exception as error:
             self._task = None
-            raise await self._end(error) from None
+            if (replacement := await self._end(error)) is error:
+                raise
+            raise replacement from None
         finally:
             self._task = None
         if self._interrupted:  # the output and the notice crossed
@@ -143,6 +145,9 @@ class Ticket:
         """End both legs, after this leg's `error` or the peer's notice, and return what to raise."""
         status = getattr(error, "status_code", 400 if isinstance(error, ValueError) else 500)
         message = str(getattr(error, "detail", error))
+        if status >= 500 and handoff.OUTGROWN in message:
+            status, message = 400, handoff.OUTGROWN
+            error = Refused(message, status)
         enforced = self._settings.enforces("admission")
         judged = message.startswith(handoff.REFUSED)  # then prefill's leg is over already
         if self._rooms and enforced and status >= 500 and not judged and self._notice is None:
@@ -162,7 +167,7 @@ class Ticket:
             if differences := await self._differences():
                 message = f"{message} {differences}"
                 error = Refused(message, status)
-            if isinstance(error, ValueError) and self._exchange is not None:
+            if self._exchange is not None and (isinstance(error, ValueError) or hasattr(error, "status_code")):
                 self._exchange.refusal = Refused(message, status)
         return error
 

@@ -71,32 +71,30 @@ class GuardMiddleware:
         self._ready = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope.get("path", "").removeprefix(scope.get("root_path", ""))
-        if scope["type"] != "http":
-            await self._app(scope, receive, send)
-        elif path in _GENERATING:
-            await self._generate(scope, receive, send)
-        elif path in _HEALTH:
-            await self._health(scope, receive, send)
-        elif path.startswith("/v1/models") and self._clamps():
-            await self._app(scope, receive, _advertising(run.limits().input_limit, send))
-        else:
-            await self._app(scope, receive, send)
+        path = scope.get("path", "").removeprefix(scope.get("root_path", "")) if scope["type"] == "http" else ""
+        # Set for every request, since a server may hand one request's context on to the next on a connection.
+        # The health handler builds its own request and reads no body.
+        marks = exchange.current.set(None), exchange.internal.set(path in _HEALTH or _is_warmup(scope))
+        try:
+            if path in _GENERATING:
+                await self._generate(scope, receive, send)
+            elif path in _HEALTH and not self._is_ready():
+                waiting = {"error": "a tokenizer worker has not confirmed its hooks"}
+                await JSONResponse(waiting, 503)(scope, receive, send)
+            elif path.startswith("/v1/models") and self._clamps():
+                await self._app(scope, receive, _advertising(run.limits().input_limit, send))
+            else:
+                await self._app(scope, receive, send)
+        finally:
+            exchange.current.reset(marks[0])
+            exchange.internal.reset(marks[1])
 
     def _clamps(self) -> bool:
         return self._settings.pool == "clamp" and self._settings.enforces("pool") and run.limits().short
 
-    async def _health(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def _is_ready(self) -> bool:
         self._ready = self._ready or len(_tokenizers()) >= run.current().tokenizers
-        if not self._ready:
-            waiting = {"error": "a tokenizer worker has not confirmed its hooks"}
-            await JSONResponse(waiting, 503)(scope, receive, send)
-            return
-        mark = exchange.internal.set(True)  # the handler builds its own request and reads no body
-        try:
-            await self._app(scope, receive, send)
-        finally:
-            exchange.internal.reset(mark)
+        return self._ready
 
     async def _generate(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def refuse(refusal: Refused) -> None:
@@ -111,7 +109,7 @@ class GuardMiddleware:
             await send(message)
 
         current = Exchange(receive, watch, refuse, self._hold)
-        marks = exchange.current.set(current), exchange.internal.set(_is_warmup(scope))
+        exchange.current.set(current)
         try:
             await self._app(scope, current.receive, current.send)
             if current.hung_up:
@@ -123,9 +121,6 @@ class GuardMiddleware:
             await current.answer_refusal()
             if not current.replaced:
                 raise
-        finally:
-            exchange.current.reset(marks[0])
-            exchange.internal.reset(marks[1])
 
 
 def _tell_peer(refused: Exchange, status: int) -> None:
@@ -136,7 +131,7 @@ def _tell_peer(refused: Exchange, status: int) -> None:
 
 
 def _is_warmup(scope: Scope) -> bool:
-    for name, value in scope["headers"]:
+    for name, value in scope.get("headers", ()):
         if name == _WARMUP_HEADER:
             return hmac.compare_digest(value, run.current().token.encode())
     return False

@@ -37,9 +37,7 @@ async def turn(url: str, seed: object) -> tuple[float, float]:
         async def first_token(ids: list[int], new_tokens: int) -> float:
             async with slots:
                 began = time.perf_counter()
-                async with session.post(
-                    f"{url}/generate", json=greedy(ids, new_tokens, stream=True)
-                ) as response:
+                async with session.post(f"{url}/generate", json=greedy(ids, new_tokens, stream=True)) as response:
                     if b"output_ids" not in (line := await response.content.readline()):
                         raise RuntimeError(f"not a token: {line!r}")
                     waited = time.perf_counter() - began
@@ -68,9 +66,7 @@ def measure(release: str, rounds: int, guarded_first: bool) -> list[list[tuple[f
                 process.signal(number)
 
         for arm in (1, 0) if guarded_first else (0, 1):
-            workers = [
-                cluster.worker(role, _FLAGS, launcher=(STOCK, GUARD)[arm]) for role in ("prefill", "decode")
-            ]
+            workers = [cluster.worker(role, _FLAGS, launcher=(STOCK, GUARD)[arm]) for role in ("prefill", "decode")]
             arms[arm] = [
                 *workers,
                 router := cluster.router("sglang-router", *workers, flags="--disable-health-check"),
@@ -98,15 +94,11 @@ def ratio(stock: Sequence[float], guarded: Sequence[float]) -> str:
 def end_to_end(release: str, starts: int, rounds: int) -> str:
     runs = [measure(release, rounds, guarded_first=bool(start % 2)) for start in range(starts)]
     rows = []
-    for column, (name, scale) in enumerate(
-        [("Requests per second", 1), ("Median time to first token, ms", 1e3)]
-    ):
+    for column, (name, scale) in enumerate([("Requests per second", 1), ("Median time to first token, ms", 1e3)]):
         by_start = [[[figure[column] for figure in arm] for arm in run] for run in runs]
         stock, guarded = ([value for run in by_start for value in run[arm]] for arm in (0, 1))
         medians = [f"{statistics.median(values) * scale:.1f}" for values in (stock, guarded)]
-        rows.append(
-            [name, *medians, ratio(stock, guarded), ", ".join(ratio(*run).split()[0] for run in by_start)]
-        )
+        rows.append([name, *medians, ratio(stock, guarded), ", ".join(ratio(*run).split()[0] for run in by_start)])
     header = [
         f"{starts} starts of {rounds} rounds",
         "Stock",
@@ -132,9 +124,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=100)
     args = parser.parse_args()
     parts = [own_time(args.release), end_to_end(args.release, args.starts, args.rounds)]
-    figures.publish(
-        "figures.md", "bench", "\n\n".join([f"SGLang {args.release}; {figures.machine()}.", *parts])
-    )
+    figures.publish("figures.md", "bench", "\n\n".join([f"SGLang {args.release}; {figures.machine()}.", *parts]))
 
 
 if __name__ == "__main__":

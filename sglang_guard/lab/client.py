@@ -128,9 +128,7 @@ def metric(url: str, name: str, **labels: str) -> float:
 def busy(worker: Worker) -> int:
     """The tokens and requests that a worker's schedulers hold, by their own account."""
     loads = requests.get(f"{worker.url}/v1/loads", timeout=10).json()["loads"]
-    return int(
-        sum(load["num_used_tokens"] + load["num_running_reqs"] + load["num_waiting_reqs"] for load in loads)
-    )
+    return int(sum(load["num_used_tokens"] + load["num_running_reqs"] + load["num_waiting_reqs"] for load in loads))
 
 
 def eventually(condition: Callable[[], object], seconds: float) -> bool:

@@ -121,9 +121,7 @@ class Worker(Process):
         ]
         variables = {**home.environment(release, *path), "GUARD_LAB_FAULTS": "1", **(env or {})}
         name = f"{release}-{'stock' if launcher == STOCK else 'guarded'}-{role}"
-        super().__init__(
-            name, port, command, {key: value for key, value in variables.items() if value is not None}
-        )
+        super().__init__(name, port, command, {key: value for key, value in variables.items() if value is not None})
 
     def is_ready(self) -> bool:
         return "The server is fired up" in self.log()
@@ -135,9 +133,7 @@ class Router(Process):
     def __init__(self, kind: str, *workers: Worker, flags: str = "") -> None:
         port = free_port()
         self._workers = len(workers)
-        command: list[str | Path] = (
-            [home.SMG, "launch"] if kind == "smg" else [home.PYTHON, "-m", _OLD_ROUTER]
-        )
+        command: list[str | Path] = [home.SMG, "launch"] if kind == "smg" else [home.PYTHON, "-m", _OLD_ROUTER]
         command += ["--pd-disaggregation", "--host", "127.0.0.1", "--port", str(port), *shlex.split(flags)]
         command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(metrics_port := free_port())]
         for worker in workers:

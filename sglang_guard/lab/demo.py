@@ -63,9 +63,7 @@ def main() -> None:
     say("1/3 Starting stock SGLang (about a minute) ...")
     with Cluster(RELEASE, model="smollm", launcher=STOCK) as cluster:
         leaked, stock_answers = traffic(serve(cluster))
-    about_a = leaked.status == 200 and any(
-        word in leaked.json()["text"].lower() for word in ("password", "bank")
-    )
+    about_a = leaked.status == 200 and any(word in leaked.json()["text"].lower() for word in ("password", "bank"))
     expect(about_a, "Tenant B was answered from tenant A's state.")
 
     say("2/3 Starting the same prefill with python -m sglang_guard.launch ...")

@@ -37,9 +37,7 @@ def arm() -> None:
     """Call before the guard starts, so that its wrappers go around ours."""
     register_post_import_hook(_at_intake, "sglang.srt.managers.scheduler")
     register_post_import_hook(_in_mooncake, "sglang.srt.disaggregation.mooncake.conn")
-    register_post_import_hook(
-        lambda module: _in_row(module.NixlKVSender), "sglang.srt.disaggregation.nixl.conn"
-    )
+    register_post_import_hook(lambda module: _in_row(module.NixlKVSender), "sglang.srt.disaggregation.nixl.conn")
 
 
 def _around(owner: Any, name: str) -> Callable[[Any], None]:

@@ -29,6 +29,7 @@ _CPU = {
     "TRITON_INTERPRET": "1",
     "SGLANG_NCCL_SO_PATH": "/nonexistent",
     "CUDA_VISIBLE_DEVICES": "",
+    "SGLANG_UVICORN_WORKER_HEALTHCHECK_TIMEOUT": "300",  # on two cores, imports outlast the default
     "HF_HUB_OFFLINE": "1",
     "NO_PROXY": "127.0.0.1",
 }

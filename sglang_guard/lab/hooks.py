@@ -7,17 +7,13 @@ from sglang_guard.lab import figures
 
 
 def render() -> str:
-    backend = [
-        handoff.backend_patch(kind, type(f"KV{kind.title()}", (), {})) for kind in ("SENDER", "RECEIVER")
-    ]
+    backend = [handoff.backend_patch(kind, type(f"KV{kind.title()}", (), {})) for kind in ("SENDER", "RECEIVER")]
     processes = {
         "launcher": [*preflight.PATCHES, startup.patch(activation.run_scheduler), *board.PATCHES],
         "tokenizer": [*confirmation.TOKENIZER_PATCHES, *web.PATCHES],
         "scheduler": [*confirmation.SCHEDULER_PATCHES, *backend],
     }
-    rows = [
-        [process, f"`{patch.name}`", patch.why] for process, patches in processes.items() for patch in patches
-    ]
+    rows = [[process, f"`{patch.name}`", patch.why] for process, patches in processes.items() for patch in patches]
     return figures.table(["Process", "Wrapped", "Purpose"], rows)
 
 

@@ -18,7 +18,6 @@ from sglang_guard.lab import home
 from sglang_guard.lab.home import HOME, PYTHON
 from sglang_guard.policy.releases import TESTED
 
-
 _REQUIREMENTS = Path(__file__).with_name("requirements.txt")
 _NEWER = (
     "transformers==5.19.0",
@@ -84,9 +83,7 @@ def main(releases: list[str]) -> None:
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         raise SystemExit("The lab needs Linux on x86-64.")
     if unknown := set(releases) - set(TESTED):
-        raise SystemExit(
-            f"Not a tested release: {', '.join(sorted(unknown))}. Choose from {', '.join(TESTED)}."
-        )
+        raise SystemExit(f"Not a tested release: {', '.join(sorted(unknown))}. Choose from {', '.join(TESTED)}.")
     _system_packages()
     _step("uv", "", home.UV, _install_uv)
     pins = _REQUIREMENTS.read_text()

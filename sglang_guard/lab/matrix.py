@@ -50,9 +50,7 @@ def render(results: dict[str, dict[str, list[str]]]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--only", nargs="+", choices=TESTED, help="measure these again; keep the last run's others"
-    )
+    parser.add_argument("--only", nargs="+", choices=TESTED, help="measure these again; keep the last run's others")
     only = parser.parse_args().only
     results = json.loads(_RESULTS.read_text()) if only and _RESULTS.exists() else {}
     for release in only or TESTED:

@@ -27,9 +27,7 @@ _TINY = {
 }
 
 
-def _save(
-    model: type[hf.PreTrainedModel], config: hf.PreTrainedConfig, folder: Path, tokenizer: Path
-) -> None:
+def _save(model: type[hf.PreTrainedModel], config: hf.PreTrainedConfig, folder: Path, tokenizer: Path) -> None:
     torch.manual_seed(0)
     model(config).save_pretrained(folder)
     hf.AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)

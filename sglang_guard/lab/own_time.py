@@ -33,9 +33,7 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
 
 def _hooks(patches: Any, **originals: Any) -> Any:
     names = {patch.name.rpartition(".")[2]: patch for patch in patches}
-    return SimpleNamespace(
-        **{name: patch.wrap(originals.get(name, _nothing)) for name, patch in names.items()}
-    )
+    return SimpleNamespace(**{name: patch.wrap(originals.get(name, _nothing)) for name, patch in names.items()})
 
 
 def front_end(role: str, ids: list[int]) -> Callable[[], Awaitable[None]]:
@@ -45,9 +43,7 @@ def front_end(role: str, ids: list[int]) -> Callable[[], Awaitable[None]]:
     run.publish(run.Report("tokenizer", os.getpid()))
     run.publish(run.Report("scheduler", os.getpid(), limits=Limits(role, _ROOMY, _ROOMY, 1, 0, _ROOMY)))
     port = free_port()  # nothing listens: a request that goes well sends no message
-    args = SimpleNamespace(
-        host="127.0.0.1", disaggregation_bootstrap_port=port, disaggregation_transfer_backend=""
-    )
+    args = SimpleNamespace(host="127.0.0.1", disaggregation_bootstrap_port=port, disaggregation_transfer_backend="")
     manager = SimpleNamespace(server_args=args, allow_auto_truncate=False)
     obj = compat.upstream(compat.TOKENIZER, "GenerateReqInput")(
         input_ids=ids, stream=True, bootstrap_host="127.0.0.1", bootstrap_port=port, bootstrap_room=ROOM
@@ -92,6 +88,7 @@ def scheduler(role: str, ids: list[int]) -> Callable[[], None]:
 
     def on_prefill() -> None:
         hooks._add_request_to_queue(owner, req)
+        hooks.finalize_bootstrap(None, req)
         req.disagg_kv_sender._guard_sent = 0
         hooks.set_buf(rig.buffers, req)
         rig.send(req.disagg_kv_sender, num_kv_tokens=len(ids))
@@ -104,7 +101,7 @@ def scheduler(role: str, ids: list[int]) -> Callable[[], None]:
         hooks._commit_transfer_to_req(rig.queue, entry)
         assert not entry._guard_refused
 
-    hooks = _hooks([*door.PATCHES, *handoff.PATCHES], _poll_with_metadata_gate=poll)
+    hooks = _hooks([*door.PATCHES, *handoff.PATCHES], _poll_with_metadata_gate=poll, finalize_bootstrap=lambda *_: True)
     return on_prefill if role == "prefill" else on_decode
 
 

@@ -6,6 +6,7 @@ For the contract tests and for timing the hooks. Needs one release on the path.
 from __future__ import annotations
 
 import functools
+import inspect
 from array import array
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -48,7 +49,10 @@ class Rig:
         import torch
 
         args = _runtime()
-        self.buffers = compat.upstream(compat.PD, "MetadataBuffers")(2, 8, torch.float32)
+        buffers = compat.upstream(compat.PD, "MetadataBuffers")
+        masks = {"max_sampling_mask_tokens": 0}.items()
+        known = inspect.signature(buffers).parameters
+        self.buffers = buffers(2, 8, torch.float32, **{name: value for name, value in masks if name in known})
         self.send = handoff.backend_patch("SENDER", Rig).wrap(_ignore)
         self.send_metadata = handoff.backend_patch("RECEIVER", Rig).wrap(_ignore)
         scheduler = SimpleNamespace(
@@ -81,14 +85,10 @@ class Rig:
     def reservation(self, ids: Sequence[int], held: int = 0) -> Any:
         receiver = SimpleNamespace(poll=lambda: compat.SUCCESS, clear=_ignore)
         self.send_metadata(receiver, decode_prefix_len=held)
-        return compat.upstream(compat.DECODE, "DecodeRequest")(
-            self.request(ids), receiver, metadata_buffer_index=0
-        )
+        return compat.upstream(compat.DECODE, "DecodeRequest")(self.request(ids), receiver, metadata_buffer_index=0)
 
     def _enqueue(self, entry: Any) -> None:
-        self.queue.queue = (
-            SimpleNamespace(items=lambda: [entry]) if hasattr(self.queue, "_pollers") else [entry]
-        )
+        self.queue.queue = SimpleNamespace(items=lambda: [entry]) if hasattr(self.queue, "_pollers") else [entry]
 
     def poll(self, entry: Any) -> Any:
         self._enqueue(entry)

@@ -51,17 +51,19 @@ class Fleet:
         return "hangs" if reply.status == HUNG else str(reply.status)
 
     def run(self, scenario: Callable[[Fleet], str]) -> str:
+        if self._crashed():
+            self._restart()
         try:
             result = scenario(self)
             self.pair.ask(greedy(prompt(8)), timeout=10).tokens  # noqa: B018 - raises unless both legs live
         except (requests.RequestException, AssertionError):
-            if not any(
-                "Scheduler hit an exception" in worker.log() for worker in (self.prefill, self.decode)
-            ):
+            if not self._crashed():
                 raise
-            self._restart()
             return "crashes"
         return result
+
+    def _crashed(self) -> bool:
+        return any("Scheduler hit an exception" in worker.log() for worker in (self.prefill, self.decode))
 
     def _restart(self) -> None:
         for process in (self.prefill, self.decode, self.router):
@@ -83,16 +85,12 @@ def prefill_rejects(fleet: Fleet) -> str:
 
 def auto_truncate(fleet: Fleet) -> str:
     """`--allow-auto-truncate` with unequal pools"""
-    return fleet.outcome(
-        lambda _: Pair(fleet.truncating, fleet.decode).ask(greedy(prompt(900)), timeout=HANG_S)
-    )
+    return fleet.outcome(lambda _: Pair(fleet.truncating, fleet.decode).ask(greedy(prompt(900)), timeout=HANG_S))
 
 
 def _two_prompts(fleet: Fleet, on_prefill: int, on_decode: int) -> str:
     def send(neighbour: str) -> Reply:
-        return fleet.pair.ask(
-            greedy(prompt(on_prefill, neighbour)), greedy(prompt(on_decode)), timeout=HANG_S
-        )
+        return fleet.pair.ask(greedy(prompt(on_prefill, neighbour)), greedy(prompt(on_decode)), timeout=HANG_S)
 
     return fleet.outcome(send)
 
@@ -175,9 +173,7 @@ def second_turn(fleet: Fleet) -> str:
     def send(neighbour: str) -> Reply:
         session = open_session(fleet.prefill, fleet.decode)
         rid = f"{session}-first"
-        first = fleet.pair.ask(
-            greedy(prompt(20), 100, rid=rid, session_params={"id": session}), timeout=HANG_S
-        )
+        first = fleet.pair.ask(greedy(prompt(20), 100, rid=rid, session_params={"id": session}), timeout=HANG_S)
         if first.status != 200:
             return first
         fleet.pair.fill(neighbour)

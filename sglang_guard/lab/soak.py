@@ -161,9 +161,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--release", choices=TESTED, help="soak only this one, and leave the docs alone")
     args = parser.parse_args()
-    fleets = (
-        [(args.release, "sglang-router")] if args.release else [("0.5.19", "sglang-router"), ("1.0.1", "smg")]
-    )
+    fleets = [(args.release, "sglang-router")] if args.release else [("0.5.19", "sglang-router"), ("1.0.1", "smg")]
     results, passed = zip(*(soak(*fleet, args.requests, args.seed) for fleet in fleets), strict=True)
     text = figures.table(
         [f"Seed {args.seed}; {figures.machine()}", *(" behind ".join(fleet) for fleet in fleets)],

@@ -64,9 +64,7 @@ def tightest(ranks: Iterable[Limits]) -> Limits:
 def explain_shortfall(limits: Limits) -> str:
     """The pool, the context, the prompts at risk and the flags that fix it."""
     pool = f"{limits.pool} tokens"
-    fixes = [
-        f"--max-total-tokens {limits.pool_needed} or more (raise --mem-fraction-static if memory limits the pool)"
-    ]
+    fixes = [f"--max-total-tokens {limits.pool_needed} or more (raise --mem-fraction-static if memory limits the pool)"]
     if limits.capacity != limits.pool:
         reserved = f" and {limits.reserved} reserved decode tokens" if limits.reserved else ""
         pool += f"; with pages of {limits.page_size}{reserved} it admits {limits.capacity}"

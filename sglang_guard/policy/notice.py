@@ -63,9 +63,7 @@ def notices(leg: str, rooms: list[int], status: int, message: str) -> list[Notic
     """Routers turn every 4xx but 400 and 404 into a 500, so a client's fault travels as 400."""
     status = 400 if status < 500 else 503 if status == 503 else 500
     text = message if is_length_error(message) else ""
-    return [
-        Notice(leg, tuple(rooms[i : i + MAX_ROOMS]), status, text) for i in range(0, len(rooms), MAX_ROOMS)
-    ]
+    return [Notice(leg, tuple(rooms[i : i + MAX_ROOMS]), status, text) for i in range(0, len(rooms), MAX_ROOMS)]
 
 
 def differences(prefill: Mapping[str, object], decode: Mapping[str, object]) -> str:

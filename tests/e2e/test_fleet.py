@@ -84,10 +84,7 @@ def test_stock_shows_the_fault_and_the_guard_refuses(fleet, scenario, stock_old,
 
 def test_the_real_limit_is_advertised(fleet):
     assert fleet.stock.outcomes["advertised_limit"] == "says 1024"
-    assert (
-        requests.get(f"{fleet.prefill.url}/v1/models").json()["data"][0]["max_model_len"]
-        == LIMIT[fleet.release]
-    )
+    assert requests.get(f"{fleet.prefill.url}/v1/models").json()["data"][0]["max_model_len"] == LIMIT[fleet.release]
     assert requests.get(f"{fleet.prefill.url}/v1/models/lab").json()["max_model_len"] == LIMIT[fleet.release]
     assert requests.get(f"{fleet.prefill.url}/v1/models/other").status_code == 404
     assert requests.get(f"{fleet.decode.url}/v1/models").json()["data"][0]["max_model_len"] == 1024
@@ -148,9 +145,7 @@ def test_over_long_is_a_400_in_sglangs_words_before_any_stream(fleet, shape, str
 
 @pytest.mark.parametrize("via", [*ROUTERS, "completions"])
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize(
-    "fault", [Fault.PREFILL_REJECTS, Fault.DECODE_REJECTS, Fault.CUT_PROMPT], ids=lambda f: f.name
-)
+@pytest.mark.parametrize("fault", [Fault.PREFILL_REJECTS, Fault.DECODE_REJECTS, Fault.CUT_PROMPT], ids=lambda f: f.name)
 def test_one_legs_refusal_reaches_the_client_in_two_seconds(fleet, via, stream, fault):
     ids = prompt(300, first=fault)
     if via in ROUTERS:
@@ -205,9 +200,7 @@ def test_ending_a_request_spares_one_whose_id_starts_with_its_id(fleet):
 def test_refusals_open_no_breaker(fleet, router):
     url = f"{fleet.routers[router].url}/generate"
     faults = [None, Fault.PREFILL_REJECTS, Fault.DECODE_REJECTS, Fault.CUT_PROMPT]
-    bodies = [
-        greedy(prompt(40, i, fault) if fault else prompt(700, i)) for fault in faults for i in range(30)
-    ]
+    bodies = [greedy(prompt(40, i, fault) if fault else prompt(700, i)) for fault in faults for i in range(30)]
     assert {reply.status for reply in together(lambda body: post(url, body), bodies, 10)} == {400}
     assert post(url, scenarios.HONEST["one page"]).tokens == fleet.stock.answers["one page"]
 
@@ -269,11 +262,7 @@ def test_no_outside_request_may_skip_the_transfer(fleet, role, path, body):
 
 def test_health_checks_work_and_are_counted_apart(fleet):
     before = handoffs(fleet, "verified"), handoffs(fleet, "skipped")
-    urls = [
-        worker.url + path
-        for worker in (fleet.prefill, fleet.decode)
-        for path in ("/health", "/health_generate")
-    ]
+    urls = [worker.url + path for worker in (fleet.prefill, fleet.decode) for path in ("/health", "/health_generate")]
     assert together(lambda url: requests.get(url).status_code, urls) == [200] * 4
     assert handoffs(fleet, "verified") == before[0]
     assert handoffs(fleet, "skipped") > before[1]
@@ -303,9 +292,7 @@ def test_a_refusal_is_one_log_line_without_content(fleet):
     room = fleet.pair.room()
     body = {"text": "marzipan " * 300, "sampling_params": {"max_new_tokens": 2}, "rid": "logged", **room}
     assert (
-        Pair(fleet.truncating, fleet.decode)
-        .ask(body | {"bootstrap_port": fleet.truncating.bootstrap_port})
-        .status
+        Pair(fleet.truncating, fleet.decode).ask(body | {"bootstrap_port": fleet.truncating.bootstrap_port}).status
         == 400
     )
     (line,) = re.findall(r'sglang_guard refusal (.*"logged".*)', fleet.decode.log())
@@ -333,9 +320,7 @@ def test_status_and_gauges(fleet):
     hooks = {process["kind"]: process["hooks"] for process in status["processes"]}
     assert "MooncakeKVSender.send" in hooks["scheduler"]
     assert "TokenizerManager.generate_request" in hooks["tokenizer"]
-    assert {process["pid"] for process in status["processes"]} <= {
-        process.pid for process in fleet.prefill.family()
-    }
+    assert {process["pid"] for process in status["processes"]} <= {process.pid for process in fleet.prefill.family()}
     assert metric(fleet.decode.url, "sglang_guard_capacity_tokens") == 1400 - 32
     assert metric(fleet.decode.url, "sglang_guard_info", role="decode", sglang_version=fleet.release) == 1
     assert metric(fleet.decode.url, "sglang_guard_untested_sglang") == 0
@@ -343,7 +328,4 @@ def test_status_and_gauges(fleet):
 
 @pytest.mark.parametrize("body", [b"", b"[]", b'{"leg": "decode"}', b"[" * 100_000, b"\xff"], ids=range(5))
 def test_the_notice_board_refuses_rubbish(fleet, body):
-    assert (
-        requests.post(f"http://127.0.0.1:{fleet.prefill.bootstrap_port}/guard/v1/notices", body).status_code
-        == 400
-    )
+    assert requests.post(f"http://127.0.0.1:{fleet.prefill.bootstrap_port}/guard/v1/notices", body).status_code == 400

@@ -43,9 +43,7 @@ def servers(request, tmp_path_factory):
             path=[folder / "site"],
         )
         cluster.wait()
-        yield SimpleNamespace(
-            stock=stock, guarded=guarded, site=folder / "site", changes=changes, release=release
-        )
+        yield SimpleNamespace(stock=stock, guarded=guarded, site=folder / "site", changes=changes, release=release)
 
 
 def test_installing_changes_no_other_package(servers):
@@ -63,10 +61,7 @@ def test_answers_are_stocks(servers):
 
 
 def test_warn_advertises_the_context_and_says_so(servers):
-    assert (
-        requests.get(f"{servers.guarded.url}/v1/models", headers=KEY).json()["data"][0]["max_model_len"]
-        == 1024
-    )
+    assert requests.get(f"{servers.guarded.url}/v1/models", headers=KEY).json()["data"][0]["max_model_len"] == 1024
     assert "smaller than its context" in servers.guarded.log()
     assert metric(servers.guarded.url, "sglang_guard_pool_tokens") == 512
 

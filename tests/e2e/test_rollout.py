@@ -26,9 +26,7 @@ def fleet():
             "decode": cluster.worker("decode"),
         }
         router = cluster.router("sglang-router", workers["stock prefill"], workers["stock decode"])
-        yield SimpleNamespace(
-            workers=workers, router=router, pair=lambda *names: Pair(*map(workers.get, names))
-        )
+        yield SimpleNamespace(workers=workers, router=router, pair=lambda *names: Pair(*map(workers.get, names)))
 
 
 def handoffs(worker, result):
@@ -105,10 +103,7 @@ def test_observe_counts_what_enforce_would_refuse_and_refuses_nothing(fleet):
         greedy(prompt(700), stream=True),
     ):
         assert [leg.status for leg in pair.legs(body)] == [leg.status for leg in stock.legs(body)]
-    assert (
-        post(f"{pair.decode.url}/generate", greedy([5], bootstrap_host="2.2.2.2", bootstrap_room=1)).status
-        == 200
-    )
+    assert post(f"{pair.decode.url}/generate", greedy([5], bootstrap_host="2.2.2.2", bootstrap_room=1)).status == 200
 
     def would(worker, reason):
         return metric(worker.url, "sglang_guard_would_reject_total", reason=reason)

@@ -45,6 +45,7 @@ def exercise(pair, answers, faults=()):
             reply = pair.ask(greedy(prompt(100, stream, fault), stream=stream))
             assert (reply.status, reply.seconds < 10) == (status, True), (fault, reply)
     assert pair.ask(greedy(prompt(70, "one")), greedy(prompt(70, "another"))).status == 500
+    assert pair.ask(greedy(prompt(200, "longer")), greedy(prompt(40, "shorter"))).status == 400
     assert pair.ask(scenarios.HONEST["one page"]).tokens == answers["one page"]
     assert eventually(lambda: not busy(pair.decode) and not busy(pair.prefill), 5)
 
@@ -70,9 +71,7 @@ SHAPES = {
         env={"GUARD_LAB_SHIMS": "ngram streams"},
     ),
     "mla": Shape("0.5.19", model="mla", env={"GUARD_LAB_SHIMS": "mla"}),
-    "sliding window": Shape(
-        "1.0.1", PAGED, model="sliding_window", env={"GUARD_LAB_SHIMS": "sliding_window"}
-    ),
+    "sliding window": Shape("1.0.1", PAGED, model="sliding_window", env={"GUARD_LAB_SHIMS": "sliding_window"}),
     "mamba": Shape(
         "1.0.1",
         "--max-mamba-cache-size 64",
@@ -103,21 +102,11 @@ def test_shape(name, answers):
         reference = None if shape.model == "llama" else cluster.worker("ordinary", flags, launcher=STOCK)
         cluster.wait()
         exercise(pair, scenarios.honest_answers(reference) if reference else answers)
-        assert (
-            len(processes(pair.prefill, "scheduler"))
-            == len(processes(pair.decode, "scheduler"))
-            == shape.schedulers
-        )
+        assert len(processes(pair.prefill, "scheduler")) == len(processes(pair.decode, "scheduler")) == shape.schedulers
         if name == "multimodal":
             for colour in ("red", "blue"):
-                assert (
-                    pair.ask(picture(colour)).tokens
-                    == post(f"{reference.url}/generate", picture(colour)).tokens
-                )
-            assert (
-                pair.ask(picture("red"), picture("red") | {"text": picture("red")["text"][:-1] + "!"}).status
-                == 500
-            )
+                assert pair.ask(picture(colour)).tokens == post(f"{reference.url}/generate", picture(colour)).tokens
+            assert pair.ask(picture("red"), picture("red") | {"text": picture("red")["text"][:-1] + "!"}).status == 500
 
 
 @full
@@ -163,12 +152,8 @@ def test_nixl_as_a_plugin_left_off_the_allow_list_with_two_tokenizers(release, a
             assert eventually(lambda worker=worker: requests.get(f"{worker.url}/health").ok, 60)
             assert len(processes(worker, "tokenizer")) == 2
         exercise(pair, answers)
-        skipping = greedy(
-            [0], bootstrap_host="2.2.2.2", bootstrap_room=0, routing_key="sglang-guard-internal"
-        )
-        assert set(together(lambda _: post(f"{pair.decode.url}/generate", skipping).status, range(32))) == {
-            400
-        }
+        skipping = greedy([0], bootstrap_host="2.2.2.2", bootstrap_room=0, routing_key="sglang-guard-internal")
+        assert set(together(lambda _: post(f"{pair.decode.url}/generate", skipping).status, range(32))) == {400}
         assert "NixlKVSender.send" in processes(pair.prefill, "scheduler")[0]["hooks"]
 
 
@@ -205,6 +190,12 @@ class TestPagedAndCached:
         assert pair.ask(greedy(stem + prompt(20)), greedy(stem + prompt(40), rid="held")).status == 400
         assert re.search(r'"held".*"held": 96, "reserved": 40, "sent": 20', pair.decode.log())
 
+    def test_a_prefix_longer_than_prefills_prompt_is_a_400_and_no_hang(self, pair):
+        stem = prompt(96, "outgrown")  # as when prefill truncates, or its session has a shorter history
+        pair.ask(greedy(stem + prompt(10)))
+        legs = pair.legs(greedy(stem[:40]), greedy(stem + prompt(20)), timeout=3)
+        assert [leg.status for leg in legs] == [400, 400]
+
     def test_nothing_of_a_refused_hand_off_is_cached(self, pair):
         mine, theirs = greedy(prompt(96, "mine"), rid="mine"), greedy(prompt(96, "theirs"))
         for _ in range(2):
@@ -218,9 +209,7 @@ class TestPagedAndCached:
 
     def test_reused_rows_raise_no_false_alarm(self, pair):
         before = handoffs(pair, "verified")
-        replies = together(
-            lambda i: pair.ask(greedy(prompt(3 + i % 5, i % 20), 1), timeout=120).tokens, range(500)
-        )
+        replies = together(lambda i: pair.ask(greedy(prompt(3 + i % 5, i % 20), 1), timeout=120).tokens, range(500))
         assert replies == replies[:20] * 25
         assert handoffs(pair, "verified") == before + 500
 
@@ -238,9 +227,7 @@ def test_retraction_and_rebootstrap(release):
     with Cluster(release) as cluster:
         pair = Pair(
             cluster.worker("prefill", ROOMY),
-            cluster.worker(
-                "decode", "--max-total-tokens 1056", env={"SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION": "8"}
-            ),
+            cluster.worker("decode", "--max-total-tokens 1056", env={"SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION": "8"}),
         )
         cluster.wait()
         bodies = [greedy(prompt(200, i), 150) for i in range(4)]  # 1400 tokens by the end

@@ -12,9 +12,7 @@ PLUGIN = {"launcher": STOCK, "env": {"SGLANG_GUARD_ENABLE": "1"}}
 
 def command(launcher, *arguments, release="0.5.19", **variables):
     env = home.environment(release) | variables
-    return subprocess.run(
-        [home.PYTHON, *launcher, *arguments], env=env, capture_output=True, text=True, timeout=120
-    )
+    return subprocess.run([home.PYTHON, *launcher, *arguments], env=env, capture_output=True, text=True, timeout=120)
 
 
 def last_words(worker):
@@ -32,9 +30,7 @@ def test_a_short_pool_stops_the_server_with_the_fix(release):
     with Cluster(release) as cluster:
         prefill = cluster.launch("prefill")
         # This pool is larger than the context. What it can admit is not.
-        decode = cluster.launch(
-            "decode", "--max-total-tokens 1056 --page-size 16 --num-reserved-decode-tokens 40"
-        )
+        decode = cluster.launch("decode", "--max-total-tokens 1056 --page-size 16 --num-reserved-decode-tokens 40")
         on_prefill, on_decode = last_words(prefill), last_words(decode)
     for part in (
         "pool:     512",
@@ -86,9 +82,7 @@ def test_a_release_whose_hook_has_moved_stops_and_names_it(tmp_path):
 def test_a_mistyped_setting_stops_at_once():
     result = command(GUARD, "--model-path", "unread", "--guard-pol", "clamp", PYTHONPATH="")
     assert (result.returncode, result.stdout) == (2, "")
-    assert (
-        result.stderr == "sglang-guard: unknown flag '--guard-pol'; the nearest valid one is '--guard-pool'\n"
-    )
+    assert result.stderr == "sglang-guard: unknown flag '--guard-pol'; the nearest valid one is '--guard-pool'\n"
 
 
 def test_without_sglang_the_launcher_says_so():
@@ -109,3 +103,28 @@ def test_the_plugin_is_inert_unless_enabled():
     script = "import sys, sglang_guard.plugin as p; p.register(); print('sglang_guard.engine' in sys.modules)"
     assert command(["-c", script]).stdout == "False\n"
     assert command(["-c", script], SGLANG_GUARD_ENABLE="1").stdout == "True\n"
+
+
+OFFLINE = """
+import sys
+import sglang
+
+if __name__ == "__main__":
+    engine = sglang.Engine(
+        model_path=sys.argv[1], device="cpu", attention_backend="torch_native", sampling_backend="pytorch",
+        context_length=1024, max_total_tokens=2048, disaggregation_mode="decode", disable_overlap_schedule=True,
+        disaggregation_decode_retraction_backup="cpu_tensor",
+    )
+    try:
+        engine.generate(input_ids=[5, 6], bootstrap_host="2.2.2.2", bootstrap_room=1)
+    except ValueError as error:
+        print("refused:", error)
+    engine.shutdown()
+"""
+
+
+@pytest.mark.full
+def test_the_offline_engine_is_guarded_by_the_plugin(tmp_path):
+    (tmp_path / "offline.py").write_text(OFFLINE)
+    result = command([tmp_path / "offline.py"], home.model_folder("llama"), SGLANG_GUARD_ENABLE="1")
+    assert "refused: This bootstrap_host is reserved" in result.stdout, result.stderr[-3000:]

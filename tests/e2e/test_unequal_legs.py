@@ -18,9 +18,7 @@ SMALL_DECODE = "--max-total-tokens 400 --num-reserved-decode-tokens 64"
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
     other = shutil.copytree(home.model_folder("llama"), tmp_path_factory.mktemp("other") / "model")
-    (other / "chat_template.jinja").write_text(
-        "{% for m in messages %}User: {{ m.content }}\n{% endfor %}Bot:"
-    )
+    (other / "chat_template.jinja").write_text("{% for m in messages %}User: {{ m.content }}\n{% endfor %}Bot:")
     tokenizer = json.loads((other / "tokenizer.json").read_text())
     vocabulary = tokenizer["model"]["vocab"]
     vocabulary["Ġrain"], vocabulary["Ġsnow"] = vocabulary["Ġsnow"], vocabulary["Ġrain"]
@@ -73,9 +71,7 @@ def test_a_prompt_between_decodes_capacity_and_its_pool_blocks_only_stock(fleet)
 def test_decode_follows_a_prefill_that_restarts_with_another_pool(fleet):
     fleet.pair.prefill.stop()
     # Until its heartbeat has failed twice, SGLang's decode keeps writing to the old process's sockets.
-    prefill = fleet.cluster.worker(
-        "prefill", "--guard-pool clamp --max-total-tokens 256", replaces=fleet.pair.prefill
-    )
+    prefill = fleet.cluster.worker("prefill", "--guard-pool clamp --max-total-tokens 256", replaces=fleet.pair.prefill)
     fleet.cluster.wait()
     pair = Pair(prefill, fleet.pair.decode)
     before = metric(pair.decode.url, "sglang_guard_rejections_total", reason="too_long")

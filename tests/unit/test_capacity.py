@@ -15,9 +15,7 @@ def limits(role, pool, context, page=1, reserved=0):
 def nodes(draw):
     page = draw(st.sampled_from([1, 16, 64]))
     role = draw(st.sampled_from(["prefill", "decode", "ordinary"]))
-    return limits(
-        role, page * draw(st.integers(8, 300)), draw(st.integers(64, 5000)), page, draw(st.integers(0, 512))
-    )
+    return limits(role, page * draw(st.integers(8, 300)), draw(st.integers(64, 5000)), page, draw(st.integers(0, 512)))
 
 
 @pytest.mark.parametrize(

@@ -48,11 +48,7 @@ def test_a_variable_can_name_the_file(tmp_path):
     assert load([], {"SGLANG_GUARD_CONFIG": str(tmp_path / "g.yaml")})[0] == MEANT
 
 
-@given(
-    st.lists(
-        st.sampled_from(["--config", "a.yaml", "--grpc-mode", "--gpu-id-step=2", "-h", "", "guard", "-1"])
-    )
-)
+@given(st.lists(st.sampled_from(["--config", "a.yaml", "--grpc-mode", "--gpu-id-step=2", "-h", "", "guard", "-1"])))
 def test_sglangs_arguments_pass_through_in_order(arguments):
     half = len(arguments) // 2
     settings, rest = load([*arguments[:half], "--guard-pool", "warn", *arguments[half:]], {})

@@ -23,9 +23,7 @@ def test_a_large_batch_is_split_and_reads_back():
     assert [room for notice in received for room in notice.rooms] == list(range(1, 1001))
 
 
-@pytest.mark.parametrize(
-    "change", [{"leg": "x"}, {"rooms": 5}, {"rooms": ["1"]}, {"status": 200}, {"message": 1}]
-)
+@pytest.mark.parametrize("change", [{"leg": "x"}, {"rooms": 5}, {"rooms": ["1"]}, {"status": 200}, {"message": 1}])
 def test_a_malformed_notice_is_refused(change):
     with pytest.raises(ValueError, match="a notice"):
         Notice.parse({"leg": "decode", "rooms": [1], "status": 400, "message": ""} | change)

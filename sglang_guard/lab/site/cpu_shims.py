@@ -102,9 +102,7 @@ def ngram(kernels: Any) -> None:
 
     def fill_accept_out_cache_loc_cpu(index: Any, *args: Any) -> None:
         size = index.numel()
-        _triton(f"{spec}.eagle", "fill_accept_out_cache_loc")[(size,)](
-            index, *args[:2], 1 << size.bit_length()
-        )
+        _triton(f"{spec}.eagle", "fill_accept_out_cache_loc")[(size,)](index, *args[:2], 1 << size.bit_length())
 
     def fill_bonus_tokens_cpu(tokens: Any, lengths: Any, *args: Any) -> None:
         _triton(f"{spec}.eagle", "fill_bonus_tokens")[(len(lengths),)](tokens, lengths, *args)

@@ -69,11 +69,7 @@ def test_decode_clears_the_whole_row_on_release(rig):
         assert rig.buffers.bootstrap_room[0].tolist() == [0] * 8
     else:
         source = patching.source_of(compat.DECODE)
-        assert (
-            source.count("bootstrap_room[idx] = 0")
-            == source.count("metadata_buffer_idx_allocator.free(idx)")
-            > 0
-        )
+        assert source.count("bootstrap_room[idx] = 0") == source.count("metadata_buffer_idx_allocator.free(idx)") > 0
 
 
 @pytest.mark.parametrize(
@@ -107,9 +103,7 @@ def test_a_rebootstrap_covers_the_outputs(rig):
 
 
 def test_placeholder_ids_may_differ_but_the_text_around_them_may_not(rig):
-    home = (
-        "req_types" if compat.has("sglang.srt.managers.req_types", "MM_PAD_SHIFT_VALUE") else "schedule_batch"
-    )
+    home = "req_types" if compat.has("sglang.srt.managers.req_types", "MM_PAD_SHIFT_VALUE") else "schedule_batch"
     first = compat.upstream(f"sglang.srt.managers.{home}", "MM_PAD_SHIFT_VALUE")
     media = SimpleNamespace(compute_mm_token_counts=lambda: (1, 0, 0))
     rig.hand_off([5, first, 6], multimodal_inputs=media)
