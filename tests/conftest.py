@@ -4,6 +4,8 @@ from hypothesis import settings
 from sglang_guard.lab import scenarios
 from sglang_guard.lab.cluster import STOCK, Cluster
 
+pytest.register_assert_rewrite("tests.e2e.checks")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=200, database=None)
 settings.load_profile("seeded")
 

@@ -21,14 +21,12 @@ class Limits:
     @cached_property
     def queue_limit(self) -> int:
         """The longest prompt that can leave the queue. SGLang lets a longer one block it for ever."""
-        if self.role == "decode":
-            return max(0, self.pool - self.reserved) // self.page_size * self.page_size
-        return max(0, self.pool - self._headroom)
+        return max(0, self.pool - self._headroom) // self.page_size * self.page_size
 
     @property
     def _headroom(self) -> int:
-        # Admission needs prompt + new tokens + one page < pool, and prefill always asks for one new token.
-        return self.page_size + 1 + (self.role == "prefill")
+        # The scheduler admits a prompt if it, one page, one new token and one spare stay below the pool.
+        return self.reserved if self.role == "decode" else self.page_size + 3
 
     @cached_property
     def input_limit(self) -> int:
@@ -49,9 +47,7 @@ class Limits:
     @property
     def pool_needed(self) -> int:
         """A pool, in whole pages, that is not short."""
-        if self.role == "decode":
-            return self._whole_pages(self.context) + self._whole_pages(self.reserved)
-        return self._whole_pages(self.context + self._headroom)
+        return self._whole_pages(self.context) + self._whole_pages(self._headroom)
 
     def _whole_pages(self, tokens: int) -> int:
         return -(-tokens // self.page_size) * self.page_size

@@ -13,6 +13,7 @@ from sglang_guard.lab import scenarios
 from sglang_guard.lab.client import Pair, busy, eventually, greedy, metric, post, prompt, together
 from sglang_guard.lab.cluster import STOCK, Cluster
 from sglang_guard.lab.faults import Fault
+from tests.e2e.checks import handoffs
 
 LIMIT = {"0.5.19": 505, "1.0.1": 506}
 ROUTERS = ["sglang-router", "smg"]
@@ -58,18 +59,14 @@ def every_page_comes_back(fleet):
     assert eventually(lambda: not busy(fleet.decode) and not busy(fleet.prefill), 2)
 
 
-def handoffs(fleet, result):
-    return metric(fleet.decode.url, "sglang_guard_handoffs_total", result=result)
-
-
 def rejections(worker, **labels):
     return metric(worker.url, "sglang_guard_rejections_total", **labels)
 
 
 def test_honest_requests_get_stocks_answers_and_count_once(fleet):
-    verified, refused = handoffs(fleet, "verified"), rejections(fleet.decode)
+    verified, refused = handoffs(fleet.decode, "verified"), rejections(fleet.decode)
     assert scenarios.honest_answers(fleet.pair) == fleet.stock.answers
-    assert handoffs(fleet, "verified") - verified == scenarios.HONEST_HANDOFFS
+    assert handoffs(fleet.decode, "verified") - verified == scenarios.HONEST_HANDOFFS
     assert rejections(fleet.decode) == refused
 
 
@@ -215,13 +212,13 @@ def test_refusals_open_no_breaker(fleet, router):
     ],
 )
 def test_a_fault_of_the_fleet_is_a_500_for_that_request_alone(fleet, fault, result, stream):
-    before = handoffs(fleet, result)
+    before = handoffs(fleet.decode, result)
     bodies = [greedy(prompt(60, stream, fault), stream=stream), scenarios.HONEST["one page"]]
     refused, neighbour = together(fleet.pair.ask, bodies)
     assert refused.status == 500
     assert "output_ids" not in refused.text
     assert neighbour.tokens == fleet.stock.answers["one page"]
-    assert handoffs(fleet, result) == before + 1
+    assert handoffs(fleet.decode, result) == before + 1
 
 
 def test_a_row_that_never_lands_ends_the_request(fleet):
@@ -231,9 +228,9 @@ def test_a_row_that_never_lands_ends_the_request(fleet):
 
 @pytest.mark.parametrize("router", ROUTERS)
 def test_the_routers_retry_hides_a_passing_fault(fleet, router):
-    body, before = greedy(prompt(60, router, Fault.WRONG_TOKEN_ONCE)), handoffs(fleet, "checksum_mismatch")
+    body, before = greedy(prompt(60, router, Fault.WRONG_TOKEN_ONCE)), handoffs(fleet.decode, "checksum_mismatch")
     assert post(f"{fleet.routers[router].url}/generate", body).tokens == fleet.pair.ask(body).tokens
-    assert handoffs(fleet, "checksum_mismatch") == before + 1
+    assert handoffs(fleet.decode, "checksum_mismatch") == before + 1
 
 
 def test_a_streamed_batch_waits_for_every_verdict(fleet):
@@ -261,11 +258,11 @@ def test_no_outside_request_may_skip_the_transfer(fleet, role, path, body):
 
 
 def test_health_checks_work_and_are_counted_apart(fleet):
-    before = handoffs(fleet, "verified"), handoffs(fleet, "skipped")
+    before = handoffs(fleet.decode, "verified"), handoffs(fleet.decode, "skipped")
     urls = [worker.url + path for worker in (fleet.prefill, fleet.decode) for path in ("/health", "/health_generate")]
     assert together(lambda url: requests.get(url).status_code, urls) == [200] * 4
-    assert handoffs(fleet, "verified") == before[0]
-    assert handoffs(fleet, "skipped") > before[1]
+    assert handoffs(fleet.decode, "verified") == before[0]
+    assert handoffs(fleet.decode, "skipped") > before[1]
 
 
 @pytest.mark.parametrize(

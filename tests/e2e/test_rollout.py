@@ -9,6 +9,7 @@ import requests
 from sglang_guard.lab.client import Pair, eventually, greedy, metric, post, prompt
 from sglang_guard.lab.cluster import STOCK, Cluster
 from sglang_guard.lab.faults import Fault
+from tests.e2e.checks import handoffs
 
 OBSERVE = "--guard-mode observe"
 
@@ -27,10 +28,6 @@ def fleet():
         }
         router = cluster.router("sglang-router", workers["stock prefill"], workers["stock decode"])
         yield SimpleNamespace(workers=workers, router=router, pair=lambda *names: Pair(*map(workers.get, names)))
-
-
-def handoffs(worker, result):
-    return metric(worker.url, "sglang_guard_handoffs_total", result=result)
 
 
 def test_upgrade_and_rollback_lose_no_request(fleet):

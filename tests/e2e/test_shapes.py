@@ -2,7 +2,6 @@
 
 import base64
 import io
-import re
 from dataclasses import dataclass, field
 
 import pytest
@@ -10,44 +9,19 @@ import requests
 from PIL import Image
 
 from sglang_guard.lab import scenarios
-from sglang_guard.lab.client import Pair, busy, eventually, greedy, metric, post, prompt, together
+from sglang_guard.lab.client import Pair, eventually, greedy, metric, post, prompt, together
 from sglang_guard.lab.cluster import STOCK, Cluster, free_port
 from sglang_guard.lab.faults import Fault
+from tests.e2e.checks import PAGED, exercise, handoffs
 
 ROOMY = "--max-total-tokens 2048 --max-running-requests 8"
 TWO_CORES = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
-PAGED = "--page-size 16 --chunked-prefill-size 64"
 full = pytest.mark.full
-
-
-def handoffs(pair, result):
-    return metric(pair.decode.url, "sglang_guard_handoffs_total", result=result)
 
 
 def processes(worker, kind):
     listed = requests.get(f"{worker.url}/guard/status").json()["processes"]
     return [process for process in listed if process["kind"] == kind and process["hooks"]]
-
-
-def exercise(pair, answers, faults=()):
-    before = handoffs(pair, "verified"), metric(pair.decode.url, "sglang_guard_rejections_total")
-    assert scenarios.honest_answers(pair) == answers
-    assert handoffs(pair, "verified") == before[0] + scenarios.HONEST_HANDOFFS
-    assert metric(pair.decode.url, "sglang_guard_rejections_total") == before[1]
-    for fault, status in [
-        (Fault.CUT_PROMPT, 400),
-        (Fault.PREFILL_REJECTS, 400),
-        (Fault.DECODE_REJECTS, 400),
-        (Fault.GARBLE_RECEIPT, 500),
-        *faults,
-    ]:
-        for stream in (False, True):
-            reply = pair.ask(greedy(prompt(100, stream, fault), stream=stream))
-            assert (reply.status, reply.seconds < 10) == (status, True), (fault, reply)
-    assert pair.ask(greedy(prompt(70, "one")), greedy(prompt(70, "another"))).status == 500
-    assert pair.ask(greedy(prompt(200, "longer")), greedy(prompt(40, "shorter"))).status == 400
-    assert pair.ask(scenarios.HONEST["one page"]).tokens == answers["one page"]
-    assert eventually(lambda: not busy(pair.decode) and not busy(pair.prefill), 5)
 
 
 @dataclass
@@ -166,63 +140,8 @@ def test_the_fake_back_end_works_when_asked_for():
         assert metric(fake.url, "sglang_guard_handoffs_total", result="verified") == 0
 
 
-class TestPagedAndCached:
-    """Pages of 16, chunked prefill, overlap, lpm, batched tokenizing, a decode cache and few metadata rows."""
-
-    @pytest.fixture(scope="class", params=[pytest.param("0.5.19", marks=full), "1.0.1"])
-    def pair(self, request, answers):
-        flags = f"{PAGED} --schedule-policy lpm --enable-dynamic-batch-tokenizer --max-running-requests 4"
-        with Cluster(request.param, overlap=True, env={"GUARD_LAB_SHIMS": "streams"}) as cluster:
-            prefill = cluster.worker("prefill", f"{flags} --guard-pool clamp")
-            decode = cluster.worker(
-                "decode", f"{flags} --max-total-tokens 1056 --disaggregation-decode-enable-radix-cache"
-            )
-            cluster.wait()
-            yield Pair(prefill, decode)
-
-    def test_honest_and_bad(self, pair, answers):
-        exercise(pair, answers)
-
-    def test_a_prefix_that_decode_holds_is_allowed_for(self, pair):
-        stem = prompt(96, "held")
-        first = pair.ask(greedy(stem + prompt(10)))
-        assert pair.ask(greedy(stem + prompt(10))).tokens == first.tokens
-        assert pair.ask(greedy(stem + prompt(20)), greedy(stem + prompt(40), rid="held")).status == 400
-        assert re.search(r'"held".*"held": 96, "reserved": 40, "sent": 20', pair.decode.log())
-
-    def test_a_prefix_longer_than_prefills_prompt_is_a_400_and_no_hang(self, pair):
-        stem = prompt(96, "outgrown")  # as when prefill truncates, or its session has a shorter history
-        pair.ask(greedy(stem + prompt(10)))
-        legs = pair.legs(greedy(stem[:40]), greedy(stem + prompt(20)), timeout=3)
-        assert [leg.status for leg in legs] == [400, 400]
-
-    def test_nothing_of_a_refused_hand_off_is_cached(self, pair):
-        mine, theirs = greedy(prompt(96, "mine"), rid="mine"), greedy(prompt(96, "theirs"))
-        for _ in range(2):
-            assert pair.ask(theirs, mine).status == 500
-        assert re.findall(r'"mine".*"held": (\d+)', pair.decode.log()) == ["0", "0"]
-
-    def test_the_limit_is_the_longest_prompt_that_prefill_can_schedule(self, pair):
-        limit = requests.get(f"{pair.prefill.url}/guard/status").json()["input_limit_tokens"]
-        statuses = [pair.ask(greedy(prompt(length), 2), timeout=10).status for length in (limit, limit + 1)]
-        assert (limit, statuses) == (494, [200, 400])
-
-    def test_reused_rows_raise_no_false_alarm(self, pair):
-        before = handoffs(pair, "verified")
-        replies = together(lambda i: pair.ask(greedy(prompt(3 + i % 5, i % 20), 1), timeout=120).tokens, range(500))
-        assert replies == replies[:20] * 25
-        assert handoffs(pair, "verified") == before + 500
-
-    def test_a_first_turn_is_served_or_refused_at_once(self, pair, answers):
-        session = scenarios.open_session(pair.prefill, pair.decode)
-        reply = pair.ask(scenarios.HONEST["one page"] | {"session_params": {"id": session}})
-        if "cannot disaggregate sessions" in reply.text:
-            assert (reply.status, pair.decode.name[:6]) == (400, "0.5.19")
-        else:
-            assert reply.tokens == answers["one page"]
-
-
-@pytest.mark.parametrize("release", [pytest.param("0.5.19", marks=full), pytest.param("1.0.1", marks=full)])
+@full
+@pytest.mark.parametrize("release", ["0.5.19", "1.0.1"])
 def test_retraction_and_rebootstrap(release):
     with Cluster(release) as cluster:
         pair = Pair(
@@ -238,11 +157,11 @@ def test_retraction_and_rebootstrap(release):
         def step(what):
             if what == "ask":
                 return pair.ask(bodies[0]).tokens
-            assert eventually(lambda: handoffs(pair, "verified") == 9, 10)
+            assert eventually(lambda: handoffs(pair.decode, "verified") == 9, 10)
             post(f"{pair.decode.url}/pause_generation", {"mode": "retract"})
             return post(f"{pair.decode.url}/continue_generation", {}).status
 
         assert together(step, ["ask", "pause"]) == [alone[0], 200]
-        assert handoffs(pair, "verified") == 10  # the re-bootstrap was a second hand-off
+        assert handoffs(pair.decode, "verified") == 10  # the re-bootstrap was a second hand-off
         assert metric(pair.decode.url, "sglang_guard_rejections_total") == 0
         assert pair.ask(greedy(prompt(100, first=Fault.CUT_PROMPT))).status == 400

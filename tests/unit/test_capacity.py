@@ -23,7 +23,7 @@ def nodes(draw):
     [
         (limits("prefill", 681_280, 1_048_576), 681_280, 681_273, True),
         (limits("prefill", 1024, 1024), 1024, 1017, False),
-        (limits("prefill", 1024, 1024, page=16), 1006, 1006, True),
+        (limits("prefill", 1024, 1024, page=16), 992, 992, True),
         (limits("decode", 1400, 1024, reserved=32), 1368, 1017, False),
         (limits("decode", 1400, 1024, reserved=512), 888, 888, True),
         (limits("decode", 1056, 1024, page=16, reserved=32), 1024, 1017, False),

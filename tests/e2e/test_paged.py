@@ -1,0 +1,69 @@
+"""Pages of 16, chunked prefill, overlap, lpm, batched tokenizing, a decode cache and few metadata rows."""
+
+import re
+
+import pytest
+import requests
+
+from sglang_guard.lab import scenarios
+from sglang_guard.lab.client import Pair, greedy, prompt, together
+from sglang_guard.lab.cluster import Cluster
+from tests.e2e.checks import PAGED, exercise, handoffs
+
+
+@pytest.fixture(scope="module", params=[pytest.param("0.5.19", marks=pytest.mark.full), "1.0.1"])
+def pair(request, answers):
+    flags = f"{PAGED} --schedule-policy lpm --enable-dynamic-batch-tokenizer --max-running-requests 4"
+    with Cluster(request.param, overlap=True, env={"GUARD_LAB_SHIMS": "streams"}) as cluster:
+        prefill = cluster.worker("prefill", f"{flags} --guard-pool clamp")
+        decode = cluster.worker("decode", f"{flags} --max-total-tokens 1056 --disaggregation-decode-enable-radix-cache")
+        cluster.wait()
+        yield Pair(prefill, decode)
+
+
+def test_honest_and_bad(pair, answers):
+    exercise(pair, answers)
+
+
+def test_a_prefix_that_decode_holds_is_allowed_for(pair):
+    stem = prompt(96, "held")
+    first = pair.ask(greedy(stem + prompt(10)))
+    assert pair.ask(greedy(stem + prompt(10))).tokens == first.tokens
+    assert pair.ask(greedy(stem + prompt(20)), greedy(stem + prompt(40), rid="held")).status == 400
+    assert re.search(r'"held".*"held": 96, "reserved": 40, "sent": 20', pair.decode.log())
+
+
+def test_a_prefix_longer_than_prefills_prompt_is_a_400_and_no_hang(pair):
+    stem = prompt(96, "outgrown")  # as when prefill truncates, or its session has a shorter history
+    pair.ask(greedy(stem + prompt(10)))
+    legs = pair.legs(greedy(stem[:40]), greedy(stem + prompt(20)), timeout=3)
+    assert [leg.status for leg in legs] == [400, 400]
+
+
+def test_nothing_of_a_refused_hand_off_is_cached(pair):
+    mine, theirs = greedy(prompt(96, "mine"), rid="mine"), greedy(prompt(96, "theirs"))
+    for _ in range(2):
+        assert pair.ask(theirs, mine).status == 500
+    assert re.findall(r'"mine".*"held": (\d+)', pair.decode.log()) == ["0", "0"]
+
+
+def test_the_limit_is_the_longest_prompt_that_prefill_can_schedule(pair):
+    limit = requests.get(f"{pair.prefill.url}/guard/status").json()["input_limit_tokens"]
+    statuses = [pair.ask(greedy(prompt(length), 2), timeout=10).status for length in (limit, limit + 1)]
+    assert (limit, statuses) == (480, [200, 400])
+
+
+def test_reused_rows_raise_no_false_alarm(pair):
+    before = handoffs(pair.decode, "verified")
+    replies = together(lambda i: pair.ask(greedy(prompt(3 + i % 5, i % 20), 1), timeout=120).tokens, range(500))
+    assert replies == replies[:20] * 25
+    assert handoffs(pair.decode, "verified") == before + 500
+
+
+def test_a_first_turn_is_served_or_refused_at_once(pair, answers):
+    session = scenarios.open_session(pair.prefill, pair.decode)
+    reply = pair.ask(scenarios.HONEST["one page"] | {"session_params": {"id": session}})
+    if "cannot disaggregate sessions" in reply.text:
+        assert (reply.status, pair.decode.name[:6]) == (400, "0.5.19")
+    else:
+        assert reply.tokens == answers["one page"]
