@@ -218,6 +218,8 @@ def _convert(name: str, value: Any, source: str) -> Any:
 
 def _one_of(text: str, choices: Iterable[str], complaint: str) -> str:
     word = text.strip().lower()
+    if not word:
+        raise SettingsError(f"{complaint} ''; choose one of {', '.join(choices)}")
     if word not in choices:
         raise SettingsError(f"{_unknown(complaint, text, choices)} (of {', '.join(choices)})")
     return word

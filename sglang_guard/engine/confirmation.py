@@ -11,8 +11,9 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
-from sglang_guard.engine import compat, door, front, handoff, patching, preflight, run
+from sglang_guard.engine import compat, door, front, judging, patching, preflight, run, sending
 from sglang_guard.engine.patching import Function, Patch, StartupRefused
+from sglang_guard.policy import receipt
 
 _OTHER_NODES = timedelta(seconds=60)
 _SAMPLE_TEXT = "The quick brown fox, 12345 times:\n\tnaïve 世界  <b>"
@@ -30,7 +31,7 @@ def _confirm_scheduler(original: Function) -> Function:
         report = run.Report("scheduler", os.getpid())
         try:
             preflight.check(self.server_args)
-            backend = handoff.prepare(self)
+            backend = _hook_backend(self)
             report = replace(report, hooks=patching.confirm([*SCHEDULER_PATCHES, *backend]), limits=compat.limits(self))
             door.prepare(self, report.limits)
             for remote in _other_nodes(self.server_args, report):
@@ -42,6 +43,22 @@ def _confirm_scheduler(original: Function) -> Function:
         return original(self, *args, **kwargs)
 
     return get_init_info
+
+
+def _hook_backend(scheduler: Any) -> list[Patch]:
+    """Hook the transfer back end, which is known only now, and return its patches."""
+    role = compat.role(scheduler)
+    if role == "ordinary" or scheduler.transfer_backend.value == "fake":
+        return []
+    row = scheduler.disagg_metadata_buffers.bootstrap_room[0]
+    if (row.numel(), row.element_size()) != (1 + receipt.CELLS, 8):
+        patching.require(["a row of MetadataBuffers.bootstrap_room is no longer 8 cells of 64 bits"])
+    if role == "prefill":
+        patches = [sending.backend_patch(compat.transfer_class(scheduler, "SENDER"))]
+    else:
+        patches = [judging.backend_patch(compat.transfer_class(scheduler, "RECEIVER"))]
+    patching.apply(patches)
+    return patches
 
 
 def _other_nodes(args: Any, report: run.Report) -> list[run.Report]:
@@ -104,7 +121,8 @@ SCHEDULER_PATCHES = [
         called_in=compat.SCHEDULER,
     ),
     *door.PATCHES,
-    *handoff.PATCHES,
+    *sending.PATCHES,
+    *judging.PATCHES,
 ]
 TOKENIZER_PATCHES = [
     Patch(

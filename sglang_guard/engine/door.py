@@ -18,7 +18,7 @@ from sglang_guard.policy.notice import is_length_error, is_room
 # the front end refuses every other request that skips the transfer. If that hook is ever bypassed, the
 # warm-up arrives without the mark and the server never turns healthy.
 INTERNAL = "sglang-guard-internal"
-WITHDRAW = "sglang-guard-withdraw:"  # prefixes a request id in an AbortReq
+WITHDRAW = "sglang-guard-withdraw:"  # with a room, the id in an AbortReq
 SKIP_MESSAGE = "This bootstrap_host is reserved for the server's own health checks."
 UNPAIRED_MESSAGE = (
     "A disaggregated request needs a bootstrap_host, a valid bootstrap_port and a bootstrap_room from 1 to "
@@ -120,19 +120,19 @@ def _withdraw(original: Function) -> Function:
     def abort_request(self: Any, recv_req: Any) -> Any:
         if not recv_req.rid.startswith(WITHDRAW) or compat.role(self) == "ordinary":
             return original(self, recv_req)
-        rid = recv_req.rid.removeprefix(WITHDRAW)
+        room = recv_req.rid.removeprefix(WITHDRAW)
         for req in self.grammar_manager.grammar_queue:
-            if req.rid == rid:
+            if str(req.bootstrap_room) == room:
                 req._guard_withdrawn = True  # the door turns it away once its grammar is ready
         # SGLang aborts every request whose id *starts with* the given one, and clients choose ids. Lending
         # the message's id to the one request makes SGLang's own abort exact.
-        targets = [req for req in _awaiting_peer(self) if req.rid == rid]
-        for req in targets:
+        targets = [(req, req.rid) for req in _awaiting_peer(self) if str(req.bootstrap_room) == room]
+        for req, _ in targets:
             req.rid = recv_req.rid
         try:
             return original(self, recv_req)
         finally:
-            for req in targets:
+            for req, rid in targets:
                 req.rid = rid
 
     return abort_request

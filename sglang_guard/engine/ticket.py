@@ -5,11 +5,11 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any
 
 from sglang_guard.config import Settings
-from sglang_guard.engine import compat, door, exchange, handoff
+from sglang_guard.engine import compat, door, exchange, judging, sending
 from sglang_guard.engine.exchange import Refused
 from sglang_guard.engine.peers import Link, Peers
 from sglang_guard.policy.notice import Notice
@@ -31,13 +31,8 @@ class Ticket:
         report: Callable[[Any, str, bool], None],
     ) -> None:
         self.open = True
-        self._manager, self._obj, self._peers, self._settings, self._report = (
-            manager,
-            obj,
-            peers,
-            settings,
-            report,
-        )
+        self._manager, self._obj = manager, obj
+        self._peers, self._settings, self._report = peers, settings, report
         self._rooms: dict[int, Link] = {}
         self._answered: set[int] = set()
         self._notice: Notice | None = None
@@ -71,7 +66,7 @@ class Ticket:
         self.close()
         if not (self._rooms and self._settings.enforces("admission")):
             return
-        withdraw = functools.partial(_withdraw, self._manager, self._rids())
+        withdraw = functools.partial(_withdraw, self._manager, list(self._rooms))
         if self._notice is not None:
             withdraw()
         else:
@@ -106,7 +101,7 @@ class Ticket:
 
     async def _inspect(self, output: Any) -> Any:
         """A stream reports an abort as an output, where a plain request raises."""
-        finish = output["meta_info"].get("finish_reason") or {}
+        finish = output.get("meta_info", {}).get("finish_reason") or {}
         if finish.get("type") == "abort" and (finish.get("status_code") or 0) >= 400:
             error = await self._end(Refused(finish["message"], int(finish["status_code"])))
             if self._exchange is not None and not self._exchange.cleared:
@@ -132,24 +127,21 @@ class Ticket:
     def _interrupt(self) -> None:
         if self.open and self._task is not None and not self._interrupted:
             self._interrupted = True
-            for rid in self._rids():
+            for rid in self._obj.rid if isinstance(self._obj.rid, list) else [self._obj.rid]:
                 # From 0.5.20 a cancelled handler aborts by prefix of its id. _withdraw() is exact.
                 if hasattr(state := self._manager.rid_to_state.get(rid), "abort_sent"):
                     state.abort_sent = True
             self._task.cancel()
 
-    def _rids(self) -> list[str]:
-        return list(self._obj.rid) if isinstance(self._obj.rid, list) else [self._obj.rid]
-
     async def _end(self, error: Exception | None) -> Exception:
         """End both legs, after this leg's `error` or the peer's notice, and return what to raise."""
         status = getattr(error, "status_code", 400 if isinstance(error, ValueError) else 500)
         message = str(getattr(error, "detail", error))
-        if status >= 500 and handoff.OUTGROWN in message:
-            status, message = 400, handoff.OUTGROWN
+        if status >= 500 and sending.OUTGROWN in message:
+            status, message = 400, sending.OUTGROWN
             error = Refused(message, status)
         enforced = self._settings.enforces("admission")
-        judged = message.startswith(handoff.REFUSED)  # then prefill's leg is over already
+        judged = message.startswith(judging.REFUSED)  # then prefill's leg is over already
         if self._rooms and enforced and status >= 500 and not judged and self._notice is None:
             await asyncio.sleep(_NOTICE_LAG_S)
         self.close()
@@ -162,7 +154,7 @@ class Ticket:
             self._tell(status, message)
         assert error is not None
         if enforced and (notice is not None or len(self._rooms) > 1):
-            _withdraw(self._manager, self._rids())
+            _withdraw(self._manager, self._rooms)
         if enforced or judged:
             if differences := await self._differences():
                 message = f"{message} {differences}"
@@ -188,9 +180,9 @@ class Ticket:
         return link.differences
 
 
-def _withdraw(manager: Any, rids: list[str]) -> None:
-    for rid in rids:
-        manager._dispatch_to_scheduler(compat.upstream(compat.SCHEDULER, "AbortReq")(rid=door.WITHDRAW + rid))
+def _withdraw(manager: Any, rooms: Iterable[int]) -> None:
+    for room in rooms:
+        manager._dispatch_to_scheduler(compat.upstream(compat.SCHEDULER, "AbortReq")(rid=f"{door.WITHDRAW}{room}"))
 
 
 def _uncancel(task: Any) -> None:

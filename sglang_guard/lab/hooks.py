@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from sglang_guard.engine import activation, board, confirmation, handoff, preflight, startup, web
+from sglang_guard.engine import activation, board, confirmation, judging, preflight, sending, startup, web
 from sglang_guard.lab import figures
 
 
 def render() -> str:
-    backend = [handoff.backend_patch(kind, type(f"KV{kind.title()}", (), {})) for kind in ("SENDER", "RECEIVER")]
+    backend = [sending.backend_patch(type("KVSender", (), {})), judging.backend_patch(type("KVReceiver", (), {}))]
     processes = {
         "launcher": [*preflight.PATCHES, startup.patch(activation.run_scheduler), *board.PATCHES],
         "tokenizer": [*confirmation.TOKENIZER_PATCHES, *web.PATCHES],

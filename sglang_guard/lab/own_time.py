@@ -71,7 +71,7 @@ def front_end(role: str, ids: list[int]) -> Callable[[], Awaitable[None]]:
 
 
 def scheduler(role: str, ids: list[int]) -> Callable[[], None]:
-    from sglang_guard.engine import door, handoff
+    from sglang_guard.engine import door, judging, sending
 
     rig = Rig()
     rig.hand_off(ids)
@@ -101,7 +101,11 @@ def scheduler(role: str, ids: list[int]) -> Callable[[], None]:
         hooks._commit_transfer_to_req(rig.queue, entry)
         assert not entry._guard_refused
 
-    hooks = _hooks([*door.PATCHES, *handoff.PATCHES], _poll_with_metadata_gate=poll, finalize_bootstrap=lambda *_: True)
+    hooks = _hooks(
+        [*door.PATCHES, *sending.PATCHES, *judging.PATCHES],
+        _poll_with_metadata_gate=poll,
+        finalize_bootstrap=lambda *_: True,
+    )
     return on_prefill if role == "prefill" else on_decode
 
 

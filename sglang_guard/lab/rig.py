@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from sglang_guard.engine import compat, handoff
+from sglang_guard.engine import compat, judging, sending
 from sglang_guard.lab import home
 
 ROOM = 4242
@@ -53,8 +53,8 @@ class Rig:
         masks = {"max_sampling_mask_tokens": 0}.items()
         known = inspect.signature(buffers).parameters
         self.buffers = buffers(2, 8, torch.float32, **{name: value for name, value in masks if name in known})
-        self.send = handoff.backend_patch("SENDER", Rig).wrap(_ignore)
-        self.send_metadata = handoff.backend_patch("RECEIVER", Rig).wrap(_ignore)
+        self.send = sending.backend_patch(Rig).wrap(_ignore)
+        self.send_metadata = judging.backend_patch(Rig).wrap(_ignore)
         scheduler = SimpleNamespace(
             server_args=args, enable_decode_hicache=False, _guard_door=SimpleNamespace(speaks=True)
         )

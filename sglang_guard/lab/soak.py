@@ -162,7 +162,7 @@ def main() -> None:
     parser.add_argument("--release", choices=TESTED, help="soak only this one, and leave the docs alone")
     args = parser.parse_args()
     fleets = [(args.release, "sglang-router")] if args.release else [("0.5.19", "sglang-router"), ("1.0.1", "smg")]
-    results, passed = zip(*(soak(*fleet, args.requests, args.seed) for fleet in fleets), strict=True)
+    results, passed = zip(*(soak(release, router, args.requests, args.seed) for release, router in fleets), strict=True)
     text = figures.table(
         [f"Seed {args.seed}; {figures.machine()}", *(" behind ".join(fleet) for fleet in fleets)],
         [[name, *(result[name] for result in results)] for name in results[0]],

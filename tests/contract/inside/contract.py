@@ -19,7 +19,7 @@ from sglang_guard.policy.receipt import Verdict
 activation.begin(Settings())
 importlib.import_module(compat.HTTP)
 
-from sglang_guard.engine import board, confirmation, exchange, handoff, preflight, web  # noqa: E402
+from sglang_guard.engine import board, confirmation, exchange, judging, preflight, sending, web  # noqa: E402
 
 PROMPT = list(range(100, 140))
 
@@ -48,10 +48,10 @@ def test_every_hook_is_in_place_and_still_called():
 
 
 @pytest.mark.parametrize("backend", ["mooncake", "nixl"])
-@pytest.mark.parametrize("kind", ["SENDER", "RECEIVER"])
-def test_the_back_ends_can_be_hooked(backend, kind):
+@pytest.mark.parametrize(("side", "kind"), [(sending, "SENDER"), (judging, "RECEIVER")])
+def test_the_back_ends_can_be_hooked(backend, side, kind):
     scheduler = SimpleNamespace(transfer_backend=compat.upstream(compat.PD, "TransferBackend")(backend))
-    assert handoff.backend_patch(kind, compat.transfer_class(scheduler, kind)).problem() is None
+    assert side.backend_patch(compat.transfer_class(scheduler, kind)).problem() is None
 
 
 def test_sglang_leaves_the_spare_cells_alone_and_transfers_them(rig):
@@ -203,5 +203,5 @@ def test_the_structural_check_names_what_moved(monkeypatch, module, old, new, co
             "source_of",
             lambda name: real(name).replace(old, new) if module in (name, None) else real(name),
         )
-    found = [*compat.broken_assumptions(), *(patch.problem() or "" for patch in handoff.PATCHES)]
+    found = [*compat.broken_assumptions(), *(patch.problem() or "" for patch in judging.PATCHES)]
     assert complaint in " ".join(found)

@@ -1,7 +1,4 @@
-"""The receipt in the hand-off: prefill writes it, decode judges it before the first token.
-
-The receipt lies in the seven spare cells of the metadata row that holds the room. That row travels after
-the KV, decode already waits for it, and decode clears it between owners.
+"""Decode's side of the receipt: a verdict before the first token.
 
 Ranks agree without a collective of our own. SGLang takes the minimum of each rank's poll state, so a rank
 that is ready polls SUCCESS + verdict: the result is "not yet" until all are ready, then the worst verdict.
@@ -11,23 +8,21 @@ A bare SUCCESS means that a rank did not check, and reads as GUARD_ERROR.
 from __future__ import annotations
 
 import contextlib
-import struct
 import time
-from array import array
 from collections.abc import Sequence
 from http import HTTPStatus
 from typing import Any
 
 from sglang_guard import events, metrics
-from sglang_guard.engine import compat, patching, run
+from sglang_guard.engine import compat, run
 from sglang_guard.engine.compat import SUCCESS, TRANSFERRING
 from sglang_guard.engine.patching import Function, Patch
+from sglang_guard.engine.rows import prompt_checksum, rows_of
 from sglang_guard.events import logger
 from sglang_guard.policy import receipt
 from sglang_guard.policy.receipt import Receipt, Verdict
 
 REFUSED = "KV hand-off refused:"
-OUTGROWN = "Decode already holds more tokens than prefill's prompt has."
 _EXPLANATIONS = {
     Verdict.GUARD_ERROR: "it could not be checked.",
     Verdict.UNREADABLE_RECEIPT: "prefill's receipt is unreadable.",
@@ -39,122 +34,6 @@ _VERDICTS = tuple(Verdict)
 _LABELS = tuple(verdict.label for verdict in Verdict)
 TORN_ROW_S = 0.05  # a remote write of 64 bytes need not land at once
 LATE_ROW_S = 5.0  # the row may travel apart from "done"; without a bound SGLang waits for it for ever
-_CELLS = struct.Struct("=7Q")
-
-
-class _Rows:
-    """The receipt cells of a MetadataBuffers. In host memory they are reached without torch, which is slow."""
-
-    def __init__(self, buffers: Any) -> None:
-        self._tensor = buffers.bootstrap_room
-        self._memory = self._tensor.numpy().data.cast("B") if self._tensor.device.type == "cpu" else None
-
-    def read(self, row: int) -> Sequence[int]:
-        if self._memory is None:
-            return self._tensor[row, 1:].tolist()  # type: ignore[no-any-return]
-        return _CELLS.unpack_from(self._memory, row * 64 + 8)
-
-    def write(self, row: int, cells: Sequence[int]) -> None:
-        if self._memory is None:
-            self._tensor[row, 1:] = self._tensor.new_tensor(cells)
-        else:
-            _CELLS.pack_into(self._memory, row * 64 + 8, *cells)
-
-
-def _rows(buffers: Any) -> _Rows:
-    rows: _Rows | None = getattr(buffers, "_guard_rows", None)
-    if rows is None:
-        rows = buffers._guard_rows = _Rows(buffers)
-    return rows
-
-
-def _checksum(flags: int, *parts: Sequence[int]) -> int:
-    if flags & receipt.PADS_MASKED:  # each node derives its own placeholder ids from the media
-        import numpy
-
-        masked = [numpy.minimum(numpy.asarray(ids, dtype="int64"), compat.FIRST_PAD_ID) for ids in parts]
-        return receipt.checksum(*(array("q", ids.tobytes()) for ids in masked))
-    return receipt.checksum(*parts)
-
-
-def prepare(scheduler: Any) -> list[Patch]:
-    """Hook the transfer back end, which is known only now, and return its patches."""
-    role = compat.role(scheduler)
-    if role == "ordinary" or scheduler.transfer_backend.value == "fake":
-        return []
-    row = scheduler.disagg_metadata_buffers.bootstrap_room[0]
-    if (row.numel(), row.element_size()) != (1 + receipt.CELLS, 8):
-        patching.require(["a row of MetadataBuffers.bootstrap_room is no longer 8 cells of 64 bits"])
-    kind = "SENDER" if role == "prefill" else "RECEIVER"
-    patches = [backend_patch(kind, compat.transfer_class(scheduler, kind))]
-    patching.apply(patches)
-    return patches
-
-
-def backend_patch(kind: str, cls: Any) -> Patch:
-    owner = f"{cls.__module__}:{cls.__name__}"
-    if kind == "SENDER":
-        why = "Count the tokens handed to the back end; write the receipt"
-        return Patch(f"{owner}.send", _count_sent, why, ("self",), ("num_kv_tokens",), compat.PREFILL)
-    why = "Note the prefix that decode already holds"
-    return Patch(f"{owner}.send_metadata", _note_held, why, ("self",), ("decode_prefix_len",), compat.DECODE)
-
-
-# Prefill
-
-
-def _check_held(original: Function) -> Function:
-    def finalize_bootstrap(self: Any, req: Any, *args: Any, **kwargs: Any) -> Any:
-        finalized = original(self, req, *args, **kwargs)
-        if finalized and req.disagg_decode_prefix_len > len(req.origin_input_ids):
-            # SGLang would send nothing, not even a receipt, and both legs would wait for their time-outs.
-            enforced = run.current().settings.enforces("receipt")
-            if enforced:
-                req.disagg_kv_sender.abort()
-                self.kv_manager.record_failure(req.bootstrap_room, OUTGROWN)  # the ticket makes it a 400
-            if self.scheduler._guard_door.speaks:
-                counts = {"held": req.disagg_decode_prefix_len, "prompt": len(req.origin_input_ids)}
-                events.report(events.Refusal("count_mismatch", enforced, req.rid, req.bootstrap_room, None, counts))
-        return finalized
-
-    return finalize_bootstrap
-
-
-def _draft_receipt(original: Function) -> Function:
-    def set_buf(self: Any, req: Any, *args: Any, **kwargs: Any) -> Any:
-        result = original(self, req, *args, **kwargs)
-        try:
-            flags = 0 if req.multimodal_inputs is None else receipt.PADS_MASKED
-            req.disagg_kv_sender._guard_draft = (
-                _rows(self),
-                req.metadata_buffer_index,
-                req.disagg_decode_prefix_len,
-                _checksum(flags, req.origin_input_ids),
-                flags,
-            )
-        except Exception:  # the row keeps zeros or another room's receipt, and decode refuses either
-            logger.exception("sglang-guard: cannot draft a receipt")
-        return result
-
-    return set_buf
-
-
-def _count_sent(original: Function) -> Function:
-    def send(self: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            sent = self._guard_sent = getattr(self, "_guard_sent", 0) + kwargs["num_kv_tokens"]
-            draft = getattr(self, "_guard_draft", None)
-            if draft is not None:  # the last chunk, which takes the row with it
-                rows, row, start, checksum, flags = draft
-                rows.write(row, receipt.encode(self.bootstrap_room, Receipt(start, sent, checksum, flags)))
-        except Exception:
-            logger.exception("sglang-guard: cannot write a receipt")
-        return original(self, *args, **kwargs)
-
-    return send
-
-
-# Decode
 
 
 def _note_held(original: Function) -> Function:
@@ -191,12 +70,12 @@ def _judge(original: Function) -> Function:
             return Verdict.SKIPPED  # the door let it in
         if not landed:
             return Verdict.MISSING_RECEIPT if enforced and _waited(entry, LATE_ROW_S) else None
-        found = receipt.decode(req.bootstrap_room, _rows(buffers).read(entry.metadata_buffer_index))
+        found = receipt.decode(req.bootstrap_room, rows_of(buffers).read(entry.metadata_buffer_index))
         if isinstance(found, Receipt):
             entry._guard_receipt = found
             held, length, outputs = _reserved(entry)
             parts = (req.origin_input_ids, outputs) if outputs else (req.origin_input_ids,)
-            return receipt.judge(found, held, length, _checksum(found.flags, *parts))
+            return receipt.judge(found, held, length, prompt_checksum(found.flags, *parts))
         if found is Verdict.MISSING_RECEIPT and optional:
             return Verdict.UNVERIFIED
         return found if not enforced or _waited(entry, TORN_ROW_S) else None
@@ -278,22 +157,19 @@ def _commit(original: Function) -> Function:
     return _commit_transfer_to_req
 
 
+def backend_patch(receiver: type) -> Patch:
+    return Patch(
+        f"{receiver.__module__}:{receiver.__name__}.send_metadata",
+        _note_held,
+        "Note the prefix that decode already holds",
+        ("self",),
+        ("decode_prefix_len",),
+        called_in=compat.DECODE,
+    )
+
+
 _QUEUE = f"{compat.DECODE}:DecodeTransferQueue"
 PATCHES = [
-    Patch(
-        f"{compat.PREFILL}:PrefillBootstrapQueue.finalize_bootstrap",
-        _check_held,
-        "Refuse when decode holds more than prefill's whole prompt",
-        ("self", "req"),
-        called_in=compat.PREFILL,
-    ),
-    Patch(
-        f"{compat.PD}:MetadataBuffers.set_buf",
-        _draft_receipt,
-        "Take the checksum of the prompt",
-        ("self", "req"),
-        called_in=compat.PREFILL,
-    ),
     Patch(
         f"{compat.PD}:_apply_metadata_gate",
         _judge,
