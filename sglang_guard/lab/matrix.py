@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import time
 
 from sglang_guard.lab import figures, home
 from sglang_guard.lab.cluster import GUARD, STOCK, Cluster
@@ -26,7 +27,7 @@ def measure(release: str) -> dict[str, list[str]]:
             answers.append(honest_answers(fleet.pair))
             for scenario in SCENARIOS:
                 outcomes[str(scenario.__doc__)].append(outcome := fleet.run(scenario))
-                print(f"  {scenario.__name__}: {outcome}", flush=True)
+                print(f"  {time.strftime('%X')} {scenario.__name__}: {outcome}", flush=True)
     return {**outcomes, _HONEST: ["correct", "correct" if answers[0] == answers[1] else "differ"]}
 
 

@@ -89,7 +89,7 @@ def multimodal(folder: Path, tokenizer: Path) -> None:
     rope = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [2, 3, 3]}
     config = hf.Qwen2VLConfig(
         text_config=_TINY | {"vocab_size": 49216, "rope_parameters": rope},
-        vision_config={"depth": 1, "embed_dim": 64, "hidden_size": 64, "num_heads": 4},
+        vision_config={"depth": 1, "embed_dim": 64, "hidden_size": 64, "num_heads": 4, "in_chans": 3},
         vision_start_token_id=start,
         vision_end_token_id=end,
         image_token_id=image,

@@ -1,6 +1,7 @@
 """Runs tests/contract/inside in each real release. One process can import only one."""
 
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -11,12 +12,22 @@ from sglang_guard.policy.releases import TESTED
 CONTRACT = Path(__file__).with_name("inside") / "contract.py"
 
 
-@pytest.mark.parametrize("release", TESTED)
-def test_the_release_keeps_the_contract(release):
-    result = subprocess.run(
+def check(release):
+    return subprocess.run(
         [home.PYTHON, "-m", "pytest", "-q", "--tb=short", "--noconftest", "-W", "ignore", CONTRACT],
         env={**home.environment(release), "GUARD_LAB_RELEASE": release},
         capture_output=True,
         text=True,
     )
+
+
+@pytest.fixture(scope="module")
+def runs():
+    with ThreadPoolExecutor(2) as pool:
+        yield {release: pool.submit(check, release) for release in TESTED}
+
+
+@pytest.mark.parametrize("release", TESTED)
+def test_the_release_keeps_the_contract(runs, release):
+    result = runs[release].result()
     assert result.returncode == 0, result.stdout[-8000:] + result.stderr[-2000:]

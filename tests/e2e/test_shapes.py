@@ -136,7 +136,7 @@ def test_the_fake_back_end_works_when_asked_for():
     with Cluster("0.5.19") as cluster:
         fake = cluster.worker("decode", "--disaggregation-transfer-backend fake --guard-allow-fake-transfer")
         cluster.wait()
-        assert len(post(f"{fake.url}/generate", greedy(prompt(20))).tokens) == 6
+        assert len(post(f"{fake.url}/generate", greedy(prompt(20), bootstrap_host="2.2.2.2")).tokens) == 6
         assert metric(fake.url, "sglang_guard_handoffs_total", result="verified") == 0
 
 
@@ -146,7 +146,11 @@ def test_retraction_and_rebootstrap(release):
     with Cluster(release) as cluster:
         pair = Pair(
             cluster.worker("prefill", ROOMY),
-            cluster.worker("decode", "--max-total-tokens 1056", env={"SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION": "8"}),
+            cluster.worker(
+                "decode",
+                "--max-total-tokens 1056 --admin-api-key made-up",
+                env={"SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION": "8"},
+            ),
         )
         cluster.wait()
         bodies = [greedy(prompt(200, i), 150) for i in range(4)]  # 1400 tokens by the end
@@ -154,12 +158,14 @@ def test_retraction_and_rebootstrap(release):
         assert together(lambda body: pair.ask(body).tokens, bodies) == alone
         assert "Retract requests" in pair.decode.log()
 
+        admin = {"Authorization": "Bearer made-up"}
+
         def step(what):
             if what == "ask":
                 return pair.ask(bodies[0]).tokens
             assert eventually(lambda: handoffs(pair.decode, "verified") == 9, 10)
-            post(f"{pair.decode.url}/pause_generation", {"mode": "retract"})
-            return post(f"{pair.decode.url}/continue_generation", {}).status
+            post(f"{pair.decode.url}/pause_generation", {"mode": "retract"}, headers=admin)
+            return post(f"{pair.decode.url}/continue_generation", {}, headers=admin).status
 
         assert together(step, ["ask", "pause"]) == [alone[0], 200]
         assert handoffs(pair.decode, "verified") == 10  # the re-bootstrap was a second hand-off

@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from sglang_guard.lab import home
+from sglang_guard.lab.client import together
 from sglang_guard.lab.cluster import GUARD, STOCK, Cluster
 
 PLUGIN = {"launcher": STOCK, "env": {"SGLANG_GUARD_ENABLE": "1"}}
@@ -49,9 +50,8 @@ def test_a_short_pool_stops_the_server_with_the_fix(release):
         assert part in on_decode
 
 
-@pytest.mark.parametrize(
-    ("flags", "options", "reason"),
-    [
+def test_what_cannot_be_guarded_stops_before_the_model_loads():
+    cases = [
         ("--use-ray", {}, "Ray's scheduler actors"),
         ("--grpc-mode", {}, "bypasses the code"),
         ("--enable-http2 --tokenizer-worker-num 2", {}, "several tokenizer workers"),
@@ -59,14 +59,11 @@ def test_a_short_pool_stops_the_server_with_the_fix(release):
         ("--disaggregation-transfer-backend fake", {}, "--guard-allow-fake-transfer"),
         ("--disaggregation-transfer-backend fake", PLUGIN, "--guard-allow-fake-transfer"),
         ("", {**PLUGIN, "env": {**PLUGIN["env"], "SGLANG_GUARD_POL": "x"}}, "'SGLANG_GUARD_POOL'"),
-    ],
-    ids=["ray", "grpc", "http2", "rust", "fake", "fake as a plugin", "typo as a plugin"],
-)
-def test_what_cannot_be_guarded_stops_before_the_model_loads(flags, options, reason):
+    ]
     with Cluster("0.5.19") as cluster:
-        worker = cluster.launch("decode", flags, **options)
-        assert reason in last_words(worker)
-        assert "Load weight" not in worker.log()
+        for worker, reason in [(cluster.launch("decode", flags, **how), reason) for flags, how, reason in cases]:
+            assert reason in last_words(worker)
+            assert "Load weight" not in worker.log()
 
 
 def test_a_release_whose_hook_has_moved_stops_and_names_it(tmp_path):
@@ -92,7 +89,7 @@ def test_without_sglang_the_launcher_says_so():
 
 @pytest.mark.parametrize("arguments", [["--help"], ["--model-path", "unread", "--tp-size", "two"]], ids=str)
 def test_help_and_usage_errors_are_sglangs(arguments):
-    stock, guarded = (command(launcher, *arguments, PYTHONHASHSEED="0") for launcher in (STOCK, GUARD))
+    stock, guarded = together(lambda launcher: command(launcher, *arguments, PYTHONHASHSEED="0"), (STOCK, GUARD))
     assert guarded.returncode == stock.returncode == (0 if "--help" in arguments else 2)
     assert guarded.stdout.startswith(stock.stdout)
     assert ("--guard-pool" in guarded.stdout) == ("--help" in arguments)
