@@ -45,8 +45,9 @@ class _Door:
         self.may_be_alone = self.role == "prefill" and compat.prefill_answers_alone()
 
     def objection(self, req: Any) -> _Objection | None:
-        if self.is_aborted(req):
-            message = (req.finished_reason or req.to_finish).message or ""
+        ending = req.finished_reason or req.to_finish
+        if ending is not None and self.is_aborted(req):
+            message = ending.message or ""
             return _Objection("too_long" if is_length_error(message) else "engine_rejected", "admission")
         if hasattr(req, "_guard_withdrawn"):
             return _Objection("peer_refused", "admission", "The other leg refused this request.")
@@ -61,14 +62,13 @@ class _Door:
             return _Objection("skip_transfer", "skip", SKIP_MESSAGE)
         if req.bootstrap_host is None and self.may_be_alone:
             return None
-        if not is_room(req.bootstrap_room):
+        if not is_room(req.bootstrap_room) or (self.role == "decode" and not req.bootstrap_host):
             if req.session is not None:
                 return _Objection("unpaired", "admission", "This SGLang release cannot disaggregate sessions.")
             return _Objection("unpaired", "admission", UNPAIRED_MESSAGE)
         return None
 
     def refuses(self, req: Any) -> bool:
-        counts = {"prompt": len(req.origin_input_ids)}
         try:
             objection = self.objection(req)
         except Exception:
@@ -82,7 +82,8 @@ class _Door:
             not enforced and req.session is None and objection.reason not in ("engine_rejected", "guard_error")
         )
         if self.speaks and not counted:
-            counts = counts if objection.message else {}  # an aborted request has lost its prompt
+            # A request that SGLang has aborted has lost its prompt.
+            counts = {"prompt": len(req.origin_input_ids)} if objection.message else {}
             events.report(
                 events.Refusal(objection.reason, enforced, req.rid, req.bootstrap_room, req.bootstrap_host, counts)
             )

@@ -76,11 +76,10 @@ class Front:
         """The board of this request's prefill, or None if the address cannot be one."""
         if self.role == "prefill":
             return self.peers.link(self._own_host, self._own_port)
-        port = self._own_port if port is None else port
-        if isinstance(host, str) and host and type(port) is int and 0 < port < 65536:
-            with contextlib.suppress(ValueError):
-                return self.peers.link(host.strip("[]"), port)
-        return None
+        try:
+            return self.peers.link(host, self._own_port if port is None else port)
+        except (ValueError, TypeError):
+            return None
 
     def check_pairing(self, obj: Any, ticket: Ticket) -> None:
         """See that each item of a normalised request will have a hand-off of its own."""
@@ -97,14 +96,16 @@ class Front:
         rooms, ports = _each(obj.bootstrap_room)[:size], _each(obj.bootstrap_port)
         if rooms[0] is None or (self.role == "prefill" and hosts[0] is None and compat.prefill_answers_alone()):
             return  # SGLang answers or refuses it without a peer
-        links = [self._link(host, port) for host, port in zip(hosts[:size], ports, strict=False)]
+        links = list(map(self._link, hosts[:size], ports))
         if len(rooms) < size or len(links) < size or None in links or not all(map(is_room, rooms)):
             self.refuse(obj, "unpaired", door.UNPAIRED_MESSAGE)
-        elif len(set(rooms)) < size or not self.peers.listeners.keys().isdisjoint(rooms):
+            return
+        paired: dict[int, Any] = dict(zip(rooms, links))  # noqa: B905 - the lengths were just compared
+        if len(paired) < size or not self.peers.listeners.keys().isdisjoint(rooms):
             # The peer is not told: it would end the request that had the room first.
             self.refuse(obj, "duplicate_room", "This bootstrap_room is already in use.")
         else:
-            ticket.pair(dict(zip(rooms, links, strict=True)))  # type: ignore[arg-type]
+            ticket.pair(paired)
             if obj.parallel_sample_num > 1:  # SGLang gives all samples one room
                 self.refuse(obj, "parallel_sampling", _PARALLEL_MESSAGE)
 

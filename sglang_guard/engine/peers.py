@@ -29,7 +29,9 @@ class Link:
     """What is known of one prefill. All of it is forgotten when the connection breaks."""
 
     def __init__(self, host: str, port: int) -> None:
-        self.url = URL.build(scheme="http", host=host, port=port, path=ROUTE)
+        if not (isinstance(host, str) and host.strip("[]") and type(port) is int and 0 < port < 65536):
+            raise ValueError("not an address")
+        self.url = URL.build(scheme="http", host=host.strip("[]"), port=port, path=ROUTE)
         self.name = f"{host}:{port}"
         self.input_limit: int | None = None  # None unless prefill is known to refuse longer prompts
         self.differences = ""

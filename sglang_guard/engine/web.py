@@ -20,6 +20,7 @@ from sglang_guard.engine import compat, exchange, patching, run, startup
 from sglang_guard.engine.exchange import Exchange, Refused
 from sglang_guard.engine.front import Front
 from sglang_guard.engine.patching import Function, Patch
+from sglang_guard.events import logger
 from sglang_guard.policy.releases import TESTED
 
 _WARMUP_HEADER = b"x-sglang-guard-warmup"
@@ -125,9 +126,12 @@ class GuardMiddleware:
 
 def _tell_peer(refused: Exchange, status: int) -> None:
     if refused.body is not None:  # otherwise it reached the engine, and its ticket has told the peer
-        manager = compat.upstream(compat.HTTP, "get_global_state")().tokenizer_manager
-        Front.of(manager).tell_peer_of(refused.body, status)
-        refused.body = None
+        body, refused.body = refused.body, None
+        try:
+            manager = compat.upstream(compat.HTTP, "get_global_state")().tokenizer_manager
+            Front.of(manager).tell_peer_of(body, status)
+        except Exception:  # the client's own answer must still go out
+            logger.exception("sglang-guard: cannot tell the other leg of a refusal")
 
 
 def _is_warmup(scope: Scope) -> bool:

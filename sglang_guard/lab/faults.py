@@ -8,6 +8,7 @@ from __future__ import annotations
 import enum
 import functools
 import time
+from array import array
 from collections.abc import Callable
 from typing import Any
 
@@ -61,10 +62,10 @@ def _at_intake(module: Any) -> None:
         if (role, fault) in (("prefill", Fault.PREFILL_REJECTS), ("decode", Fault.DECODE_REJECTS)):
             req.set_finish_with_abort("Grammar preprocessing timed out")
         elif (role, fault) == ("prefill", Fault.CUT_PROMPT):
-            del ids[len(ids) // 2 :]
+            req.origin_input_ids = ids[: len(ids) // 2]  # a copy: the next pipeline stage gets the original
         elif (role, fault) == ("prefill", Fault.WRONG_TOKEN_ONCE) and bytes(ids) not in _seen:
             _seen.add(bytes(ids))
-            ids[-1] += 1
+            req.origin_input_ids = ids[:-1] + array("q", [ids[-1] + 1])
         return original(scheduler, req)
 
     @_around(module.MetadataBuffers, "set_buf")

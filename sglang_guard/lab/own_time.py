@@ -63,7 +63,7 @@ def front_end(role: str, ids: list[int]) -> Callable[[], Awaitable[None]]:
         await send({"type": "http.response.body"})
 
     async def wire(*_: Any) -> Any:
-        return {}
+        return {"type": "http.request"}
 
     hooks = _hooks(front.PATCHES, generate_request=generate)
     middleware = web.GuardMiddleware(app)

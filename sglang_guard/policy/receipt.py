@@ -47,10 +47,16 @@ class Verdict(enum.IntEnum):
 
 def checksum(*parts: Sequence[int]) -> int:
     """Hash token ids as one run of 64-bit integers. An array('q') is read where it lies."""
+    if len(parts) == 1:  # the usual case, and quicker without a hash object
+        return xxh3_64_intdigest(_as_array(parts[0])) & _SIGNED
     state = xxh3_64()
     for ids in parts:
-        state.update(ids if isinstance(ids, array) and ids.typecode == "q" else array("q", ids))
+        state.update(_as_array(ids))
     return state.intdigest() & _SIGNED
+
+
+def _as_array(ids: Sequence[int]) -> array[int]:
+    return ids if isinstance(ids, array) and ids.typecode == "q" else array("q", ids)
 
 
 def encode(room: int, receipt: Receipt) -> tuple[int, ...]:

@@ -267,7 +267,13 @@ def test_health_checks_work_and_are_counted_apart(fleet):
 
 @pytest.mark.parametrize(
     "fields",
-    [{"bootstrap_room": 0}, {"bootstrap_room": -1}, {"bootstrap_room": 2**63}, {"bootstrap_port": 70000}],
+    [
+        {"bootstrap_room": 0},
+        {"bootstrap_room": -1},
+        {"bootstrap_room": 2**63},
+        {"bootstrap_port": 70000},
+        {"bootstrap_host": None},
+    ],
 )
 def test_an_unusable_pairing_is_a_400(fleet, fields):
     reply = post(f"{fleet.decode.url}/generate", greedy(prompt(9), **fleet.pair.room() | fields))
