@@ -47,7 +47,7 @@ class Fleet:
     def failure(self, reply: Reply) -> str:
         if reply.status == HUNG:
             self.pair.abort_all()
-            eventually(lambda: not busy(self.decode), 35)
+            eventually(lambda: self._crashed() or not busy(self.decode), 35)
         return "hangs" if reply.status == HUNG else str(reply.status)
 
     def run(self, scenario: Callable[[Fleet], str]) -> str:
@@ -55,6 +55,7 @@ class Fleet:
             self._restart()
         try:
             result = scenario(self)
+            assert not self._crashed()
             self.pair.ask(greedy(prompt(8)), timeout=10).tokens  # noqa: B018 - raises unless both legs live
         except (requests.RequestException, AssertionError):
             if not self._crashed():
