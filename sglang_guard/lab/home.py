@@ -54,7 +54,8 @@ def environment(release: str, *first: Path) -> dict[str, str]:
         # Without cached bytecode a worker takes twice as long to start.
         if name != "PYTHONDONTWRITEBYTECODE" and not name.lstrip("_").startswith("SGLANG_")
     }
-    return {**inherited, **_CPU, "PYTHONPATH": os.pathsep.join(map(str, path))}
+    shims = {"GUARD_LAB_SHIMS": "plain_indices"} if release == "0.5.23" else {}
+    return {**inherited, **_CPU, **shims, "PYTHONPATH": os.pathsep.join(map(str, path))}
 
 
 def copy_release(release: str, parent: Path) -> Path:

@@ -88,7 +88,7 @@ class Rig:
         return compat.upstream(compat.DECODE, "DecodeRequest")(self.request(ids), receiver, metadata_buffer_index=0)
 
     def _enqueue(self, entry: Any) -> None:
-        self.queue.queue = SimpleNamespace(items=lambda: [entry]) if hasattr(self.queue, "_pollers") else [entry]
+        self.queue.queue = SimpleNamespace(items=lambda: [entry]) if hasattr(self.queue, "request_lists") else [entry]
 
     def poll(self, entry: Any) -> Any:
         self._enqueue(entry)

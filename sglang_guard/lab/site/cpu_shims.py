@@ -26,6 +26,12 @@ def nixl(api: Any) -> None:
     wrap_function_wrapper(api, "nixl_agent.__init__", init)
 
 
+@_on_import("sglang.srt.disaggregation.mooncake.conn")
+def plain_indices(conn: Any) -> None:
+    """0.5.23 hands Mooncake its page indices through pinned memory and a CUDA event. Take its other path."""
+    conn.MooncakeKVSender.supports_host_tensor_indices = False
+
+
 @_on_import("sgl_kernel")
 def streams(_: Any) -> None:
     """The overlap scheduler and the canary ask for CUDA events, device streams and pinned memory."""
