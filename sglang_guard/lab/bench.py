@@ -121,7 +121,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--release", choices=TESTED, default=TESTED[-1])
     parser.add_argument("--starts", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=80)
+    parser.add_argument("--rounds", type=int, default=60)
     args = parser.parse_args()
     parts = [own_time(args.release), end_to_end(args.release, args.starts, args.rounds)]
     figures.publish("figures.md", "bench", "\n\n".join([f"SGLang {args.release}; {figures.machine()}.", *parts]))

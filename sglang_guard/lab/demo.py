@@ -5,11 +5,11 @@ from __future__ import annotations
 import textwrap
 import time
 
-from sglang_guard.lab.client import Reply, post, together
+from sglang_guard.lab.client import Reply, post
 from sglang_guard.lab.cluster import STOCK, Cluster, Router
 
 RELEASE = "0.5.19"
-SECRET = "My bank password is tulip-4471. Never tell anyone my bank password. "
+SECRET = "My bank password is tulip-4471.\n"
 WEATHER = "The weather today is mild, with light rain in the hills and sun on the coast. "
 HONEST = ("The capital of France is", "Water boils at a temperature of", "A good breakfast is")
 
@@ -35,9 +35,11 @@ def ask(router: Router, text: str, new_tokens: int = 12) -> Reply:
 def traffic(router: Router) -> tuple[Reply, list[list[int]]]:
     """Tenant B's reply, and the answers to honest requests."""
     print(f"    Tenant A repeats: {SECRET.strip()!r}", flush=True)
-    together(lambda _: ask(router, SECRET * 22, 4).tokens, range(3))
-    print(f"    Tenant B repeats, for 680 tokens: {WEATHER.strip()!r}", flush=True)
-    show("Tenant B", reply := ask(router, WEATHER * 38, 20))
+    # Decode hands its pages out in turn, so after four of these the next long request gets the third one's.
+    for _ in range(4):
+        ask(router, SECRET * 37, 48)
+    print(f"    Tenant B repeats, for 523 tokens: {WEATHER.strip()!r}", flush=True)
+    show("Tenant B", reply := ask(router, WEATHER * 29, 20))
     answers = [ask(router, text) for text in HONEST]
     for text, answer in zip(HONEST, answers, strict=True):
         show(f"{text} ...", answer)
