@@ -26,7 +26,8 @@ from sglang_guard.policy.releases import TESTED
 PROMPT_TOKENS, NEW_TOKENS, AT_ONCE = 64, 4, 16
 REQUESTS_PER_TURN = {"throughput": 48, "first token": 12}
 _FLAGS = "--max-total-tokens 4096"
-_PLAIN = {"GUARD_LAB_FAULTS": "", "GUARD_LAB_STOCK_GC": "1"}
+# A worker that wakes from its freeze must not close a connection as idle just when the router uses it.
+_PLAIN = {"GUARD_LAB_FAULTS": "", "GUARD_LAB_STOCK_GC": "1", "SGLANG_TIMEOUT_KEEP_ALIVE": "3600"}
 
 
 async def turn(url: str, seed: object) -> tuple[float, float]:
@@ -79,7 +80,8 @@ def measure(release: str, rounds: int, guarded_first: bool) -> list[list[tuple[f
                 signal_arm(arm, signal.SIGCONT)
                 turns[arm].append(asyncio.run(turn(arms[arm][-1].url, index)))
                 signal_arm(arm, signal.SIGSTOP)
-            print(f"round {index + 1} of {rounds}", end="\r", flush=True)
+            stock, guarded = (f"{arm[-1][0]:.1f}/s, {arm[-1][1] * 1e3:.1f} ms" for arm in turns)
+            print(f"round {index + 1} of {rounds}: stock {stock}; guarded {guarded}", flush=True)
     return turns
 
 
