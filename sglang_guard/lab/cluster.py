@@ -107,6 +107,7 @@ class Worker(Process):
         env: Mapping[str, str] | None = None,
         path: Sequence[Path] = (),
         overlap: bool = False,
+        fork: bool = True,
         replaces: Worker | None = None,
     ) -> None:
         self.role = role
@@ -120,6 +121,7 @@ class Worker(Process):
             *shlex.split(f"{_COMMON} {_ROLES[role]} {flags}"),
         ]
         variables = {**home.environment(release, *path), "GUARD_LAB_FAULTS": "1", **(env or {})}
+        variables["GUARD_LAB_FORK"] = "1" if fork else ""
         name = f"{release}-{'stock' if launcher == STOCK else 'guarded'}-{role}"
         super().__init__(name, port, command, {key: value for key, value in variables.items() if value is not None})
 

@@ -45,7 +45,7 @@ def model_folder(name: str) -> Path:
 
 def environment(release: str, *first: Path) -> dict[str, str]:
     """The variables for a process that runs this release on a CPU, with `first` ahead of it on the path."""
-    path = [*first, release_folder(release), SITE]
+    path = [*first, release_folder(release), SITE, CHECKOUT]
     if TESTED.index(release) >= TESTED.index("0.5.22"):
         path.append(NEWER)
     inherited = {

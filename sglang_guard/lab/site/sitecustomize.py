@@ -6,6 +6,12 @@ import os
 if "GUARD_LAB_STOCK_GC" not in os.environ:
     gc.set_threshold(100_000)  # workers start sooner without collections during their imports
 
+if os.environ.get("GUARD_LAB_FORK"):  # a forked process need not import torch and SGLang again
+    import multiprocessing
+
+    multiprocessing.set_start_method("fork")
+    multiprocessing.set_start_method = lambda *args, **kwargs: None
+
 for shim in os.environ.get("GUARD_LAB_SHIMS", "").split():
     getattr(__import__("cpu_shims"), shim)()
 
