@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import os
 import re
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,7 +11,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 MODES = ("enforce", "observe")
-CHECKS = ("pool", "admission", "receipt", "skip")
+CHECKS = ("pool", "admission", "receipt", "skip", "digest")
 MAX_FILE_BYTES = 64 * 1024
 MAX_FILE_DEPTH = 8
 
@@ -32,6 +33,16 @@ def _choice(choices: tuple[str, ...], text: str) -> Any:
     return field(default=choices[0], metadata={"choices": choices, "help": text})
 
 
+def _switch(default: bool, text: str) -> Any:
+    return field(
+        default=default, metadata={"value": "[on|off]", "help": f"{text} Default: {'on' if default else 'off'}."}
+    )
+
+
+def _file(text: str) -> Any:
+    return field(default="", metadata={"value": "FILE", "help": text})
+
+
 @dataclass(frozen=True)
 class Settings:
     """Every setting. None of them is a secret, so /guard/status shows them all."""
@@ -47,11 +58,32 @@ class Settings:
     )
     checks: Mapping[str, str] = field(
         default_factory=dict,
-        metadata={"help": f"The mode of single checks, as CHECK=MODE,... Checks: {', '.join(CHECKS)}."},
+        metadata={"value": "CHECK=MODE,...", "help": f"The mode of single checks. Checks: {', '.join(CHECKS)}."},
     )
-    allow_fake_transfer: bool = field(
-        default=False,
-        metadata={"help": "For benchmarks only: allow the fake back end, and requests that select it."},
+    allow_fake_transfer: bool = _switch(False, "For benchmarks only: allow the fake back end, and requests for it.")
+    hold_pages: bool = _switch(True, "Keep an ended request's pages out of use while prefill may still write them.")
+    held_percent: int = field(
+        default=25,
+        metadata={
+            "value": "N",
+            "help": "The share of decode's pool, 1 to 100, held for one prefill before its new hand-offs are refused. Default: 25.",
+        },
+    )
+    scrub: bool = _switch(False, "Zero decode's pages before their addresses go to prefill.")
+    kv_digest: bool = _switch(False, "Compare a digest of the KV bytes before the first token. Set it on both legs.")
+    tenant_source: str = field(
+        default="none",
+        metadata={
+            "value": "{none,authorization,header:NAME}",
+            "help": "What names a tenant, for a prefix cache of its own. Default: none.",
+        },
+    )
+    tenant_secret_file: str = _file("The secret from which cache namespaces are derived.")
+    tenant_groups_file: str = _file("Groups hashed credentials into tenants.")
+    tenant_signing_key_file: str = _file("The key with which the gateway signs the tenant header.")
+    tenant_missing: str = _choice(("isolate", "reject"), "A request without a tenant shares with nobody, or gets 400.")
+    public_prefix: tuple[str, ...] = field(
+        default=(), metadata={"value": "FILE", "help": "A prefix that all tenants may share. Repeatable."}
     )
 
     def enforces(self, check: str) -> bool:
@@ -89,7 +121,7 @@ def help_text() -> str:
                 )
             )
         else:
-            entries.append((_flag(name), setting.metadata["help"]))
+            entries.append((f"{_flag(name)} {setting.metadata['value']}", setting.metadata["help"]))
     lines = [f"sglang-guard options (each also as a {_VARIABLE}* variable):"]
     for flag, text in entries:
         lines += [f"  {flag}", textwrap.indent(textwrap.fill(text, 72), " " * 8)]
@@ -128,7 +160,11 @@ def _from_flags(argv: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
             else:
                 raise SettingsError(f"{flag} needs a value")
         value = _convert(name, text, flag)
-        values[name] = {**values.get(name, {}), **value} if name == "checks" else value
+        if name == "checks":
+            value = {**values.get(name, {}), **value}
+        elif name == "public_prefix":
+            value = (*values.get(name, ()), *value)
+        values[name] = value
     return values, rest
 
 
@@ -148,8 +184,10 @@ def _from_variables(environ: Mapping[str, str]) -> dict[str, Any]:
             continue
         if variable not in names:
             raise _unknown("unknown variable", variable, names)
-        if text.strip() and names[variable] != "enable":
-            values[names[variable]] = _convert(names[variable], text, variable)
+        name = names[variable]
+        if text.strip() and name != "enable":
+            value = [path for path in text.split(os.pathsep) if path] if name == "public_prefix" else text
+            values[name] = _convert(name, value, variable)
     return values
 
 
@@ -205,12 +243,20 @@ def _read_yaml(path: str) -> dict[str, Any]:
 def _convert(name: str, value: Any, source: str) -> Any:
     if name == "checks":
         return _checks(value, source)
+    if name == "public_prefix":
+        return tuple(_convert("config", path, source) for path in (value if isinstance(value, list) else [value]))
     if not isinstance(value, str):
         raise SettingsError(f"{source}: expected a single value")
-    if name == "config":
+    if name == "config" or name.endswith("_file"):
         if not value:
             raise SettingsError(f"{source} needs a value")
         return value
+    if name == "held_percent":
+        if not re.fullmatch(r"(100|[1-9][0-9]?) ?%?", value.strip()):
+            raise SettingsError(f"{source}: expected a whole number from 1 to 100, not {value[:80]!r}")
+        return int(value.strip(" \t%"))
+    if name == "tenant_source":
+        return _tenant_source(value, source)
     if _is_switch(name):
         return _boolean(value, source)
     return _one_of(value, _FIELDS[name].metadata["choices"], f"{source}: unknown value")
@@ -227,6 +273,15 @@ def _one_of(text: str, choices: Iterable[str], complaint: str) -> str:
 
 def _boolean(text: str, source: str) -> bool:
     return _BOOLEANS[_one_of(text, _BOOLEANS, f"{source}: unknown value")]
+
+
+def _tenant_source(text: str, source: str) -> str:
+    kind, colon, header = (part.strip() for part in text.lower().partition(":"))
+    if kind != "header":
+        return _one_of(text, ("none", "authorization", "header:NAME"), f"{source}: unknown value")
+    if not re.fullmatch(r"[a-z0-9!#$%&'*+.^_`|~-]{1,128}", header):
+        raise SettingsError(f"{source}: expected header:NAME with the name of an HTTP header, not {text[:80]!r}")
+    return kind + colon + header
 
 
 def _checks(value: Any, source: str) -> dict[str, str]:

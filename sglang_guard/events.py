@@ -23,7 +23,11 @@ REASONS = (
     "checksum_mismatch",
     "missing_receipt",
     "unreadable_receipt",
+    "digest_mismatch",
     "guard_error",
+    "held_limit",
+    "no_tenant",
+    "bad_tenant_signature",
 )
 _MAX_TEXT = 128
 

@@ -7,6 +7,8 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+_BUCKETS = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0)
+
 
 @dataclass(frozen=True)
 class Metric:
@@ -22,6 +24,10 @@ class Metric:
         if (series := _series(self.name, labels)) is not None:
             series.set(value)
 
+    def observe(self, seconds: float, *labels: str) -> None:
+        if (series := _series(self.name, labels)) is not None:
+            series.observe(seconds)
+
 
 HANDOFFS = Metric("sglang_guard_handoffs_total", "Hand-offs that decode judged.", ("result",))
 REJECTIONS = Metric("sglang_guard_rejections_total", "Requests refused.", ("reason",))
@@ -34,6 +40,22 @@ CONTEXT = Metric("sglang_guard_context_tokens", "Configured context length.")
 INPUT_LIMIT = Metric("sglang_guard_input_limit_tokens", "Longest prompt accepted.")
 ENFORCING = Metric("sglang_guard_enforcing", "1 if the check enforces, 0 if it observes.", ("check",))
 UNTESTED = Metric("sglang_guard_untested_sglang", "1 if this SGLang version is not a tested release.")
+ENABLED = Metric(
+    "sglang_guard_enabled", "1 if the protection (hold_pages, scrub, kv_digest or tenants) is on.", ("protection",)
+)
+HELD_PAGES = Metric("sglang_guard_held_pages", "Pages of ended requests that prefill may still write.", ("rank",))
+HELD_LIMIT = Metric("sglang_guard_held_pages_limit", "Pages held for one prefill at which its hand-offs are refused.")
+HOLDS = Metric("sglang_guard_holds_total", "Holds that ended: confirmed, prefill_gone or timed_out.", ("outcome",))
+DIGESTS = Metric(
+    "sglang_guard_kv_digests_total",
+    "Hand-offs by their KV digest: verified, mismatch, one_side_off, unequal_layout or unsupported.",
+    ("result",),
+)
+TENANT_REQUESTS = Metric("sglang_guard_tenant_requests_total", "Requests, identified or anonymous.", ("identity",))
+PUBLIC_PREFIXES = Metric("sglang_guard_public_prefixes", "Public prefixes in effect.")
+STEP_SECONDS = Metric(
+    "sglang_guard_step_seconds", "Time in one step of the guard: receipt (sampled), digest or scrub.", ("step",)
+)
 INFO = Metric(
     "sglang_guard_info",
     "Versions and settings; always 1.",
@@ -46,11 +68,13 @@ ALL = {metric.name: metric for metric in list(globals().values()) if isinstance(
 @functools.cache
 def _family(name: str) -> Any:
     # Not at the top: an import before SGLang sets the directory would keep this process off /metrics.
-    from prometheus_client import Counter, Gauge
+    from prometheus_client import Counter, Gauge, Histogram
 
     metric = ALL[name]
     if name.endswith("_total"):
         return Counter(name, metric.text, metric.labels, registry=None)
+    if name.endswith("_seconds"):
+        return Histogram(name, metric.text, metric.labels, registry=None, buckets=_BUCKETS)
     return Gauge(name, metric.text, metric.labels, registry=None, multiprocess_mode="max")
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
-from sglang_guard.engine import compat, door, front, judging, patching, preflight, run, sending
+from sglang_guard.engine import compat, door, front, judging, pages, patching, preflight, run, sending
 from sglang_guard.engine.patching import Function, Patch, StartupRefused
 from sglang_guard.policy import receipt
 
@@ -31,7 +31,7 @@ def _confirm_scheduler(original: Function) -> Function:
         report = run.Report("scheduler", os.getpid())
         try:
             preflight.check(self.server_args)
-            backend = _hook_backend(self)
+            backend = [*_hook_backend(self), *pages.prepare(self)]
             report = replace(report, hooks=patching.confirm([*SCHEDULER_PATCHES, *backend]), limits=compat.limits(self))
             door.prepare(self, report.limits)
             for remote in _other_nodes(self.server_args, report):

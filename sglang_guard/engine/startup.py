@@ -95,6 +95,9 @@ def _publish_metrics(limits: Limits) -> None:
     metrics.INFO.set(1, __version__, compat.version(), limits.role, settings.mode, settings.pool, settings.receipts)
     for check in CHECKS:
         metrics.ENFORCING.set(settings.enforces(check), check)
+    for protection in ("hold_pages", "scrub", "kv_digest"):
+        metrics.ENABLED.set(getattr(settings, protection), protection)
+    metrics.ENABLED.set(settings.tenant_source != "none", "tenants")
     # Counters start at zero, or increase() would miss the first event of each kind.
     for reason in events.REASONS:
         metrics.REJECTIONS.add(reason, amount=0)

@@ -30,11 +30,11 @@ _NEWER = (
 _LIBRARIES = {"libibverbs.so.1": "libibverbs1", "libnuma.so.1": "libnuma1", "libcurl.so.4": "libcurl4"}
 
 
-def _run(*command: str | Path) -> None:
+def run(*command: str | Path) -> None:
     subprocess.run(command, check=True, stdin=subprocess.DEVNULL, cwd=home.CHECKOUT)
 
 
-def _step(name: str, recipe: str, result: Path, work: Callable[[], None]) -> None:
+def step(name: str, recipe: str, result: Path, work: Callable[[], None]) -> None:
     """Do the work unless it was finished before, from the same recipe."""
     stamp = HOME / "stamps" / name.replace(" ", "-")
     digest = hashlib.sha256(recipe.encode()).hexdigest()
@@ -62,21 +62,21 @@ def _system_packages() -> None:
         raise SystemExit(f"Install your distribution's equivalent of: {' '.join(missing)}")
     print(f"Installing system packages: {' '.join(missing)} ...", flush=True)
     root = [] if os.geteuid() == 0 else ["sudo"]
-    _run(*root, "apt-get", "update", "-qq")
-    _run(*root, "apt-get", "install", "-y", "-qq", *missing)
+    run(*root, "apt-get", "update", "-qq")
+    run(*root, "apt-get", "install", "-y", "-qq", *missing)
 
 
 def _install_uv() -> None:
-    _run(sys.executable, "-m", "pip", "install", "-q", "--upgrade", "--target", HOME / "uv", "uv")
+    run(sys.executable, "-m", "pip", "install", "-q", "--upgrade", "--target", HOME / "uv", "uv")
 
 
 def _environment(name: str, *packages: str | Path) -> None:
-    _run(home.UV, "venv", "-q", "--allow-existing", "--python", "3.11", HOME / name)
-    _run(home.UV, "pip", "install", "--python", HOME / name, *packages)
+    run(home.UV, "venv", "-q", "--allow-existing", "--python", "3.11", HOME / name)
+    run(home.UV, "pip", "install", "--python", HOME / name, *packages)
 
 
 def _folder(target: Path, *packages: str) -> None:
-    _run(home.UV, "pip", "install", "-q", "--python", PYTHON, "--no-deps", "--target", target, *packages)
+    run(home.UV, "pip", "install", "-q", "--python", PYTHON, "--no-deps", "--target", target, *packages)
 
 
 def main(releases: list[str]) -> None:
@@ -85,9 +85,9 @@ def main(releases: list[str]) -> None:
     if unknown := set(releases) - set(TESTED):
         raise SystemExit(f"Not a tested release: {', '.join(sorted(unknown))}. Choose from {', '.join(TESTED)}.")
     _system_packages()
-    _step("uv", "", home.UV, _install_uv)
+    step("uv", "", home.UV, _install_uv)
     pins = _REQUIREMENTS.read_text()
-    _step(
+    step(
         "torch and the other libraries",
         pins,
         PYTHON,
@@ -95,16 +95,16 @@ def main(releases: list[str]) -> None:
     )
     project = f"{home.CHECKOUT}{pins}{(home.CHECKOUT / 'pyproject.toml').read_text()}"
     install_project = partial(_environment, "base", "-q", "--no-deps", "--reinstall", "-e", home.CHECKOUT)
-    _step("sglang-guard", project, PYTHON.with_name("sglang-guard"), install_project)
+    step("sglang-guard", project, PYTHON.with_name("sglang-guard"), install_project)
     for release in releases:
         folder = home.release_folder(release)
-        _step(f"SGLang {release}", "", folder, partial(_folder, folder, f"sglang=={release}"))
+        step(f"SGLang {release}", "", folder, partial(_folder, folder, f"sglang=={release}"))
     if releases != ["0.5.19"]:  # the demo needs neither
-        _step("libraries for later releases", str(_NEWER), home.NEWER, partial(_folder, home.NEWER, *_NEWER))
-        _step("smg", "1.13.0", home.SMG, partial(_environment, "smg", "-q", "smg==1.13.0"))
+        step("libraries for later releases", str(_NEWER), home.NEWER, partial(_folder, home.NEWER, *_NEWER))
+        step("smg", "1.13.0", home.SMG, partial(_environment, "smg", "-q", "smg==1.13.0"))
     models = Path(__file__).with_name("models.py")
-    build = partial(_run, PYTHON, "-m", "sglang_guard.lab.models")
-    _step("the models", models.read_text(), home.model_folder("smollm"), build)
+    build = partial(run, PYTHON, "-m", "sglang_guard.lab.models")
+    step("the models", models.read_text(), home.model_folder("smollm"), build)
 
 
 if __name__ == "__main__":

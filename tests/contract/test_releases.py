@@ -9,7 +9,7 @@ import pytest
 from sglang_guard.lab import home
 from sglang_guard.policy.releases import TESTED
 
-CONTRACT = Path(__file__).with_name("inside") / "contract.py"
+CONTRACT = Path(__file__).with_name("inside")
 
 
 def check(release):

@@ -1,0 +1,1 @@
+"""Operator tools. They speak HTTP and read files, and need neither torch nor SGLang."""
