@@ -1,0 +1,165 @@
+# Prometheus alerts for sglang_guard. Each has an entry in docs/runbook.md and cases in rules.test.yaml.
+#
+# A worker is one (namespace, job, instance, worker_addr); any of these labels may be absent. The router's
+# /engine_metrics adds worker_addr, and spells SGLang's own metrics sglang_NAME instead of sglang:NAME.
+groups:
+  - name: sglang-guard
+    rules:
+      # The second half catches a refusal before a new worker's first scrape, which increase() cannot see.
+      - alert: SGLangGuardHandoffRefused
+        expr: |
+          increase(sglang_guard_rejections_total{reason=~".+_mismatch|.+_receipt|guard_error"}[10m]) > 0
+          or (
+            sglang_guard_rejections_total{reason=~".+_mismatch|.+_receipt|guard_error"} > 0
+            unless last_over_time(sglang_guard_rejections_total[1h] offset 10m)
+          )
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ or $labels.worker_addr $labels.pod $labels.instance }} refused a KV hand-off: {{ $labels.reason }}."
+          runbook: docs/runbook.md#sglangguardhandoffrefused
+
+      # The same finding by a check that only observes, so the request was not stopped.
+      - alert: SGLangGuardHandoffRefused
+        expr: |
+          increase(sglang_guard_would_reject_total{reason=~".+_mismatch|.+_receipt|guard_error"}[10m]) > 0
+          or (
+            sglang_guard_would_reject_total{reason=~".+_mismatch|.+_receipt|guard_error"} > 0
+            unless last_over_time(sglang_guard_would_reject_total[1h] offset 10m)
+          )
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ or $labels.worker_addr $labels.pod $labels.instance }} only observes, and let a bad KV hand-off through: {{ $labels.reason }}."
+          runbook: docs/runbook.md#sglangguardhandoffrefused
+
+      # --guard-pool clamp is one of the fixes. Without the guard, SGLang's own two gauges are compared.
+      - alert: SGLangGuardPoolBelowContext
+        expr: |
+          (
+            sglang_guard_capacity_tokens < sglang_guard_context_tokens
+            unless on (namespace, job, instance, worker_addr) (
+              sglang_guard_info{pool="clamp"}
+              and on (namespace, job, instance, worker_addr) sglang_guard_enforcing{check="pool"} == 1
+            )
+          )
+          or (
+            min by (namespace, job, instance, worker_addr, pod, sglang_role) (
+              sglang:max_total_num_tokens < sglang:context_len or sglang_max_total_num_tokens < sglang_context_len
+            )
+            unless on (namespace, job, instance, worker_addr) sglang_guard_info
+          )
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The KV pool of {{ or $labels.worker_addr $labels.pod $labels.instance }} admits {{ $value | printf \"%.0f\" }} tokens, less than its context."
+          runbook: docs/runbook.md#sglangguardpoolbelowcontext
+
+      # Traffic is taken from SGLang's own counters, which need no hook and leave out health checks. First tokens
+      # alone would count refused requests on older releases; generated tokens alone, a worker that is draining.
+      - alert: SGLangGuardNothingVerified
+        expr: |
+          sglang_guard_info{role="decode"}
+          and on (namespace, job, instance, worker_addr) (
+            rate(sglang:time_to_first_token_seconds_count[5m]) > 0
+            or rate(sglang_time_to_first_token_seconds_count[5m]) > 0
+          )
+          and on (namespace, job, instance, worker_addr) (
+            rate(sglang:generation_tokens_total[5m]) > 0 or rate(sglang_generation_tokens_total[5m]) > 0
+          )
+          unless on (namespace, job, instance, worker_addr) rate(sglang_guard_handoffs_total{result="verified"}[10m]) > 0
+        for: 10m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ or $labels.worker_addr $labels.pod $labels.instance }} answers requests, but verifies no KV hand-off."
+          runbook: docs/runbook.md#sglangguardnothingverified
+
+      - alert: SGLangGuardUnverifiedHandoffs
+        expr: |
+          increase(sglang_guard_handoffs_total{result="unverified"}[15m]) > 0
+          or (
+            increase(sglang_guard_kv_digests_total{result!~"verified|mismatch"}[15m]) > 0
+            and on (namespace, job, instance, worker_addr) sglang_guard_enabled{protection="kv_digest"} == 1
+          )
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ or $labels.worker_addr $labels.pod $labels.instance }} accepts KV hand-offs that it cannot check: {{ $labels.result }}."
+          runbook: docs/runbook.md#sglangguardunverifiedhandoffs
+
+      # By job and over 15 minutes, so that neither a replaced worker nor a failed scrape restarts the day.
+      - alert: SGLangGuardObserveModeLeftOn
+        expr: |
+          count by (namespace, job, check) (
+            last_over_time(sglang_guard_enforcing{check!="digest"}[15m]) == 0
+            or (
+              last_over_time(sglang_guard_enforcing{check="digest"}[15m]) == 0
+              and on (namespace, job, instance, worker_addr)
+              last_over_time(sglang_guard_enabled{protection="kv_digest"}[15m]) == 1
+            )
+          )
+        for: 24h
+        labels:
+          severity: warning
+        annotations:
+          summary: "The {{ $labels.check }} check has only observed for a day, now on {{ $value }} worker(s) of {{ $labels.job }}."
+          runbook: docs/runbook.md#sglangguardobservemodelefton
+
+      - alert: SGLangGuardWorkerUnguarded
+        expr: |
+          group by (namespace, job, instance, worker_addr, pod, sglang_role) (sglang:context_len or sglang_context_len)
+          unless on (namespace, job, instance, worker_addr) sglang_guard_info
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ or $labels.worker_addr $labels.pod $labels.instance }} runs SGLang without the guard."
+          runbook: docs/runbook.md#sglangguardworkerunguarded
+
+      - alert: SGLangGuardUntestedSGLang
+        expr: |
+          count by (namespace, job, sglang_version) (
+            sglang_guard_info and on (namespace, job, instance, worker_addr) sglang_guard_untested_sglang == 1
+          )
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $value }} worker(s) of {{ $labels.job }} run SGLang {{ $labels.sglang_version }}, which the guard was not tested on."
+          runbook: docs/runbook.md#sglangguarduntestedsglang
+
+      # Every cancelled request holds pages for a moment, so look at the floor. It stops rising at the limit.
+      - alert: SGLangGuardHeldPagesGrowing
+        expr: |
+          max without (rank) (
+            (
+              min_over_time(sglang_guard_held_pages[5m]) > min_over_time(sglang_guard_held_pages[5m] offset 15m)
+            ) > ignoring (rank) group_left () 0.1 * sglang_guard_held_pages_limit
+            or min_over_time(sglang_guard_held_pages[5m]) > ignoring (rank) group_left () 0.5 * sglang_guard_held_pages_limit
+          )
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ or $labels.worker_addr $labels.pod $labels.instance }} has held {{ $value | printf \"%.0f\" }} or more KV pages for minutes, waiting for prefill to stop writing."
+          runbook: docs/runbook.md#sglangguardheldpagesgrowing
+
+      # Bad hand-offs have their own alert, and peer_refused repeats what the other leg has counted.
+      - alert: SGLangGuardRejectionBurst
+        expr: |
+          sum by (namespace, job, reason) (
+            increase(sglang_guard_rejections_total{reason!~".+_mismatch|.+_receipt|guard_error|peer_refused"}[5m])
+          ) > 20
+          unless
+          sum by (namespace, job, reason) (increase(sglang_guard_rejections_total[5m]))
+          < on (namespace, job) group_left ()
+          0.05 * sum by (namespace, job) (increase(sglang:num_requests_total[5m]) or increase(sglang_num_requests_total[5m]))
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Workers of {{ $labels.job }} rejected {{ $value | printf \"%.0f\" }} requests in 5 minutes: {{ $labels.reason }}."
+          runbook: docs/runbook.md#sglangguardrejectionburst

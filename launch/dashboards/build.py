@@ -1,0 +1,319 @@
+"""`python launch/dashboards/build.py` writes sglang-guard.json. Change the dashboard here, never in the JSON."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, table, timeseries
+from grafana_foundation_sdk.cog.encoder import JSONEncoder
+from grafana_foundation_sdk.models import common as styles
+from grafana_foundation_sdk.models import dashboard as models
+from grafana_foundation_sdk.models.prometheus import PromQueryFormat
+
+OUTPUT = Path(__file__).with_name("sglang-guard.json")
+SOURCE = models.DataSourceRef(type_val="prometheus", uid="${datasource}")
+FILTERS = ("namespace", "job", "instance")
+WORKER = "namespace, job, instance, worker_addr"  # the router's /engine_metrics adds the last
+BAD_HANDOFF = 'reason=~".+_mismatch|.+_receipt|guard_error"'
+
+
+def select(name: str, *matchers: str) -> str:
+    return name + "{" + ", ".join([*matchers, *(f'{label}=~"${label}"' for label in FILTERS)]) + "}"
+
+
+def guard(name: str, *matchers: str) -> str:
+    return select(f"sglang_guard_{name}", *matchers)
+
+
+def upstream(name: str, *matchers: str, form: str = "{}") -> str:
+    """One of SGLang's own metrics, as a worker spells it or as the router does."""
+    return "(" + " or ".join(form.format(select(f"sglang{mark}{name}", *matchers)) for mark in ":_") + ")"
+
+
+def rate(series: str) -> str:
+    return f"rate({series}[$__rate_interval])"
+
+
+def named(expr: str) -> str:
+    """Adds the label `worker`: the best name that the scrape gave."""
+    for label in ("instance", "pod", "worker_addr"):
+        expr = f'label_replace({expr}, "worker", "$1", "{label}", "(.+)")'
+    return expr
+
+
+def query(expr: str, legend: str = "") -> prometheus.Dataquery:
+    return prometheus.Dataquery().datasource(SOURCE).expr(expr).legend_format(legend).ref_id("A")
+
+
+GUARDED = guard("info")
+EVERYONE = f"group by ({WORKER}) ({upstream('context_len')} or {GUARDED})"
+UNGUARDED = f"{upstream('context_len')} unless on ({WORKER}) {GUARDED}"
+_DIGEST, _OTHERS = guard("enforcing", 'check="digest"'), guard("enforcing", 'check!="digest"')
+_DIGEST_ON = guard("enabled", 'protection="kv_digest"')
+_OPTIONAL = guard("info", 'role="decode"', 'receipts="optional"')
+_NO_HOLDS = guard("enabled", 'protection="hold_pages"')
+_DECODES = guard("info", 'role="decode"')
+LENIENT = (
+    f"{_OTHERS} == 0 or ({_DIGEST} == 0 and on ({WORKER}) {_DIGEST_ON} == 1) or {_OPTIONAL}"
+    f" or ({_DECODES} and on ({WORKER}) {_NO_HOLDS} == 0)"
+)
+# Without the guard there are only SGLang's gauges, which leave out the tokens that it reserves.
+CAPACITY_OVER_CONTEXT = (
+    f"{guard('capacity_tokens')} / {guard('context_tokens')} or on ({WORKER}) "
+    f"min by ({WORKER}, pod) ({upstream('max_total_num_tokens')} / {upstream('context_len')})"
+)
+
+
+def workers(expr: str) -> str:
+    return f"count(group by ({WORKER}) ({expr}))"
+
+
+def events(series: str) -> str:
+    return f"ceil(sum(increase({series}[$__range])))"
+
+
+def steps(base: str, value: float, above: str) -> dashboard.ThresholdsConfig:
+    colours = [models.Threshold(color=base), models.Threshold(value, above)]
+    return dashboard.ThresholdsConfig().mode(models.ThresholdsMode.ABSOLUTE).steps(colours)
+
+
+def tile(title: str, text: str, expr: str, colours: dashboard.ThresholdsConfig) -> stat.Panel:
+    """Zero if the query finds nothing, but only while there are workers: an empty scrape must not look healthy."""
+    return (
+        stat.Panel()
+        .title(title)
+        .description(text)
+        .datasource(SOURCE)
+        .span(3)
+        .height(4)
+        .with_target(query(f"{expr} or 0 * count({EVERYONE})").instant())
+        .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
+        .color_mode(styles.BigValueColorMode.BACKGROUND)
+        .graph_mode(styles.BigValueGraphMode.NONE)
+        .thresholds(colours)
+        .mappings([_no_data()])
+        .decimals(0)
+    )
+
+
+def _no_data() -> models.SpecialValueMap:
+    result = models.ValueMappingResult(text="No workers", color="gray")
+    return models.SpecialValueMap(
+        options=models.DashboardSpecialValueMapOptions(match=models.SpecialValueMatch.NULL, result=result)
+    )
+
+
+def graph(title: str, text: str, unit: str, lines: dict[str, str]) -> timeseries.Panel:
+    """`lines` maps each legend to its query."""
+    return (
+        timeseries.Panel()
+        .title(title)
+        .description(text)
+        .datasource(SOURCE)
+        .span(8)
+        .height(8)
+        .targets([query(expr, legend).range().ref_id(chr(65 + i)) for i, (legend, expr) in enumerate(lines.items())])
+        .unit(unit)
+        .min(0)
+        .legend(common.VizLegendOptions().show_legend(True).placement(styles.LegendPlacement.BOTTOM))
+        .tooltip(common.VizTooltipOptions().mode(styles.TooltipDisplayMode.MULTI).sort(styles.SortOrder.DESCENDING))
+    )
+
+
+def overview() -> list[stat.Panel | table.Panel]:
+    alarm, caution = steps("green", 1, "red"), steps("green", 1, "orange")
+    protected = workers(f"{GUARDED} unless on ({WORKER}) ({LENIENT})")
+    down = select("up") + " == 0"
+    seen = upstream("context_len", form="last_over_time({}[1h])")
+    silent = f"({select('up', 'sglang_role!=' + json.dumps(''))} == 0 or ({down} and on ({', '.join(FILTERS)}) {seen}))"
+    unverified = guard("handoffs_total", 'result="unverified"')
+    columns = ("worker", "namespace", "job", "role", "version", "sglang_version", "mode", "pool", "receipts")
+    absent = f'label_replace({UNGUARDED}, "mode", "NO GUARD", "", "")'
+    listing = f"group by ({', '.join(columns)}) ({named(f'{GUARDED} or {absent}')})"
+    return [
+        tile(
+            "Workers protected",
+            "Of the workers that answer scrapes, the share that is guarded and not lenient.",
+            f"floor(100 * {protected} / count({EVERYONE}))",
+            steps("red", 100, "green"),
+        ).unit("percent"),
+        tile("Without the guard", "Workers with SGLang's metrics but not the guard's.", workers(UNGUARDED), alarm),
+        tile(
+            "Lenient",
+            "Workers on which a check only observes, and decodes that accept missing receipts or hold no pages.",
+            workers(LENIENT),
+            caution,
+        ),
+        tile("Not answering", "Workers whose scrape fails: loading, down or unreachable.", f"count{silent}", caution),
+        tile(
+            "Short pools",
+            "Workers whose pool cannot hold the context, including those that clamp.",
+            workers(f"({CAPACITY_OVER_CONTEXT}) < 1"),
+            caution,
+        ),
+        tile(
+            "Hand-offs refused",
+            "In this time range. The guard stopped these before the first token.",
+            events(guard("rejections_total", BAD_HANDOFF)),
+            caution,
+        ),
+        tile(
+            "Bad hand-offs served",
+            "In this time range. A check that only observes objected: the answer may hold another tenant's text.",
+            events(guard("would_reject_total", BAD_HANDOFF)),
+            alarm,
+        ),
+        tile("Unverified hand-offs", "In this time range. Accepted without a receipt.", events(unverified), caution),
+        table.Panel()
+        .title("Workers")
+        .description("The versions and settings of each worker.")
+        .datasource(SOURCE)
+        .span(24)
+        .height(7)
+        .with_target(query(listing).instant().format(PromQueryFormat.TABLE))
+        .with_transformation(
+            models.DataTransformerConfig(
+                id_val="organize",
+                options={
+                    "excludeByName": {"Time": True, "Value": True},
+                    "indexByName": {column: i for i, column in enumerate(columns)},
+                },
+            )
+        ),
+    ]
+
+
+def totals(label: str, name: str) -> str:
+    """Rates by one label. Most values stay at zero, and would crowd the legend."""
+    happened = f"sum by ({label}) (increase({guard(name)}[$__range] @ end())) > 0"
+    return f"sum by ({label}) ({rate(guard(name))}) and {happened}"
+
+
+def handoffs() -> list[timeseries.Panel]:
+    return [
+        graph(
+            "Hand-offs by result",
+            "As decode judged them. Health checks and warm-ups are `skipped`.",
+            "reqps",
+            {"{{result}}": totals("result", "handoffs_total")},
+        ),
+        graph(
+            "Rejections by reason",
+            "Both legs count theirs. An observed objection stopped nothing.",
+            "reqps",
+            {
+                "{{reason}}": totals("reason", "rejections_total"),
+                "{{reason}} (observed)": totals("reason", "would_reject_total"),
+            },
+        ),
+        graph(
+            "KV digests by result",
+            "With --guard-kv-digest on. Only `verified` means that the bytes matched.",
+            "reqps",
+            {"{{result}}": totals("result", "kv_digests_total")},
+        ),
+        graph(
+            "PD queues",
+            "Requests at each stage of the hand-off. With TP or PP, each rank that reports is counted.",
+            "short",
+            {
+                f"{role} {queue}": f"sum{upstream(f'num_{role}_{queue}_queue_reqs')}"
+                for role, queues in {"prefill": ("bootstrap", "inflight"), "decode": ("prealloc", "transfer")}.items()
+                for queue in queues
+            },
+        ),
+        graph(
+            "Held pages",
+            "Pages of ended requests that prefill may still write, on the fullest rank. The limit is per prefill.",
+            "short",
+            {
+                "{{worker}}": named(f"max without (rank) ({guard('held_pages')})"),
+                "lowest limit": f"min({guard('held_pages_limit')})",
+            },
+        ),
+        graph(
+            "Holds by outcome",
+            "How holds ended. After `timed_out`, pages were reused without prefill's word.",
+            "ops",
+            {"{{outcome}}": totals("outcome", "holds_total")},
+        ),
+    ]
+
+
+def pools() -> list[timeseries.Panel]:
+    def tokens(name: str) -> str:
+        return "sum" + upstream(f"{name}_tokens_total", 'engine_type!="decode"', form=rate("{}"))
+
+    buckets = f"sum by (step, le) ({rate(guard('step_seconds_bucket'))})"
+    return [
+        graph(
+            "Pool against context",
+            "The longest request that each pool admits, as a share of the context. Below 100% the pool is short.",
+            "percentunit",
+            {"{{worker}}": named(CAPACITY_OVER_CONTEXT)},
+        )
+        .thresholds(steps("red", 1, "transparent"))
+        .thresholds_style(common.GraphThresholdsStyleConfig().mode(styles.GraphThresholdsStyleMode.AREA))
+        .span(12),
+        graph(
+            "The guard's own latency",
+            "Time in one step. Receipts are sampled.",
+            "s",
+            {f"{{{{step}}}} p{p}": f"histogram_quantile({p / 100}, {buckets})" for p in (50, 99)},
+        ).span(12),
+        graph(
+            "Cache hits",
+            "Prompt tokens that prefill and ordinary workers found in the prefix cache.",
+            "percentunit",
+            {"cached": f"({tokens('cached')} or vector(0)) / ({tokens('prompt')} > 0)"},
+        ).span(12),
+        graph(
+            "Requests by tenant identity",
+            "With --guard-tenant-source. Anonymous requests lower the cache hits: they share with nobody.",
+            "reqps",
+            {"{{identity}}": totals("identity", "tenant_requests_total")},
+        ).span(12),
+    ]
+
+
+def render() -> str:
+    board = (
+        dashboard.Dashboard("SGLang guard")
+        .uid("sglang-guard")
+        .tags(["sglang"])
+        .time("now-6h", "now")
+        .refresh("1m")
+        .tooltip(models.DashboardCursorSync.CROSSHAIR)
+        .with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
+    )
+    for i, label in enumerate(FILTERS):
+        matchers = ['__name__=~"sglang[:_]context_len"', *(f'{outer}=~"${outer}"' for outer in FILTERS[:i])]
+        board.with_variable(
+            dashboard.QueryVariable(label)
+            .datasource(SOURCE)
+            .query(f"label_values({{{', '.join(matchers)}}}, {label})")
+            .refresh(models.VariableRefresh.ON_TIME_RANGE_CHANGED)
+            .sort(models.VariableSort.ALPHABETICAL_ASC)
+            .multi(True)
+            .include_all(True)
+            .all_value(".*")  # also where the label is absent
+            .current(models.VariableOption(text="All", value="$__all"))
+        )
+    rows = {
+        "Is every worker protected, and did anything go wrong?": overview(),
+        "Hand-offs": handoffs(),
+        "Pools, cache and cost": pools(),
+    }
+    for title, panels in rows.items():
+        board.with_row(dashboard.Row(title))
+        for panel in panels:
+            board.with_panel(panel)
+    built = board.build()
+    for number, placed in enumerate(built.panels or (), 1):
+        placed.id_val = number
+    return json.dumps(built, cls=JSONEncoder, indent=2, sort_keys=True) + "\n"
+
+
+if __name__ == "__main__":
+    OUTPUT.write_text(render(), encoding="utf-8")
