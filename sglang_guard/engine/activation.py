@@ -57,7 +57,7 @@ def _guard_arguments(_module: Any) -> None:
 def _guard_scheduler(_module: Any) -> None:
     from sglang_guard.engine import confirmation
 
-    patches = confirmation.SCHEDULER_PATCHES
+    patches = confirmation.scheduler_patches()
     patching.require([*(patch.problem() for patch in patches), *compat.broken_assumptions()])
     patching.apply(patches)
 
@@ -65,7 +65,7 @@ def _guard_scheduler(_module: Any) -> None:
 def _guard_engine(_module: Any) -> None:
     from sglang_guard.engine import board, confirmation, startup
 
-    patching.apply([startup.patch(run_scheduler), *confirmation.TOKENIZER_PATCHES, *board.PATCHES])
+    patching.apply([startup.patch(run_scheduler), *confirmation.tokenizer_patches(), *board.PATCHES])
 
 
 def _guard_http(module: Any) -> None:

@@ -11,7 +11,20 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
-from sglang_guard.engine import compat, door, front, judging, pages, patching, preflight, run, sending
+from sglang_guard.engine import (
+    compat,
+    door,
+    front,
+    judging,
+    pages,
+    patching,
+    preflight,
+    run,
+    sending,
+    sharing,
+    tenancy,
+    tenant_setup,
+)
 from sglang_guard.engine.patching import Function, Patch, StartupRefused
 from sglang_guard.policy import receipt
 
@@ -32,7 +45,8 @@ def _confirm_scheduler(original: Function) -> Function:
         try:
             preflight.check(self.server_args)
             backend = [*_hook_backend(self), *pages.prepare(self)]
-            report = replace(report, hooks=patching.confirm([*SCHEDULER_PATCHES, *backend]), limits=compat.limits(self))
+            hooks = patching.confirm([*scheduler_patches(), *backend])
+            report = replace(report, hooks=hooks, limits=compat.limits(self), traits=sharing.prepare(self))
             door.prepare(self, report.limits)
             for remote in _other_nodes(self.server_args, report):
                 run.publish(remote)
@@ -77,17 +91,21 @@ def _other_nodes(args: Any, report: run.Report) -> list[run.Report]:
             "a rank on another node did not confirm its hooks. Start every node of a worker with the guard."
         ) from None
     everyone = [run.Report.loads(store.get(key)) for key in keys]
+    if any(other.traits != report.traits for other in everyone):  # their ranks would cache differently, and hang
+        raise StartupRefused("the nodes of this worker differ in the tenant source, its secret or the public prefixes.")
     return [other for other in everyone if other.node != args.node_rank + 1]
 
 
 def _confirm_tokenizer(original: Function) -> Function:
     def initialize_templates(self: Any, tokenizer_manager: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(self, tokenizer_manager, *args, **kwargs)
+        if tenant_setup.is_on():
+            tenancy.prepare(tokenizer_manager, self)
         run.publish(
             run.Report(
                 "tokenizer",
                 os.getpid(),
-                hooks=patching.confirm(TOKENIZER_PATCHES),
+                hooks=patching.confirm(tokenizer_patches()),
                 traits=_traits(tokenizer_manager, self),
                 truncates=bool(tokenizer_manager.allow_auto_truncate),
             )
@@ -109,7 +127,17 @@ def _traits(manager: Any, templates: Any) -> dict[str, Any]:
         traits["chat template"] = digest(templates.chat_template_name, tokenizer.chat_template)
     with contextlib.suppress(Exception):
         traits["tokenizer"] = digest(tokenizer.get_vocab(), tokenizer.encode(_SAMPLE_TEXT))
+    if tenant_setup.is_on():
+        traits["tenant secret"] = tenant_setup.current().secret.fingerprint()
     return traits
+
+
+def scheduler_patches() -> list[Patch]:
+    return [*SCHEDULER_PATCHES, *sharing.patches()]
+
+
+def tokenizer_patches() -> list[Patch]:
+    return [*TOKENIZER_PATCHES, *(tenancy.PATCHES if tenant_setup.is_on() else [])]
 
 
 SCHEDULER_PATCHES = [

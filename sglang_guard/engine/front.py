@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, Iterable
 from typing import Any
 
 from sglang_guard import events
-from sglang_guard.engine import compat, door, exchange, run
+from sglang_guard.engine import compat, door, exchange, run, tenancy, tenant_setup
 from sglang_guard.engine.exchange import Refused
 from sglang_guard.engine.patching import Function, Patch
 from sglang_guard.engine.peers import Link, Peers
@@ -42,6 +42,7 @@ class Front:
         self._own_port = args.disaggregation_bootstrap_port
         self._fake_host = compat.upstream(compat.PD, "FAKE_BOOTSTRAP_HOST")
         self._transfers = self.role != "ordinary" and args.disaggregation_transfer_backend != "fake"
+        self.tenants = tenancy.Tenants(manager, self.role, self.refuse) if tenant_setup.is_on() else None
 
     @classmethod
     def of(cls, manager: Any) -> Front:
@@ -134,14 +135,15 @@ class Front:
                     if link is not None:
                         self.peers.tell(link, [room], status, "")
 
-    def guarded(self, obj: Any, check: Function, *args: Any) -> None:
+    def guarded(self, obj: Any, check: Function, *args: Any) -> Any:
         try:
-            check(obj, *args)
+            return check(obj, *args)
         except Refused:
             raise
         except Exception:
             logger.exception("sglang-guard: the admission check failed")
             self.refuse(obj, "guard_error", "The admission check failed.", status=500)
+            return None
 
 
 def _follow_request(original: Function) -> Function:
@@ -167,12 +169,17 @@ def _follow_request(original: Function) -> Function:
 
 
 def _check_pairing(original: Function) -> Function:
-    def _init_req_state(self: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:
-        ticket = _tickets.pop(id(obj), None)
+    def _init_req_state(self: Any, obj: Any, request: Any = None, *args: Any, **kwargs: Any) -> Any:
+        ticket, caller = _tickets.pop(id(obj), None), None
         if ticket is not None:  # None for the copies that SGLang makes for parallel sampling
             front = self._guard_front
             front.guarded(obj, front.check_pairing, ticket)
-        return original(self, obj, *args, **kwargs)
+            if front.tenants is not None:  # after the pairing, so that a refusal ends the other leg
+                caller = front.guarded(obj, front.tenants.identify, request)
+        result = original(self, obj, request, *args, **kwargs)
+        if caller is not None:
+            tenancy.remember(self, _each(obj.rid), caller)
+        return result
 
     return _init_req_state
 
@@ -204,7 +211,7 @@ PATCHES = [
         f"{_MANAGER}._init_req_state",
         _check_pairing,
         "Refuse the skip path and unusable rooms",
-        ("self", "obj"),
+        ("self", "obj", "request"),
         called_in=compat.TOKENIZER,
     ),
     Patch(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from sglang_guard.engine import compat, run
+from sglang_guard.engine import compat, run, tenant_setup
 from sglang_guard.engine.patching import Function, Patch, StartupRefused
 
 
@@ -35,6 +35,7 @@ def check(args: Any) -> None:
             "the fake transfer back end answers from pages that nobody wrote. "
             "For a benchmark without real tenants, add --guard-allow-fake-transfer."
         )
+    tenant_setup.check(args)
 
 
 def _after_parsing(original: Function) -> Function:

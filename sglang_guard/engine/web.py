@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hmac
-import inspect
 import json
 from dataclasses import asdict
 from typing import Any
@@ -16,14 +14,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sglang_guard import __version__
 from sglang_guard.config import CHECKS
-from sglang_guard.engine import compat, exchange, patching, run, startup
+from sglang_guard.engine import compat, exchange, patching, run, startup, tenant_setup, warmup
 from sglang_guard.engine.exchange import Exchange, Refused
 from sglang_guard.engine.front import Front
 from sglang_guard.engine.patching import Function, Patch
 from sglang_guard.events import logger
 from sglang_guard.policy.releases import TESTED
 
-_WARMUP_HEADER = b"x-sglang-guard-warmup"
 _HEALTH = ("/health", "/health_generate")
 _GENERATING = frozenset(
     {"/generate", "/invocations", "/vertex_generate", "/api/chat", "/api/generate"}
@@ -32,10 +29,14 @@ _GENERATING = frozenset(
 
 
 def install(app: FastAPI) -> None:
-    patching.apply(PATCHES)
+    patching.apply([*PATCHES, *(warmup.TENANT_PATCHES if tenant_setup.is_on() else [])])
     app.add_api_route("/guard/status", status, methods=["GET"], response_model=None)
     # Innermost: behind the API key, and after a compressed body has been unpacked.
     app.user_middleware.append(Middleware(GuardMiddleware))
+
+
+def _front() -> Front:
+    return Front.of(compat.upstream(compat.HTTP, "get_global_state")().tokenizer_manager)
 
 
 def _tokenizers() -> list[run.Report]:
@@ -57,6 +58,7 @@ async def status() -> dict[str, Any]:
         "context_tokens": limits.context,
         "input_limit_tokens": limits.input_limit,
         "pool_short": limits.short,
+        "public_prefix_tokens": tenants.boundaries.lengths if (tenants := _front().tenants) else [],
         "processes": [
             {"kind": report.kind, "pid": report.pid, "remote": report.node > 0, "hooks": report.hooks}
             for report in [*_tokenizers(), *run.reports("scheduler")]
@@ -75,7 +77,7 @@ class GuardMiddleware:
         path = scope.get("path", "").removeprefix(scope.get("root_path", "")) if scope["type"] == "http" else ""
         # Set for every request, since a server may hand one request's context on to the next on a connection.
         # The health handler builds its own request and reads no body.
-        marks = exchange.current.set(None), exchange.internal.set(path in _HEALTH or _is_warmup(scope))
+        marks = exchange.current.set(None), exchange.internal.set(path in _HEALTH or warmup.is_signed(scope))
         try:
             if path in _GENERATING:
                 await self._generate(scope, receive, send)
@@ -128,17 +130,9 @@ def _tell_peer(refused: Exchange, status: int) -> None:
     if refused.body is not None:  # otherwise it reached the engine, and its ticket has told the peer
         body, refused.body = refused.body, None
         try:
-            manager = compat.upstream(compat.HTTP, "get_global_state")().tokenizer_manager
-            Front.of(manager).tell_peer_of(body, status)
+            _front().tell_peer_of(body, status)
         except Exception:  # the client's own answer must still go out
             logger.exception("sglang-guard: cannot tell the other leg of a refusal")
-
-
-def _is_warmup(scope: Scope) -> bool:
-    for name, value in scope.get("headers", ()):
-        if name == _WARMUP_HEADER:
-            return hmac.compare_digest(value, run.current().token.encode())
-    return False
 
 
 def _advertising(limit: int, send: Send) -> Send:
@@ -163,29 +157,6 @@ def _advertising(limit: int, send: Send) -> Send:
     return edit
 
 
-def _sign_warmup(original: Function) -> Function:
-    async def _send_disaggregation_warmup_requests(*args: Any, **kwargs: Any) -> Any:
-        call = inspect.signature(original).bind(*args, **kwargs)
-        call.arguments["headers"] = {
-            **call.arguments["headers"],
-            _WARMUP_HEADER.decode(): run.current().token,
-        }
-        return await original(*call.args, **call.kwargs)
-
-    return _send_disaggregation_warmup_requests
-
-
-def _trust_warmups(original: Function) -> Function:
-    async def execute_warmups(*args: Any, **kwargs: Any) -> Any:
-        mark = exchange.internal.set(True)
-        try:
-            return await original(*args, **kwargs)
-        finally:
-            exchange.internal.reset(mark)
-
-    return execute_warmups
-
-
 def _guard_workers(original: Function) -> Function:
     def uvicorn_run(app: Any, *args: Any, **kwargs: Any) -> Any:
         return original(startup.WORKER_APP if app == run.current().worker_app else app, *args, **kwargs)
@@ -194,18 +165,6 @@ def _guard_workers(original: Function) -> Function:
 
 
 PATCHES = [
-    Patch(
-        f"{compat.HTTP}:_send_disaggregation_warmup_requests",
-        _sign_warmup,
-        "Sign the start-up warm-up with a secret of this launch",
-        keywords=("headers",),
-        called_in=compat.HTTP,
-    ),
-    Patch(
-        f"{compat.HTTP}:execute_warmups",
-        _trust_warmups,
-        "Let --warmups skip the transfer",
-        called_in=compat.HTTP,
-    ),
+    *warmup.PATCHES,
     Patch(f"{compat.HTTP}:uvicorn.run", _guard_workers, "Start each tokenizer worker guarded", ("app",)),
 ]

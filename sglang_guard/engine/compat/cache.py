@@ -1,0 +1,93 @@
+"""What differs between releases in the prefix cache: which tiers keep a salt, and which trees can be forked."""
+
+from __future__ import annotations
+
+import functools
+import importlib.resources
+from collections.abc import Iterator
+from typing import Any
+
+from sglang_guard.engine import compat
+
+RADIX = "sglang.srt.mem_cache.radix_cache"
+UNIFIED = "sglang.srt.mem_cache.unified_radix_cache"
+CHAT = "sglang.srt.entrypoints.openai.protocol"
+
+# These reach their nodes only through the methods of tree_methods(). The Python and Rust cores sit below the last.
+_FORKABLE = ("RadixCache", "PureSWARadixCache", "UnifiedRadixCache")
+# Besides its tokens and its adapter, what changes a prompt's KV or says something of its sender. A tenant could
+# otherwise put KV of its own making under a public prefix.
+_NOT_PLAIN = (
+    *("input_embeds", "positional_embed_overrides", "mm_inputs", "token_type_ids", "multi_item_delimiter_indices"),
+    *("decision_layout", "session_params", "extra_key"),
+)
+
+
+@functools.cache
+def _mentions(path: str, word: str) -> bool:
+    """Reads the file, since the launcher asks before SGLang is ready to import it."""
+    source = importlib.resources.files("sglang").joinpath(f"srt/mem_cache/{path}")
+    return source.is_file() and word in source.read_text(encoding="utf-8")
+
+
+def storage_keeps_salt() -> bool:
+    """Before 0.5.20 HiCache's storage keys are made from tokens alone."""
+    return _mentions("utils.py", "def storage_namespace_seed(")
+
+
+def _flags(args: Any, *names: str) -> Iterator[str]:
+    for name in names:
+        if value := getattr(args, name, None):
+            yield f"--{name.replace('_', '-')}" + (f" {value}" if name.endswith("_backend") else "")
+
+
+def salt_losers(args: Any) -> Iterator[str]:
+    """Each part of this configuration that would not keep namespaces apart, with the reason."""
+    blind = ["enable_flexkv"]
+    if not storage_keeps_salt():
+        blind += ["hicache_storage_backend", "enable_unified_cache_external_linker"]
+    if not _mentions("storage/lmcache/lmcache_unified_radix_cache.py", "build_cache_salt("):
+        blind += ["enable_lmcache"]
+    for flag in _flags(args, *blind):
+        yield f"{flag}, which finds KV by its tokens alone"
+    for flag in _flags(args, "radix_cache_backend"):
+        yield f"{flag}, which is not known to keep a cache salt"
+    cpp = getattr(compat.upstream("sglang.srt.environ", "envs"), "SGLANG_EXPERIMENTAL_CPP_RADIX_TREE", None)
+    if cpp is not None and cpp.get():
+        yield "SGLANG_EXPERIMENTAL_CPP_RADIX_TREE, which fails on any cache salt"
+
+
+def tree(scheduler: Any) -> Any:
+    """Up to 0.5.21 streaming sessions may wrap the tree."""
+    return getattr(scheduler.tree_cache, "inner", scheduler.tree_cache)
+
+
+def sharing_obstacle(scheduler: Any) -> str:
+    """Why this scheduler cannot share public prefixes, or nothing. A fork's tag means something only in this process,
+    so no key may leave it. HiCache can be given a storage tier at any time."""
+    exporters = ("enable_hierarchical_cache", "enable_unified_cache_external_linker", "enable_lmcache")
+    for flag in _flags(
+        scheduler.server_args, *exporters, "disaggregation_decode_enable_offload_kvcache", "kv_events_config"
+    ):
+        return f"{flag} can take cache keys out of this process"
+    name = type(tree(scheduler)).__name__
+    return "" if name in _FORKABLE else f"the prefix cache is a {name}"
+
+
+def tree_methods() -> list[str]:
+    """Each method through which a request's key enters a tree. touch_prefix came with 0.5.22."""
+    methods = [
+        (module, f"{owner}.{method}")
+        for module, owner in [(RADIX, "RadixCache"), (UNIFIED, "UnifiedRadixCache")]
+        for method in ("match_prefix", "insert", "touch_prefix")
+    ]
+    return [f"{module}:{name}" for module, name in methods if "touch" not in name or compat.has(module, name)]
+
+
+def is_plain(tokenized: Any) -> bool:
+    """Whether this is a generation whose KV depends only on its tokens and its adapter."""
+    return (
+        hasattr(tokenized, "cache_salt")
+        and all(getattr(tokenized, name, None) is None for name in _NOT_PLAIN)
+        and getattr(tokenized, "bidir_prefix_len", -1) < 0
+    )

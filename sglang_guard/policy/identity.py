@@ -1,0 +1,71 @@
+"""Who a request's tenant is, from one header."""
+
+from __future__ import annotations
+
+import hashlib
+import hmac
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+SERVER = b"server"  # the tenant of SGLang's own health checks and warm-ups
+
+_GROUP_LINE = re.compile(r"([0-9a-fA-F]{64})\s+(\S.*)")
+_OF_NOTHING = hashlib.sha256().digest()
+
+
+class BadSignature(ValueError):
+    """The tenant header is there, and no signing key signed it."""
+
+
+@dataclass(frozen=True)
+class Identifier:
+    """Tenants of different kinds begin with different words, so that no credential can spell a group's name."""
+
+    source: str  # authorization or header:NAME
+    groups: Mapping[bytes, bytes] = field(default_factory=dict, repr=False)  # by SHA-256 of the credential
+    signing_keys: Sequence[bytes] = field(default=(), repr=False)
+
+    @property
+    def header(self) -> str:
+        return self.source.removeprefix("header:")
+
+    def tenant(self, values: Sequence[str]) -> bytes | None:
+        """The tenant, given each line of the header. Of two lines one may be the client's own, so neither counts."""
+        if len(values) != 1:
+            return None
+        name = values[0].encode("latin-1", "backslashreplace").strip()  # the bytes as they were sent
+        if self.source == "authorization":
+            scheme, _, credential = name.partition(b" ")
+            name = credential.strip() if scheme.lower() == b"bearer" else b""
+        if not name:
+            return None
+        if self.signing_keys:
+            name = self._verified(name)
+        if self.groups and (group := self.groups.get(hashlib.sha256(name).digest())):
+            return b"group " + group
+        return b"single " + name
+
+    def _verified(self, value: bytes) -> bytes:
+        name, _, signature = value.rpartition(b".")
+        for key in self.signing_keys:
+            if name and hmac.compare_digest(signature.lower(), hmac.digest(key, name, "sha256").hex().encode()):
+                return name
+        raise BadSignature
+
+
+def parse_groups(text: str) -> dict[bytes, bytes]:
+    """Lines of `SHA256 TENANT`. An error names the line and never quotes it: it may hold a credential."""
+    groups: dict[bytes, bytes] = {}
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+        if not line or line.startswith("#"):
+            continue
+        match = _GROUP_LINE.fullmatch(line)
+        if match is None or match[2] in ("-", "*-"):  # what sha256sum prints for a pipe; it would join everybody
+            raise ValueError(f"line {number}: expected a credential's SHA-256 in 64 hex digits, a space and a tenant")
+        digest, tenant = bytes.fromhex(match[1]), match[2].encode()
+        if digest == _OF_NOTHING:
+            raise ValueError(f"line {number}: this is the SHA-256 of an empty credential")
+        if groups.setdefault(digest, tenant) != tenant:
+            raise ValueError(f"line {number}: an earlier line gives this credential to another tenant")
+    return groups

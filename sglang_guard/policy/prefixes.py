@@ -1,0 +1,91 @@
+"""Public prefixes: what a file declares, where a prompt's public part ends, and how tenants part there."""
+
+from __future__ import annotations
+
+import itertools
+import json
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+Declared = str | list[int] | dict[str, Any]  # text, token ids, or the fields of a chat request
+
+_TOKEN_BITS = 24  # ids of public tokens stay below this; vocabularies are below 2**20
+_LAST_NUMBER = 2 ** (63 - _TOKEN_BITS) - 1
+_REMEMBERED = 2**18
+
+
+def parse(text: str, must_be_json: bool) -> Declared:
+    """Token ids or chat messages if the text is such JSON, and otherwise the text less its last line ends."""
+    try:
+        data = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        if must_be_json:
+            detail = "nested too deeply" if isinstance(error, RecursionError) else error
+            raise ValueError(f"not valid JSON: {detail}") from None
+        data = None
+    if isinstance(data, list) and data and all(type(item) is int for item in data):
+        if not all(0 <= item < 2**_TOKEN_BITS for item in data):
+            raise ValueError(f"token ids must be from 0 to {2**_TOKEN_BITS - 1}")
+        return data
+    request = data if isinstance(data, dict) else {"messages": data}
+    messages = request.get("messages")
+    if isinstance(messages, list) and messages and all(isinstance(item, dict) and "role" in item for item in messages):
+        return request
+    if must_be_json:
+        raise ValueError('expected a list of token ids, a list of chat messages, or {"messages": [...]}')
+    if not text.strip():
+        raise ValueError("the file is empty")
+    return text.rstrip("\n")
+
+
+def common_start(prompts: Sequence[Sequence[int]]) -> list[int]:
+    columns = itertools.takewhile(lambda column: len(set(column)) == 1, zip(*prompts, strict=False))
+    return [column[0] for column in columns]
+
+
+class Boundaries:
+    """Finds the longest public prefix that a prompt begins with. A part of a prefix counts for nothing, because where
+    a prompt leaves it is the tenant's to know."""
+
+    def __init__(self, prefixes: Iterable[Sequence[int]]) -> None:
+        packed = {array("q", ids).tobytes() for ids in prefixes if ids}
+        self._packed = sorted(packed, key=len, reverse=True)
+        self.lengths = [len(prefix) // 8 for prefix in self._packed]
+
+    def of(self, ids: array[int]) -> int:
+        if not self._packed:
+            return 0
+        head = ids[: self.lengths[0]].tobytes()
+        return next((len(prefix) // 8 for prefix in self._packed if head.startswith(prefix)), 0)
+
+
+class Numbers:
+    """A number for each namespace. None is ever given twice, so two namespaces cannot collide, as two hashes could.
+    A namespace that was forgotten gets a new one, which costs it only what it had cached."""
+
+    def __init__(self, remembered: int = _REMEMBERED, last: int = _LAST_NUMBER) -> None:
+        self._remembered, self._last = remembered, last
+        self._given = 0
+        self._numbers: OrderedDict[str, int] = OrderedDict()
+
+    def of(self, namespace: str) -> int | None:
+        """None once the numbers are used up: after 17 years of a thousand new namespaces a second."""
+        if namespace in self._numbers:
+            self._numbers.move_to_end(namespace)
+        elif self._given < self._last:
+            self._numbers[namespace] = self._given = self._given + 1
+            if len(self._numbers) > self._remembered:
+                self._numbers.popitem(last=False)
+        return self._numbers.get(namespace)
+
+
+def tagged(ids: array[int], boundary: int, number: int) -> array[int]:
+    """The ids with a number in the high bits of the first private one. A radix tree forks there, between any two
+    numbers and from any public token, and all that follows hangs below the fork."""
+    if len(ids) <= boundary:
+        return ids
+    copy = ids[:]
+    copy[boundary] = number << _TOKEN_BITS | ids[boundary] % 2**_TOKEN_BITS
+    return copy
