@@ -1,7 +1,7 @@
-# Prometheus alerts for sglang_guard. Each has an entry in docs/runbook.md and cases in rules.test.yaml.
+# Prometheus alerts for sglang_guard. Each has an entry in docs/runbook.md and cases in tests/deploy/alert_cases.yaml.
 #
-# A worker is one (namespace, job, instance, worker_addr); any of these labels may be absent. The router's
-# /engine_metrics adds worker_addr, and spells SGLang's own metrics sglang_NAME instead of sglang:NAME.
+# A worker is one (namespace, job, instance, worker_addr); any of these labels may be absent. A router's
+# /engine_metrics adds worker_addr, and sglang-router there spells SGLang's metrics sglang_NAME, not sglang:NAME.
 groups:
   - name: sglang-guard
     rules:

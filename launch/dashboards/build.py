@@ -70,7 +70,9 @@ def workers(expr: str) -> str:
 
 
 def events(series: str) -> str:
-    return f"ceil(sum(increase({series}[$__range])))"
+    """With those before a new worker's first scrape, which increase() cannot see."""
+    early = f"min_over_time({series}[$__range]) unless last_over_time({series}[1h] offset $__range)"
+    return f"round(sum(increase({series}[$__range])) + (sum({early}) or vector(0)))"
 
 
 def steps(base: str, value: float, above: str) -> dashboard.ThresholdsConfig:
@@ -126,7 +128,8 @@ def overview() -> list[stat.Panel | table.Panel]:
     protected = workers(f"{GUARDED} unless on ({WORKER}) ({LENIENT})")
     down = select("up") + " == 0"
     seen = upstream("context_len", form="last_over_time({}[1h])")
-    silent = f"({select('up', 'sglang_role!=' + json.dumps(''))} == 0 or ({down} and on ({', '.join(FILTERS)}) {seen}))"
+    labelled = select("up", 'sglang_role!=""')  # by the chart, even if it has never answered
+    silent = f"count({labelled} == 0 or ({down} and on ({', '.join(FILTERS)}) {seen}))"
     unverified = guard("handoffs_total", 'result="unverified"')
     columns = ("worker", "namespace", "job", "role", "version", "sglang_version", "mode", "pool", "receipts")
     absent = f'label_replace({UNGUARDED}, "mode", "NO GUARD", "", "")'
@@ -145,7 +148,7 @@ def overview() -> list[stat.Panel | table.Panel]:
             workers(LENIENT),
             caution,
         ),
-        tile("Not answering", "Workers whose scrape fails: loading, down or unreachable.", f"count{silent}", caution),
+        tile("Not answering", "Workers whose scrape fails: loading, down or unreachable.", silent, caution),
         tile(
             "Short pools",
             "Workers whose pool cannot hold the context, including those that clamp.",

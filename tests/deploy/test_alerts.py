@@ -1,0 +1,75 @@
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+from sglang_guard import events, metrics
+from sglang_guard.lab.home import CHECKOUT
+from sglang_guard.policy.receipt import Verdict
+from tests.deploy.prometheus import RULE_FILE, RULES, promtool
+
+CASE_FILE = Path(__file__).with_name("alert_cases.yaml")
+ALERTS = list(dict.fromkeys(rule["alert"] for rule in RULES))
+RUNBOOK = (CHECKOUT / "docs/runbook.md").read_text()
+
+# How each way of scraping spells SGLang's metrics, and labels the worker called {}.
+SCRAPES = {
+    "plain": ("sglang:", {"instance": "{}"}),
+    "chart": ("sglang:", {"namespace": "serving", "instance": "{}:30000", "pod": "{}", "sglang_role": "decode"}),
+    "sglang-router": ("sglang_", {"instance": "router", "pod": "router", "worker_addr": "{}"}),
+}
+
+
+def test_the_rules_pass_lint():
+    promtool("check", "rules", "--lint-fatal", RULE_FILE)
+
+
+@pytest.mark.parametrize("scrape", SCRAPES)
+def test_alerts_fire_when_they_should_and_only_then(scrape, tmp_path):
+    prefix, labels = SCRAPES[scrape]
+    matchers = ", ".join(f'{label}="{value}"'.format(r"\g<1>") for label, value in labels.items())
+    cases = yaml.safe_load(CASE_FILE.read_text())["tests"]
+    for number, case in enumerate(cases):
+        for item in case["input_series"]:
+            item["series"] = re.sub(r'instance="(.+?)"', matchers, item["series"].replace("sglang:", prefix))
+        for check in case["alert_rule_test"]:
+            for expected in (alert["exp_labels"] for alert in check.get("exp_alerts", ())):
+                worker = expected.get("instance")
+                kept = {label: value for label, value in labels.items() if worker or label == "namespace"}
+                expected.update({label: value.format(worker) for label, value in kept.items()})
+        suite = {"rule_files": [str(RULE_FILE)], "evaluation_interval": case["interval"], "tests": [case]}
+        (tmp_path / f"{number}.yaml").write_text(yaml.safe_dump(suite))
+    promtool("test", "rules", *tmp_path.iterdir())
+
+
+def test_every_alert_has_a_firing_and_a_silent_case():
+    checks = [check for case in yaml.safe_load(CASE_FILE.read_text())["tests"] for check in case["alert_rule_test"]]
+    covered = {(check["alertname"], "exp_alerts" in check) for check in checks}
+    assert covered == {(alert, fires) for alert in ALERTS for fires in (True, False)}
+
+
+def test_the_runbook_has_an_entry_for_each_alert_and_no_other():
+    assert re.findall(r"^## (SGLangGuard\w+)$", RUNBOOK, re.MULTILINE) == ALERTS
+    for rule in RULES:
+        anchor = rule["alert"].lower()
+        assert rule["annotations"]["runbook"] == f"docs/runbook.md#{anchor}"
+        (row,) = re.findall(rf"^\| \[\w+\]\(#{anchor}\) .*", RUNBOOK, re.MULTILINE)
+        assert rule["labels"]["severity"] in row
+        assert f"| {rule.get('for', 'at once')} |" in row
+
+
+def test_the_runbook_covers_every_reason():
+    assert [reason for reason in events.REASONS if f"`{reason}`" not in RUNBOOK] == []
+
+
+@pytest.mark.parametrize(
+    "path", [RULE_FILE, CHECKOUT / "launch/dashboards/sglang-guard.json"], ids=lambda path: path.name
+)
+def test_queries_agree_with_the_code(path):
+    text = path.read_text().replace('\\"', '"')
+    assert set(re.findall(r"(sglang_guard_\w+?)(?:_bucket)?\b", text)) <= set(metrics.ALL)
+    (pattern,) = set(re.findall(r'reason=~"(.+?)"', text))
+    bad = {verdict.label for verdict in Verdict if verdict < Verdict.UNVERIFIED} | {"digest_mismatch"}
+    assert {reason for reason in events.REASONS if re.fullmatch(pattern, reason)} == bad
+    assert set(re.findall(r'reason!~"(.+?)"', text)) <= {f"{pattern}|peer_refused"}
