@@ -1,0 +1,68 @@
+"""`sglang-guard probe`: test a service from outside, with made-up content."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from datetime import datetime, timezone
+
+from sglang_guard.inspect.findings import BadInput, Finding, Result, finish
+from sglang_guard.inspect.probe import cache, greeting, options, ownership, page, window
+from sglang_guard.inspect.probe.service import Service, Stopped
+
+CHECKS = (*window.CHECKS, *ownership.CHECKS, *cache.CHECKS)
+
+
+def main(argv: Sequence[str]) -> int:
+    chosen = options.parse(argv, os.environ)
+    started, began = datetime.now(timezone.utc), time.monotonic()
+    with closing(Service(chosen)) as service:
+        service.say(f"Probing {chosen.url} with made-up content. Budget: {chosen.budget:,} tokens (--budget).")
+        findings = [replace(finding, target=chosen.url) for finding in _run(service)]
+    run = {
+        "url": chosen.url,
+        "model": service.model,
+        "started": started.isoformat(timespec="seconds"),
+        "seconds": round(time.monotonic() - began, 1),
+        "requests": service.requests,
+        "tokens": service.tokens,
+        "budget_tokens": chosen.budget,
+    }
+    service.say(f"Sent {service.requests:,} requests, {service.tokens:,} tokens, in {run['seconds']:.0f} s.")
+    code = finish("probe", findings, chosen.json, run=run)
+    if chosen.html:
+        try:
+            chosen.html.write_text(page.render(findings, run), encoding="utf-8")
+        except OSError as error:
+            raise BadInput(f"--html: cannot write {chosen.html}: {error.strerror}") from None
+    return code
+
+
+def _run(service: Service) -> list[Finding]:
+    """What was found, even if the run was cut short."""
+    findings: list[Finding] = []
+    try:
+        for batch in _checks(service):
+            findings += batch
+    except (Stopped, KeyboardInterrupt) as error:
+        stopped = error if isinstance(error, Stopped) else Stopped("Interrupted.")
+        findings.append(Finding("service", Result.INCONCLUSIVE, str(stopped), stopped.remedy))
+        done = {finding.check for finding in findings}
+        findings += [Finding(name, Result.INCONCLUSIVE, "Not reached.") for name in CHECKS if name not in done]
+    return findings
+
+
+def _checks(service: Service) -> Iterator[list[Finding]]:
+    advertised = greeting.greet(service)
+    service.say(f"Window of {service.model}")
+    measured = window.measure(service, advertised)
+    yield window.judge(service, measured)
+    yield (owned := ownership.check(service, measured))
+    if any(finding.result is Result.FINDING for finding in owned):
+        # Where long prompts go wrong they are not cached either, and a leak's report should not wait.
+        yield cache.check(service, ownership.control_length(measured.limit), brief=True)
+    else:
+        yield cache.check(service, measured.limit * 9 // 10)

@@ -1,0 +1,149 @@
+"""The probe's command line, keys and URL."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import requests
+
+from sglang_guard.inspect.findings import BadInput
+
+KEY_VARIABLES = ("PROBE_API_KEY", "PROBE_API_KEY_2")
+_MAX_KEY_FILE = 64 << 10
+
+
+@dataclass(frozen=True)
+class Options:
+    url: str  # up to and including /v1
+    model: str = ""
+    keys: tuple[str, ...] = field(default=(), repr=False)
+    limit: int | None = None
+    budget: int = 5_000_000
+    timeout: int = 60
+    timing_samples: int | None = None
+    show_text: bool = False
+    json: bool = False
+    html: Path | None = None
+
+
+def parser() -> argparse.ArgumentParser:
+    command = argparse.ArgumentParser(
+        prog="sglang-guard probe",
+        description="Test a service that you run, or are authorised to test, through its OpenAI-compatible API: "
+        "its real prompt limit, whether answers come from their own request, and whether keys share a cache. "
+        "Only made-up content is sent, and only to URL.",
+        epilog=f"Keys also come from {' and '.join(KEY_VARIABLES)}. "
+        "Exit codes: 0 pass, 1 finding, 2 bad usage or input, 3 inconclusive.",
+        allow_abbrev=False,
+    )
+    add = command.add_argument
+    add("url", metavar="URL", help="the service, as http://HOST:PORT or https://HOST/v1")
+    add("--model", metavar="NAME", default="", help="default: the only model that the service lists")
+    add("--api-key", metavar="KEY", action="append", default=[], help="give two tenants' keys to test the cache")
+    add("--api-key-file", metavar="FILE", action="append", default=[], help="a file with a key on each line")
+    add("--limit", metavar="TOKENS", type=_number(256, 10**9), help="the limit that you advertise; default: /v1/models")
+    add("--budget", metavar="TOKENS", type=_number(1, 10**10), default=Options.budget, help="default: %(default)s")
+    add(
+        "--timeout",
+        metavar="SECONDS",
+        type=_number(1, 86400),
+        default=Options.timeout,
+        help="when a request counts as hung, plus 1 s per 1,000 tokens; default: %(default)s",
+    )
+    add("--timing-samples", metavar="N", type=_number(12, 2000), help="per kind of prefix; default: until it is clear")
+    add("--show-text", action="store_true", help="quote the service, which may reveal real customers' text")
+    add("--json", action="store_true", help="print JSON instead of the table")
+    add("--html", metavar="FILE", type=Path, help="also write a self-contained report")
+    return command
+
+
+def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Options:
+    arguments, unknown = parser().parse_known_args(argv)
+    if unknown:  # argparse would print them, and one may be a key
+        flags = [word.partition("=")[0] for word in unknown if word.startswith("--")]
+        raise BadInput(
+            f"unknown option {flags[0]}" if flags else "too many arguments; each key takes its own --api-key"
+        )
+    given = vars(arguments)
+    keys = _keys(given.pop("api_key"), given.pop("api_key_file"), environ)
+    if not arguments.model.isprintable():
+        raise BadInput("--model has a character that cannot be printed")
+    if arguments.html:
+        _check_writable(arguments.html)
+    return Options(**{**given, "url": _base(arguments.url), "keys": keys})
+
+
+def _number(low: int, high: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        whole = re.fullmatch(r"\d{1,12}|\d{1,3}([,_]\d{3}){1,3}", text.strip())
+        if whole and low <= (value := int(re.sub("[,_]", "", text))) <= high:
+            return value
+        raise argparse.ArgumentTypeError(f"expected a whole number from {low:,} to {high:,}")
+
+    return number
+
+
+def _base(url: str) -> str:
+    """Errors do not repeat the URL, which may hold a credential."""
+    url = url.strip()
+    try:
+        parts = urlsplit(url)
+        requests.Request("GET", url).prepare()
+        (parts.hostname or "").encode("idna")
+        usable = parts.scheme in ("http", "https") and url.isprintable() and " " not in url and "\\" not in url
+    except ValueError:
+        usable = False
+    if not usable:
+        raise BadInput("URL must look like http://HOST:PORT or https://HOST/v1")
+    if "@" in parts.netloc or parts.query or parts.fragment:
+        raise BadInput("URL must have no user, query or fragment; give keys with --api-key")
+    path = re.sub(r"/(chat/completions|completions|models)$", "", parts.path.rstrip("/"))
+    return f"{parts.scheme}://{parts.netloc}{path}" + ("" if re.search(r"/v\d", path) else "/v1")
+
+
+def _keys(flags: list[str], files: list[str], environ: Mapping[str, str]) -> tuple[str, ...]:
+    named = [_key(key, "--api-key") for key in flags] + [key for name in files for key in _key_file(name)]
+    if len(named) > 2:
+        raise BadInput(f"{len(named)} keys were given; the probe takes two at most")
+    inherited = [_key(environ[name], name) for name in KEY_VARIABLES if environ.get(name, "").strip()]
+    keys = (*named, *(key for key in inherited if key not in named))[:2]
+    if len(set(keys)) < len(keys):
+        raise BadInput("the two keys are the same; they must belong to different tenants")
+    return keys
+
+
+def _key(text: str, source: str) -> str:
+    key = text.strip()
+    if not re.fullmatch(r"[!-~]+", key):
+        raise BadInput(f"{source}: a key must be one word of printable ASCII, without 'Bearer'")
+    return key
+
+
+def _key_file(name: str) -> list[str]:
+    try:
+        with open(name, "rb") as file:
+            data = file.read(_MAX_KEY_FILE + 1)
+    except OSError as error:
+        raise BadInput(f"cannot read {name}: {error.strerror}") from None
+    if len(data) > _MAX_KEY_FILE:
+        raise BadInput(f"{name} is over {_MAX_KEY_FILE >> 10} KiB, too large for a key file")
+    lines = data.decode(json.detect_encoding(data), errors="replace").splitlines()
+    keys = [_key(line, f"{name}, line {number}") for number, line in enumerate(lines, 1) if line.strip()]
+    if not keys:
+        raise BadInput(f"{name} holds no key")
+    return keys
+
+
+def _check_writable(path: Path) -> None:
+    """Before any token is spent, and without touching an earlier report."""
+    if os.path.isdir(path):
+        raise BadInput(f"--html: {path} is a folder")
+    if not (os.path.isdir(path.parent) and os.access(path if os.path.exists(path) else path.parent, os.W_OK)):
+        raise BadInput(f"--html: cannot write {path}")

@@ -1,0 +1,91 @@
+"""What a service sent back, whatever its shape."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+
+
+@dataclass(frozen=True)
+class Reply:
+    status: int = 0  # 0 without a whole HTTP reply
+    seconds: float = 0.0
+    fault: str = ""  # in our words, what made it neither an answer nor a refusal
+    text: str = ""  # the answer or the error. It may hold a real customer's words.
+    logprobs: tuple[float, ...] = ()
+    prompt_tokens: int | None = None
+    cached_tokens: int = 0
+
+    @property
+    def answered(self) -> bool:
+        return self.status == 200 and not self.fault
+
+    @property
+    def refused(self) -> bool:
+        return self.status != 200 and not self.fault
+
+    @property
+    def summary(self) -> str:
+        return self.fault or f"HTTP {self.status}"
+
+
+def parse(status: int, body: bytes, seconds: float) -> Reply:
+    """Read a chat completion, whole or streamed."""
+    if status != 200:
+        refusal = 400 <= status < 500 and status != 408
+        return Reply(status, seconds, "" if refusal else f"HTTP {status}", body.decode(errors="replace"))
+    events = [data.strip() for data in re.findall(rb"(?m)^data:(.*)", body)] or [body]
+    parts = [load(event) for event in events if event not in (b"", b"[DONE]")]
+    choices = [choice for part in parts if isinstance(choice := dig(part, "choices", 0), dict)]
+    if any(dig(part, "error") or dig(part, "object") == "error" for part in parts):
+        return Reply(status, seconds, "HTTP 200 with an error inside", body.decode(errors="replace"))
+    if not choices or None in parts:
+        return Reply(status, seconds, "HTTP 200 that is no chat completion", body.decode(errors="replace"))
+    usage = next((dig(part, "usage") for part in reversed(parts) if dig(part, "usage")), None)
+    cached = dig(usage, "prompt_tokens_details", "cached_tokens") or dig(usage, "prompt_cache_hit_tokens")
+    return Reply(
+        status,
+        seconds,
+        text="".join(map(_text, choices)),
+        logprobs=tuple(value for choice in choices for value in _logprobs(choice)),
+        prompt_tokens=count(dig(usage, "prompt_tokens")),
+        cached_tokens=count(cached) or 0,
+    )
+
+
+def load(body: bytes) -> Any:
+    """None unless it is JSON."""
+    try:
+        return orjson.loads(body)
+    except orjson.JSONDecodeError:
+        return None
+
+
+def dig(value: Any, *path: str | int) -> Any:
+    """None if the path is not there."""
+    for step in path:
+        try:
+            value = value[step]
+        except (LookupError, TypeError):
+            return None
+    return value
+
+
+def count(value: Any) -> int | None:
+    return value if type(value) is int and 0 < value < 10**9 else None
+
+
+def _text(choice: dict[str, Any]) -> str:
+    message = choice.get("message") or choice.get("delta")
+    fields = (dig(message, name) for name in ("reasoning_content", "reasoning", "content"))
+    return "".join(field for field in fields if isinstance(field, str))
+
+
+def _logprobs(choice: dict[str, Any]) -> list[float]:
+    tokens = dig(choice, "logprobs", "content")
+    values = [dig(token, "logprob") for token in tokens] if isinstance(tokens, list) else []
+    return [float(value) for value in values if isinstance(value, int | float) and math.isfinite(value)]

@@ -1,0 +1,207 @@
+"""The probe against servers that misbehave. None of them answers a prompt."""
+
+import json
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import closing, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sglang_guard.inspect.findings import BadInput
+from sglang_guard.inspect.probe import CHECKS, main, replies, service
+from sglang_guard.inspect.probe.options import KEY_VARIABLES, Options
+from sglang_guard.inspect.probe.prompts import Prompt
+from sglang_guard.inspect.probe.service import Service, Stopped
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def do_GET(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.seen.append((self.path, self.headers, body, time.monotonic()))
+        with suppress(OSError):
+            self.server.act(self)
+
+    do_POST = do_GET
+
+    def reply(self, status, body=b"", **headers):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **headers}.items():
+            self.send_header(name.replace("_", "-"), value)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    for name in KEY_VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.seen, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def send(server, times=1, **options):
+    with closing(Service(Options(server.url, **options))) as client:
+        return [client.send(Prompt.of(1), 1) for _ in range(times)][-1]
+
+
+@pytest.mark.parametrize("status", [301, 302, 307, 308])
+def test_no_redirect_is_followed(server, status):
+    server.act = lambda request: request.reply(status, Location=f"{server.url}/elsewhere")
+    with pytest.raises(BadInput, match=f"redirects .HTTP {status}"):
+        main([server.url])
+    assert [path for path, *_ in server.seen] == ["/v1/models"]
+
+
+def test_no_proxy_netrc_or_cookie_is_used(server, monkeypatch, tmp_path):
+    (netrc := tmp_path / "netrc").write_text("default login me password hunter2")
+    for name, value in {"NETRC": str(netrc), "http_proxy": server.url, "no_proxy": "", "NO_PROXY": ""}.items():
+        monkeypatch.setenv(name, value)
+    server.act = lambda request: request.reply(400, Set_Cookie="tenant=aster")
+    send(server, 2, keys=("aster",))
+    path, headers, *_ = server.seen[1]
+    assert (path, headers["Authorization"], headers["Cookie"]) == ("/chat/completions", "Bearer aster", None)
+
+
+def test_429_is_waited_out_for_as_long_as_the_service_asks(server, monkeypatch):
+    monkeypatch.setattr(service, "BACK_OFF_S", (0.01, 0.2))
+    answers = iter([(429, "1"), (429, "soon"), (400, "0")])
+    server.act = lambda request: request.reply((answer := next(answers))[0], Retry_After=answer[1])
+    assert send(server).status == 400
+    first, second, third = (at for *_, at in server.seen)
+    assert second - first >= 1
+    assert third - second >= 0.2
+
+
+@pytest.mark.parametrize(("wait", "tries"), [("0", 3), ("86400", 1), ("Fri, 01 Jan 2100 00:00:00 GMT", 1)])
+def test_endless_429s_are_inconclusive(server, monkeypatch, capsys, wait, tries):
+    monkeypatch.setattr(service, "BACK_OFF_S", (0.01, 0.01))
+    server.act = lambda request: request.reply(429, Retry_After=wait)
+    assert (main([server.url]), len(server.seen)) == (3, tries)
+    assert "keeps answering HTTP 429" in capsys.readouterr().out
+
+
+def test_nothing_is_sent_beyond_the_budget_or_after_three_faults(server):
+    server.act = lambda request: request.reply(400)
+    with pytest.raises(Stopped, match="of 1,000 are spent"):
+        send(server, 9, budget=1000)
+    assert len(server.seen) == 4  # of 203 tokens each, by the first guess
+    server.act = lambda request: request.reply(500)
+    with pytest.raises(Stopped, match="spare the service"):
+        send(server, 9)
+    assert len(server.seen) == 4 + 3
+
+
+def drip(request):
+    request.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
+    while True:
+        request.wfile.write(b"1\r\n \r\n")
+        time.sleep(0.1)
+
+
+@pytest.mark.parametrize(
+    ("act", "timeout", "fault"),
+    [
+        (lambda request: request.rfile.read(1), 1, "no whole reply in 1 s"),
+        (drip, 1, "no whole reply in 1 s"),
+        (lambda request: request.connection.shutdown(socket.SHUT_RDWR), 60, "broken connection"),
+        (lambda request: request.wfile.write(b"SSH-2.0\r\n"), 60, "broken connection"),
+        (lambda request: request.reply(200, b"junk", Content_Encoding="gzip"), 60, "broken connection"),
+        (lambda request: request.reply(200, b" " * (service.MAX_BODY + 1)), 60, "over 16 MiB"),
+        (lambda request: request.reply(200, b"[" * 100000), 60, "no chat completion"),
+        (lambda request: request.reply(200, b'{"error": {"message": "too long"}}'), 60, "an error inside"),
+    ],
+)
+def test_a_malformed_reply_is_a_fault(server, act, timeout, fault):
+    server.act = act
+    assert fault in send(server, timeout=timeout).fault
+
+
+def test_a_service_that_is_down_passes_nothing(capsys):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        assert main([f"http://127.0.0.1:{deaf.getsockname()[1]}", "--json"]) == 3
+    out, err = capsys.readouterr()
+    results = {finding["check"]: finding["result"] for finding in json.loads(out)["findings"]}
+    assert results == dict.fromkeys(("service", *CHECKS), "inconclusive")
+    assert "Budget: 5,000,000 tokens" in err.splitlines()[0]
+
+
+def test_each_dialect_is_tried_before_the_request_is_called_bad(server):
+    server.act = lambda request: request.reply(400)
+    with pytest.raises(BadInput, match=r"HTTP 400\. Check --model"):
+        main([server.url])
+    assert [set(json.loads(body)) - {"model", "messages"} for _, _, body, _ in server.seen[1:]] == [
+        {"max_tokens", "temperature", "logprobs"},
+        {"max_tokens", "temperature"},
+        {"max_completion_tokens", "temperature"},
+        {"max_completion_tokens"},
+    ]
+
+
+def test_among_several_models_the_operator_chooses(server):
+    server.act = lambda request: request.reply(200, b'{"data": [{"id": "aster"}, {"id": "birch"}, {"id": []}, 7]}')
+    with pytest.raises(BadInput, match="2 models, such as aster, birch; choose one with --model"):
+        main([server.url])
+
+
+@pytest.mark.parametrize("show", [[], ["--show-text"]])
+def test_the_services_words_appear_only_on_request_as_text_and_without_the_key(server, capsys, tmp_path, show):
+    body = json.dumps({"data": [{"id": "<i>\x1b[2J"}]}).encode()
+    server.act = lambda request: (
+        request.reply(200, body) if request.command == "GET" else request.reply(500, b"<script>\x1b[2J tulip hunter2")
+    )
+    assert main([server.url, "--api-key", "hunter2", "--html", str(tmp_path / "report.html"), *show]) == 3
+    page = (tmp_path / "report.html").read_text()
+    for output in (page, "".join(capsys.readouterr())):
+        assert ("tulip" in output, "hunter2" in output, "\x1b" in output) == (bool(show), False, False)
+    assert ("<script" in page, "<i>" in page, "&lt;i&gt;" in page) == (False, False, True)
+
+
+def test_a_stream_is_read_like_a_whole_reply():
+    def event(**fields):
+        return b"data: " + json.dumps(fields).encode() + b"\r\n\r\n"
+
+    usage = {"prompt_tokens": 9, "prompt_tokens_details": {"cached_tokens": 4}}
+    logprobs = {"content": [{"logprob": -0.5}]}
+    whole = json.dumps({"choices": [{"message": {"content": "ab"}, "logprobs": logprobs}], "usage": usage}).encode()
+    first = event(choices=[{"delta": {"content": "a"}, "logprobs": logprobs}])
+    stream = b": hello\n\n" + first + event(choices=[{"delta": {"content": "b"}}]) + event(choices=[], usage=usage)
+    expected = replies.Reply(200, 1.0, "", "ab", (-0.5,), 9, 4)
+    assert replies.parse(200, whole, 1.0) == replies.parse(200, stream + b"data: [DONE]\n\n", 1.0) == expected
+    assert "error inside" in replies.parse(200, first + event(error={"code": 400}), 1.0).fault
+    assert "no chat completion" in replies.parse(200, first + b"data: {'error': 1}", 1.0).fault
+
+
+NAMES = st.sampled_from(["message", "delta", "content", "logprobs", "logprob", "prompt_tokens", "cached_tokens"])
+JUNK = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(max_size=3),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(NAMES, inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@settings(max_examples=60)
+@given(JUNK, JUNK)
+def test_any_json_is_an_answer_or_a_fault(choice, usage):
+    reply = replies.parse(200, json.dumps({"choices": [choice], "usage": usage}).encode(), 0.0)
+    assert reply.answered == (isinstance(choice, dict) and not reply.fault)
+    assert reply.prompt_tokens is None or reply.prompt_tokens > 0
+
+
+def test_the_probe_starts_without_the_heavy_libraries():
+    code = "import sys, sglang_guard.inspect.probe; print(*{'torch', 'sglang', 'scipy'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
