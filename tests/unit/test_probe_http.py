@@ -44,7 +44,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(monkeypatch):
-    for name in KEY_VARIABLES:
+    for name in (*KEY_VARIABLES, "REQUESTS_CA_BUNDLE"):
         monkeypatch.delenv(name, raising=False)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.seen, server.url = [], f"http://127.0.0.1:{server.server_port}"
@@ -188,7 +188,7 @@ def test_a_stream_is_read_like_a_whole_reply():
 
 NAMES = st.sampled_from(["message", "delta", "content", "logprobs", "logprob", "prompt_tokens", "cached_tokens"])
 JUNK = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(max_size=3),
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(NAMES, inner, max_size=3),
     max_leaves=6,
 )

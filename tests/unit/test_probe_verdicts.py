@@ -1,14 +1,18 @@
 """From observations to verdicts. tests/e2e/test_probe.py makes the observations on real clusters."""
 
+import json
 import random
 import re
+from unittest.mock import Mock
 from xml.etree import ElementTree
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sglang_guard.inspect.probe import CHECKS, cache, ownership, page, prompts, significance, window
+from sglang_guard.inspect import probe
+from sglang_guard.inspect.findings import BadInput
+from sglang_guard.inspect.probe import CHECKS, cache, greeting, ownership, page, prompts, significance, window
 from sglang_guard.inspect.probe.options import Options
 from sglang_guard.inspect.probe.ownership import Pair, Trials
 from sglang_guard.inspect.probe.prompts import Prompt, Ruler
@@ -66,6 +70,7 @@ def test_the_search_finds_the_limit_whatever_is_advertised(limit, advertised):
         ({"limit": 505, "beyond": Reply(400, 30, text="too long")}, 505, [PASS, FOUND, FOUND]),
         ({"limit": 505, "beyond": Reply(400, text="Bad request")}, 505, [PASS, FOUND, FOUND]),
         ({"limit": 505, "beyond": Reply(413)}, 505, [PASS, PASS, PASS]),
+        ({"limit": 505, "beyond": Reply(401, text="The token has expired.")}, 1024, [DOUBT, DOUBT, DOUBT]),
         ({"limit": 9000, "budget": 5000}, 9000, [DOUBT, DOUBT, DOUBT]),
         ({"limit": 505, "budget": 2000}, None, [NOT_RUN, DOUBT, DOUBT]),
     ],
@@ -147,6 +152,7 @@ def samples(own=0, foreign=0, cached=(0, 0, 0), size=24, noise=1.0, seed=0):
         ({"cached": (380, 380, 0)}, [FOUND, NOT_RUN], True),
         ({"own": 50, "foreign": 50, "cached": (380, 0, 0)}, [PASS, FOUND], True),
         ({"own": 50, "cached": (390, 250, 250)}, [PASS, PASS], True),  # a long public system prompt
+        ({"own": 50, "foreign": 50, "size": 10}, [NOT_RUN, DOUBT], False),
         ({"cached": (30, 30, 30)}, [NOT_RUN, DOUBT], False),
     ],
 )
@@ -168,6 +174,27 @@ def test_a_cache_check_that_cannot_be_afforded_sends_nothing():
     service = Threshold(505)
     service.options = Options("", keys=("a", "b"), budget=1000)
     assert (results(cache.check(service, 400)), service.tokens) == ([DOUBT, DOUBT], 0)
+
+
+def test_answers_that_leave_no_room_for_a_long_prompt_are_inconclusive():
+    service = Threshold(505)
+    service.options = Options("", answer_tokens=400)
+    assert (results(ownership.check(service, window.Window(None, 505, 505))), service.tokens) == ([DOUBT] * 3, 0)
+
+
+def test_ownership_is_checked_past_the_advertised_limit_too():
+    findings = ownership.check(Threshold(1000), window.Window(505, 1000, 1000))
+    assert [each.data["prompt_tokens"] for each in findings if each.check == ownership.RECALL] == [481, 976]
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt(), BadInput("the service redirects")])
+def test_a_run_that_is_cut_short_keeps_what_it_found(monkeypatch, capsys, error):
+    monkeypatch.setattr(probe, "Service", lambda _: Threshold(505))
+    monkeypatch.setattr(greeting, "greet", lambda _: 1024)
+    monkeypatch.setattr(ownership, "check", Mock(side_effect=error))
+    assert probe.main(["http://127.0.0.1:1", "--json"]) == 1
+    found = [finding["result"] for finding in json.loads(capsys.readouterr().out)["findings"]]
+    assert found == [FOUND, PASS, PASS] + [DOUBT] * 6
 
 
 def test_ownership_that_is_cut_short_is_inconclusive():

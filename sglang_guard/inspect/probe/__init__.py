@@ -47,8 +47,10 @@ def _run(service: Service) -> list[Finding]:
     try:
         for batch in _checks(service):
             findings += batch
-    except (Stopped, KeyboardInterrupt) as error:
-        stopped = error if isinstance(error, Stopped) else Stopped("Interrupted.")
+    except (Stopped, BadInput, KeyboardInterrupt) as error:
+        if isinstance(error, BadInput) and not findings:
+            raise
+        stopped = error if isinstance(error, Stopped) else Stopped(str(error) or "Interrupted.")
         findings.append(Finding("service", Result.INCONCLUSIVE, str(stopped), stopped.remedy))
         done = {finding.check for finding in findings}
         findings += [Finding(name, Result.INCONCLUSIVE, "Not reached.") for name in CHECKS if name not in done]

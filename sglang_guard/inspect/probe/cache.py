@@ -67,14 +67,19 @@ def check(service: Service, length: int, brief: bool = False) -> list[Finding]:
 
 def _sample(service: Service, samples: Samples) -> None:
     for kind in random.sample(KINDS, len(KINDS)):
-        prompt = service.ruler.prompt(samples.length)
-        primer = service.ruler.prompt(samples.length) if kind == FRESH else prompt.sibling()
-        service.answer(primer, 1, key=1 if kind == OWN else 0)
-        # Never sent twice, since a second try would hit its own prefix. One token's time is the time to first token.
-        reply = service.send(prompt, 1, key=1)
+        reply = _measure(service, kind, samples.length)
+        if reply.fault:  # with new prompts: the same one would hit its own prefix
+            reply = _measure(service, kind, samples.length)
         if not reply.answered:
             raise Stopped(f"A timed request got {reply.summary}.{service.quote(reply)}", "Run the probe again.")
         samples.replies[kind].append(reply)
+
+
+def _measure(service: Service, kind: str, length: int) -> Reply:
+    """The answer is one token long, so its time is the time to first token."""
+    prompt = service.ruler.prompt(length)
+    service.answer(service.ruler.prompt(length) if kind == FRESH else prompt.sibling(), 1, key=1 if kind == OWN else 0)
+    return service.send(prompt, 1, key=1)
 
 
 def is_settled(findings: list[Finding], brief: bool = False) -> bool:

@@ -27,6 +27,7 @@ class Options:
     limit: int | None = None
     budget: int = 5_000_000
     timeout: int = 60
+    answer_tokens: int = 20
     timing_samples: int | None = None
     show_text: bool = False
     json: bool = False
@@ -56,6 +57,13 @@ def parser() -> argparse.ArgumentParser:
         type=_number(1, 86400),
         default=Options.timeout,
         help="when a request counts as hung, plus 1 s per 1,000 tokens; default: %(default)s",
+    )
+    add(
+        "--answer-tokens",
+        metavar="N",
+        type=_number(20, 10**5),
+        default=Options.answer_tokens,
+        help="raise it for a model that reasons before it answers; default: %(default)s",
     )
     add("--timing-samples", metavar="N", type=_number(12, 2000), help="per kind of prefix; default: until it is clear")
     add("--show-text", action="store_true", help="quote the service, which may reveal real customers' text")

@@ -19,8 +19,6 @@ from sglang_guard.inspect.probe.significance import CERTAIN, more_often
 from sglang_guard.inspect.probe.window import Window
 
 CHECKS = REPEAT, RECALL, NEIGHBOUR = "ownership-repeat", "ownership-recall", "ownership-neighbour"
-ANSWER_TOKENS = 20
-MARGIN = ANSWER_TOKENS + 4  # a prompt and its answer must both fit
 ROUNDS, PAIRS = 3, 4  # further rounds only while the long prompts do worse than the short
 DOUBTFUL = 0.05
 # Fractions of the length. Mixed, because a neighbour that is itself too long for the pool leaves nothing in it.
@@ -66,9 +64,13 @@ def control_length(limit: int) -> int:
 
 def check(service: Service, window: Window) -> list[Finding]:
     control = control_length(window.limit)
-    findings = _examine(service, window.limit - MARGIN, control)
-    if window.answered - MARGIN > window.limit and all(finding.result is not Result.FINDING for finding in findings):
-        findings += _examine(service, window.answered - MARGIN, control)
+    margin = service.options.answer_tokens + 4  # a prompt and its answer must both fit
+    if window.limit - margin < 2 * control:
+        detail = f"A limit of {window.limit:,} tokens leaves no room for a long prompt and its answer."
+        return [Finding(name, Result.INCONCLUSIVE, detail, "Lower --answer-tokens.") for name in CHECKS]
+    findings = _examine(service, window.limit - margin, control)
+    if window.answered - margin > window.limit and all(finding.result is not Result.FINDING for finding in findings):
+        findings += _examine(service, window.answered - margin, control)
     return findings
 
 
@@ -89,7 +91,8 @@ def _examine(service: Service, length: int, control: int) -> list[Finding]:
 
 
 def _round(service: Service, trials: Trials, control: int, number: int) -> None:
-    service.afford(2 * round((PAIRS + sum(_NEIGHBOURS)) * trials.length + PAIRS * (control + 2 * ANSWER_TOKENS)))
+    new_tokens = service.options.answer_tokens
+    service.afford(2 * round((PAIRS + sum(_NEIGHBOURS)) * trials.length + PAIRS * (control + 2 * new_tokens)))
     long = [service.ruler.prompt(trials.length) for _ in range(PAIRS)]
     short = [service.ruler.prompt(control) for _ in range(PAIRS)]
 
@@ -99,8 +102,8 @@ def _round(service: Service, trials: Trials, control: int, number: int) -> None:
         trials.markers.update(prompt.marker for prompt in neighbours)
         service.answer_together(neighbours, FEW_TOKENS, key=1)
         # The short ones go last and together, which can only make the control the noisier of the two.
-        alone = [service.answer(prompt, ANSWER_TOKENS) for prompt in long]
-        return alone + service.answer_together(short, ANSWER_TOKENS)
+        alone = [service.answer(prompt, new_tokens) for prompt in long]
+        return alone + service.answer_together(short, new_tokens)
 
     sent: list[Prompt] = long + short
     trials.markers.update(prompt.marker for prompt in sent)
@@ -159,5 +162,6 @@ def judge(trials: Trials, greedy: bool, quote: Callable[..., str]) -> list[Findi
     elif repeat.result is recall.result is Result.NOT_RUN and neighbour.result is not Result.FINDING:
         # A service that leaks at every length looks just like this, and a leak seldom shows a marker.
         detail = f"{neighbour.detail} Without repeat or recall, that shows too little."
-        neighbour = replace(neighbour, result=Result.INCONCLUSIVE, detail=detail, remedy=_DOUBT)
+        remedy = f"If the model reasons before it answers, raise --answer-tokens. {_DOUBT}"
+        neighbour = replace(neighbour, result=Result.INCONCLUSIVE, detail=detail, remedy=remedy)
     return [repeat, recall, neighbour]

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import math
+import json
 import re
 from dataclasses import dataclass
 from typing import Any
-
-import orjson
 
 
 @dataclass(frozen=True)
@@ -60,8 +58,8 @@ def parse(status: int, body: bytes, seconds: float) -> Reply:
 def load(body: bytes) -> Any:
     """None unless it is JSON."""
     try:
-        return orjson.loads(body)
-    except orjson.JSONDecodeError:
+        return json.loads(body.decode("utf-8-sig", errors="replace"))
+    except (ValueError, RecursionError):
         return None
 
 
@@ -88,4 +86,4 @@ def _text(choice: dict[str, Any]) -> str:
 def _logprobs(choice: dict[str, Any]) -> list[float]:
     tokens = dig(choice, "logprobs", "content")
     values = [dig(token, "logprob") for token in tokens] if isinstance(tokens, list) else []
-    return [float(value) for value in values if isinstance(value, int | float) and math.isfinite(value)]
+    return [float(value) for value in values if isinstance(value, int | float) and abs(value) < 1e9]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 import threading
@@ -11,7 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 from http.cookiejar import DefaultCookiePolicy
 from typing import Any, NamedTuple
 
-import orjson
 import requests
 from tqdm import tqdm
 from urllib3.exceptions import InvalidHeader
@@ -52,7 +52,9 @@ class _Session(requests.Session):
     def __init__(self) -> None:
         super().__init__()
         self.trust_env = False  # no proxy, and no credentials from ~/.netrc
-        self.verify = os.environ.get("REQUESTS_CA_BUNDLE") or True
+        self.verify = (bundle := os.environ.get("REQUESTS_CA_BUNDLE")) or True
+        if bundle and not os.path.exists(bundle):
+            raise BadInput(f"REQUESTS_CA_BUNDLE names {bundle}, which does not exist")
         self.cookies.set_policy(DefaultCookiePolicy(allowed_domains=()))  # a cookie would link the two keys
         self.headers["User-Agent"] = f"sglang-guard-probe/{__version__}"
 
@@ -151,7 +153,7 @@ class Service:
         body |= {"temperature": 0} if self.dialect.greedy else {}
         body |= {"logprobs": True} if self.dialect.logprobs else {}
         body |= {"stream": True} if stream else {}
-        return orjson.dumps(body)
+        return json.dumps(body).encode()
 
     def _exchange(
         self, method: str, path: str, body: bytes | None, key: int, patience: float
@@ -179,7 +181,7 @@ class Service:
                 return Reply(fault="a TLS error (REQUESTS_CA_BUNDLE names a private CA)")
             except OSError:  # includes every error of requests
                 hung = time.monotonic() - began >= patience
-                return Reply(fault=f"no whole reply in {patience:.0f} s" if hung else "a refused or broken connection")
+                return Reply(fault=f"no whole reply in {patience:.0f} s" if hung else "a failed or broken connection")
             if 300 <= response.status_code < 400:
                 raise BadInput(
                     f"the service redirects (HTTP {response.status_code}), and the probe follows no redirect. "

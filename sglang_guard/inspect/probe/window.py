@@ -73,6 +73,8 @@ def measure(service: Service, advertised: int | None) -> Window:
 def _search(service: Service, window: Window) -> None:
     def attempt(prompt: Prompt, stream: bool = False) -> Attempt:
         made = Attempt(service.ruler.tokens(prompt), service.send(prompt, FEW_TOKENS, stream=stream))
+        if made.reply.status in (401, 402):  # these speak of tokens and limits too, but not of the prompt's
+            raise Stopped(f"The key stopped working: {made.reply.summary}.", "Check the key and its quota.")
         if made.reply.answered:
             window.answered = max(window.answered, made.length)
             window.slowest_s = max(window.slowest_s, made.reply.seconds)
