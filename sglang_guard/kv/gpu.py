@@ -14,16 +14,16 @@ from sglang_guard.kv.reference import BLOCK_BYTES
 
 WARPS = 4
 _WARP_WORDS = 64  # One 16-byte load by each of 32 threads.
-_LOADS = 4  # By each thread in each step.
 _MAX_TILES = 65535  # CUDA's limit on a grid's second dimension.
 
 
 def tiling(buffers: Sequence[Buffer]) -> dict[str, int]:
     """The kernels' compile-time arguments. They depend on the pool alone, never on a call."""
     words = triton.cdiv(min(max((buffer.page_bytes for buffer in buffers), default=1), BLOCK_BYTES), 8)
-    width = min(max(triton.next_power_of_2(words), 8), _WARP_WORDS)
+    # Few threads to a block make its sums cheap; eight of them still read whole cache lines.
+    width = 16 if words > 64 else 8
     return {
-        "ROWS": WARPS * _LOADS * _WARP_WORDS // width,
+        "ROWS": WARPS * _WARP_WORDS // width,
         "WIDTH": width,
         "STEPS": triton.cdiv(words, width),
         "GRAIN": math.gcd(16, *(number for buffer in buffers for number in buffer)),

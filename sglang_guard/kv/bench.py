@@ -1,0 +1,144 @@
+"""Time the digest and the scrub beside plain reads and fills. docs/digest.md gives the method."""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import time
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from sglang_guard.kv import reference
+from sglang_guard.kv.layout import Pages
+from sglang_guard.kv.pool import Pool, Unsupported
+
+BUFFERS, TOKEN_BYTES = 64, 2048  # Llama 8B: K and V of 32 layers, 8 heads of 128 in bf16.
+PAGE_SIZES = (1, 16, 64)
+TOKENS = {"cpu": 2048, "cuda": 65536}
+
+Work = Mapping[str, Callable[[], object]]
+
+
+def render(device: str = "cpu", tokens: int | None = None, rounds: int = 9) -> str:
+    """Check the fast path against the reference, measure it, and return the figures as Markdown."""
+    where = torch.device(device)
+    small = _small_calls(where)
+    tokens = tokens or TOKENS[where.type]
+    memory = torch.empty((BUFFERS, 2 * tokens, TOKEN_BYTES), dtype=torch.uint8, device=where)
+    columns = [_speeds(memory, page_size, rounds) for page_size in PAGE_SIZES]
+    name = torch.cuda.get_device_name(where) if where.type == "cuda" else "One CPU core"
+    lines = [
+        [f"{name}, {tokens:,} tokens, GB/s", *(f"Page size {page_size}" for page_size in PAGE_SIZES)],
+        ["---"] * (1 + len(columns)),
+        *([row, *(column[row] for column in columns)] for row in columns[0]),
+    ]
+    table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return (
+        f"{table}\n\nA call for 64 pages of 128 bytes in 4 buffers takes {small['digest']:.1f} µs to digest and "
+        f"{small['scrub']:.1f} µs to scrub."
+    )
+
+
+def _speeds(memory: torch.Tensor, page_size: int, rounds: int) -> dict[str, str]:
+    """One column: a random half of the pool's pages, in random order."""
+    paged = memory.view(BUFFERS, -1, page_size * TOKEN_BYTES)
+    pages = np.random.default_rng(page_size).permutation(paged.shape[1])[: paged.shape[1] // 2]
+    words = memory.view(-1).view(torch.int64)
+    words.random_(-(2**63), None)
+    pool = Pool.of(list(paged))
+    pool.warm_up()
+    _verify(pool, paged, pages)
+
+    half = words[: len(words) // 2]
+    reads: Work = {"Plain read, contiguous": half.sum} if memory.is_cuda else _host_reads(paged, pages)
+    # torch would fill host memory with several threads.
+    fills: Work = {"Plain fill, contiguous": half.zero_ if memory.is_cuda else lambda: half.numpy().view("u1").fill(0)}
+    column = {}
+    for name, ours, others in (
+        ("Digest", lambda: pool.digest([(pages, 0)]), reads),
+        ("Scrub", lambda: pool.scrub(pages), fills),
+    ):
+        seconds = _time({name: ours, **others}, rounds, memory.device)
+        column[name] = f"{half.nbytes / seconds[name] / 1e9:,.1f}"
+        for other in others:
+            ratio = seconds[other] / seconds[name]
+            column[other] = f"{half.nbytes / seconds[other] / 1e9:,.1f} ({name.lower()}: {ratio:.2f} of it)"
+    return column
+
+
+def _verify(pool: Pool, paged: torch.Tensor, pages: Pages) -> None:
+    """The reference is slow, so it takes two pages. The whole span must then equal the sum of its pieces."""
+    sample, bystander = pages[:2], paged[:, pages[2]].clone()
+    contents = [[page.tobytes() for page in buffer] for buffer in paged[:, sample.tolist()].cpu().numpy()]
+    pieces = pool.digest([(pages[start : start + 2], start) for start in range(0, len(pages), 2)])
+    if pieces[0] != reference.digest(contents) or pool.digest([(pages, 0)]) != [sum(pieces) & reference.MASK]:
+        raise RuntimeError("the digest differs from the reference")
+    pool.scrub(sample)
+    if paged[:, sample.tolist()].any() or not torch.equal(paged[:, pages[2]], bystander):
+        raise RuntimeError("the scrub did not zero exactly its pages")
+
+
+def _host_reads(paged: torch.Tensor, pages: Pages) -> Work:
+    import numba
+
+    def read(words: Any, pages: Any) -> Any:
+        bits = 0
+        for buffer in range(len(words)):
+            for page in pages:
+                for index in range(words.shape[2]):
+                    bits ^= words[buffer, page, index]
+        return bits
+
+    kernel, words = numba.njit(read), paged.view(torch.int64).numpy()
+    halves, first = words.reshape(1, 2, -1), np.zeros(1, dtype=np.int64)
+    return {
+        "Plain read, same pages": lambda: kernel(words, pages),
+        "Plain read, contiguous": lambda: kernel(halves, first),
+        "zlib's Adler-32, contiguous": lambda: zlib.adler32(halves[0, 0]),
+    }
+
+
+def _small_calls(device: torch.device) -> dict[str, float]:
+    """Microseconds a call, where the bytes hardly count."""
+    pool = Pool.of([torch.ones((128, 128), dtype=torch.uint8, device=device) for _ in range(4)])
+    pages = np.arange(0, 128, 2, dtype=np.int32)
+    work: Work = {"digest": lambda: pool.digest([(pages, 0)]), "scrub": lambda: pool.scrub(pages)}
+    return {name: seconds * 1e6 for name, seconds in _time(work, 1000, device).items()}
+
+
+def _time(work: Work, rounds: int, device: torch.device) -> dict[str, float]:
+    """Median seconds of each job. They take turns, so that a change in the machine's speed meets them all."""
+    seconds: dict[str, list[float]] = {name: [] for name in work}
+    for _ in range(1 + rounds):
+        for name, job in work.items():
+            start = time.perf_counter()
+            job()
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+            seconds[name].append(time.perf_counter() - start)
+    return {name: statistics.median(times[1:]) for name, times in seconds.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m sglang_guard.kv.bench", description=__doc__)
+    parser.add_argument("--device", choices=TOKENS, default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument(
+        "--tokens", type=int, help=f"tokens a call; the pool takes 256 KiB for each (default: {TOKENS})"
+    )
+    options = parser.parse_args()
+    if options.tokens is not None and (options.tokens < 256 or options.tokens % max(PAGE_SIZES)):
+        parser.error(f"--tokens must be a multiple of {max(PAGE_SIZES)}, and at least 256")
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch finds no CUDA device")
+    try:
+        print(render(options.device, options.tokens))
+    except (Unsupported, RuntimeError) as error:  # torch reports a lack of memory as a RuntimeError.
+        raise SystemExit(str(error)) from error
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""The Triton kernels, without a GPU."""
+
+import os
+import re
+import subprocess
+import sys
+from collections import defaultdict
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from sglang_guard.kv import kernels
+from sglang_guard.kv.gpu import WARPS, GpuPath, tiling
+from sglang_guard.kv.layout import Buffer, Unsupported
+
+CPU = torch.device("cpu")
+
+
+def test_the_kernels_equal_the_reference_in_the_interpreter():
+    """Triton chooses the interpreter when it is imported, so this takes a process of its own."""
+    command = [sys.executable, "-m", "pytest", "-q", str(Path(__file__).with_name("test_kv_paths.py"))]
+    run = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+
+
+@pytest.fixture
+def built(monkeypatch, tmp_path):
+    """Each launch goes through Triton as for an H100, and stops short of running. Lists what a kernel compiled to."""
+    target = GPUTarget("cuda", 90, 32)
+    h100 = SimpleNamespace(get_current_device=int, get_current_stream=int, get_current_target=lambda: target)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(triton.runtime.driver, "_active", h100)
+    monkeypatch.setattr(triton.JITFunction, "__getitem__", lambda kernel, grid: partial(kernel.warmup, grid=grid))
+    for kernel in (kernels.digest, kernels.scrub):
+        monkeypatch.setattr(kernel, "device_caches", defaultdict(kernel.create_binder))
+    return lambda kernel: list(kernel.device_caches[0][0].values())
+
+
+def instructions(binary):
+    return re.findall(r"^\S+\t(?:@!?U?P\d )?([A-Z][\w.]*)", binary.asm["sass"], re.MULTILINE)
+
+
+def test_a_llama_pool_compiles_to_wide_loads_and_little_arithmetic(built):
+    buffers = [Buffer(2**40 + (number << 30), 2048) for number in range(64)]
+    GpuPath(CPU, buffers).warm_up()
+    (digest,), (scrub,) = (map(instructions, built(kernel)) for kernel in (kernels.digest, kernels.scrub))
+    thread_bytes = tiling(buffers)["ROWS"] * 2048 // (32 * WARPS)
+    assert digest.count("LDG.E.128") == 3 * thread_bytes // 16  # The data, and two keys for each word.
+    assert not [name for name in digest if name.startswith("STL")], "registers spill"
+    assert len(digest) < 3 * thread_bytes  # An H100 can issue about 10 for each byte that it can read.
+    assert [name for name in scrub if name.startswith("ST")] == ["STG.E.128"] * (thread_bytes // 16)
+
+
+@pytest.mark.parametrize("grain", [8, 4, 2, 1])
+def test_no_access_is_wider_than_the_pool_is_aligned(built, grain):
+    """The interpreter forgives a misaligned access. A GPU does not."""
+    GpuPath(CPU, [Buffer(2**40, 64), Buffer(2**41 + grain, 64)]).warm_up()
+    (digest,), (scrub,) = built(kernels.digest), built(kernels.scrub)
+    masked = re.findall(r"@%p\d+ (?:ld|st)\.global(\S+)", digest.asm["ptx"] + scrub.asm["ptx"])
+    assert set(masked) == {f".b{8 * grain}"}
+
+
+def test_nothing_compiles_after_the_warm_up(built):
+    """Triton would specialise on a 1, on a multiple of 16 and on a pointer's alignment."""
+    path = GpuPath(CPU, [Buffer(2**40, 128)] * 4)
+    path.warm_up()
+    warm = built(kernels.digest), built(kernels.scrub)
+    for spans in (1, 2, 3, 16):
+        pages = np.arange(spans * spans)
+        path.digest(pages, [spans] * spans, [2**40] * spans)
+        path.scrub(pages)
+    assert (built(kernels.digest), built(kernels.scrub)) == warm
+    assert list(map(len, warm)) == [1, 1]
+
+
+def test_a_page_beyond_the_grid_is_refused():
+    with pytest.raises(Unsupported, match="too large"):
+        GpuPath(CPU, [Buffer(2**40, 2**31)])

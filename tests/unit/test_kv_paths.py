@@ -1,0 +1,161 @@
+"""A fast path equals the reference, and touches only its pages.
+
+Runs on the CPU path, and on a CUDA device where there is one. test_kv_gpu.py runs it again in Triton's interpreter.
+"""
+
+import ctypes
+import mmap
+import os
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sglang_guard.kv import reference
+from sglang_guard.kv.pool import Pool
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+PAGES = 6
+
+on_each_device = pytest.mark.parametrize("device", ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+some_examples = settings(max_examples=20 if INTERPRETED or torch.cuda.is_available() else 200)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _kernels_on_host_memory():
+    with pytest.MonkeyPatch.context() as patch:
+        if INTERPRETED:
+            from sglang_guard.kv.gpu import GpuPath
+
+            patch.setattr("sglang_guard.kv.pool._fast_path", lambda name, buffers: GpuPath(torch.device(name), buffers))
+        yield
+
+
+def noise(*shape, seed=0):
+    return torch.from_numpy(np.random.default_rng(seed).integers(1, 256, shape, dtype=np.uint8))
+
+
+def expected(buffers, pages, first=0):
+    """`buffers` are tensors of bytes with a row for each page."""
+    return reference.digest([[buffer[page].cpu().numpy().tobytes() for page in pages] for buffer in buffers], first)
+
+
+def carve(layout, device):
+    """One block of noise, and buffers at the layout's places in it."""
+    memory = noise(sum(gap + PAGES * size for gap, size in layout) + 64).to(device)
+    buffers, start = [], 0
+    for gap, size in layout:
+        buffers.append(memory[start + gap : start + gap + PAGES * size].view(PAGES, size))
+        start += gap + PAGES * size
+    return memory, buffers
+
+
+def check(layout, spans, device):
+    memory, buffers = carve(layout, device)
+    wanted, copies = carve(layout, device)
+    pool = Pool.of(buffers)
+    assert pool.digest(spans) == [expected(buffers, pages, first) for pages, first in spans]
+    assert torch.equal(memory, wanted)
+    pool.scrub(spans[0][0])
+    for copy in copies:
+        copy[spans[0][0].tolist()] = 0
+    assert torch.equal(memory, wanted)
+
+
+@st.composite
+def layouts(draw):
+    """(bytes before the buffer, bytes of a page) for each buffer, all multiples of one grain."""
+    grain = draw(st.sampled_from([16, 8, 4, 2, 1]))
+    sizes = st.integers(1, 40) | st.integers(1, 5000 // grain) | st.integers(2048 // grain - 2, 2048 // grain + 2)
+    entries = draw(st.lists(st.tuples(st.integers(0, 3), sizes), min_size=1, max_size=4))
+    return [(gap * grain, size * grain) for gap, size in entries]
+
+
+page_numbers = st.builds(np.array, st.lists(st.integers(0, PAGES - 1), max_size=3), st.sampled_from(["i4", "i8"]))
+
+
+@on_each_device
+@some_examples
+@given(layouts(), st.lists(st.tuples(page_numbers, st.integers(0, 2**62 - 1)), min_size=1, max_size=3))
+def test_any_layout(device, layout, spans):
+    check(layout, spans, device)
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    "layout",
+    [
+        *([(grain, 2048 + grain), (0, 3 * grain)] for grain in (16, 8, 4, 2, 1)),
+        [(1, 16)],
+        [(0, 16)] * 33,
+        [(0, 100_000), (0, 48)],
+    ],
+    ids=["grain 16", "grain 8", "grain 4", "grain 2", "grain 1", "odd address", "many buffers", "large state"],
+)
+def test_edges_of_words_blocks_and_tiles(device, layout):
+    check(layout, [(np.array([PAGES - 1]), 3), (np.array([], "i8"), 9), (np.array([0]), 0)], device)
+
+
+@on_each_device
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize(
+    ("buffers", "slot", "page_size"),
+    [(4, (8, 128), 1), (4, (2, 16), 16), (3, (1, 576), 1), (3, (1, 576), 4)],
+    ids=["MHA", "paged MHA", "MLA", "paged MLA"],
+)
+def test_the_shapes_of_models(device, dtype, buffers, slot, page_size):
+    raw = noise(buffers, PAGES * page_size, slot[0], slot[1] * dtype.itemsize).to(device)
+    pool, paged, pages = Pool.of(list(raw.view(dtype)), page_size), raw.view(buffers, PAGES, -1), np.array([4, 1])
+    assert pool.digest([(pages, 5)]) == [expected(paged, pages, 5)]
+    wanted = paged.clone()
+    wanted[:, [4, 1]] = 0
+    pool.scrub(pages)
+    assert torch.equal(paged, wanted)
+
+
+@on_each_device
+def test_nans_and_zeros_are_told_apart_by_their_bits(device):
+    bits = torch.tensor([[0x7FC0], [0x7FC1], [0xFFC0], [0x7F81], [0], [0x8000]], dtype=torch.uint16, device=device)
+    values = bits.view(torch.bfloat16)
+    assert values[:4].isnan().all()
+    digests = Pool.of([values]).digest([(np.array([page]), 0) for page in range(6)])
+    assert digests == [expected([bits.view(torch.uint8)], [page]) for page in range(6)]
+    assert len(set(digests)) == 6
+
+
+@on_each_device
+def test_chunks_in_one_pool_add_up_to_the_whole_in_other_slots(device):
+    prefill, decode = noise(2, 8, 96).to(device), noise(2, 20, 96, seed=1).to(device)
+    sent, reserved = np.array([5, 0, 7]), np.array([19, 2, 11])
+    decode[:, reserved] = prefill[:, sent]
+    chunks = Pool.of(list(prefill)).digest([(sent[:1], 10), (sent[1:], 11)])
+    assert Pool.of(list(decode)).digest([(reserved, 10)]) == [sum(chunks) % 2**64]
+
+
+@on_each_device
+def test_warming_up_changes_no_byte(device):
+    memory, buffers = carve([(0, 4096), (0, 16)], device)
+    before = memory.clone()
+    Pool.of(buffers).warm_up()
+    assert torch.equal(memory, before)
+
+
+@on_each_device
+def test_page_numbers_and_offsets_past_32_bits(device):
+    buffer, page = noise(1, 128).to(device), 2**32 + 5
+    pool = Pool(device, [buffer.data_ptr() - page * 128], [(page + 1) * 128], [128])  # Only its last page exists.
+    assert pool.digest([(np.array([page]), 0)]) == [expected([buffer], [0])]
+    pool.scrub(np.array([page]))
+    assert not buffer.any()
+
+
+@pytest.mark.parametrize("size", [1, 6, 12, 24, 48, 2051])
+def test_nothing_past_the_last_page_is_read(size):
+    """The next byte is unmapped, so a failure here is a crash."""
+    memory = torch.frombuffer(mmap.mmap(-1, 2 * mmap.PAGESIZE), dtype=torch.uint8)
+    fence = ctypes.c_void_p(memory.data_ptr() + mmap.PAGESIZE)
+    assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    buffer = memory[mmap.PAGESIZE - size : mmap.PAGESIZE].view(1, size).copy_(noise(1, size))
+    assert Pool.of([buffer]).digest([(np.array([0]), 0)]) == [expected([buffer], [0])]
