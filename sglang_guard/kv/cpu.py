@@ -8,11 +8,14 @@ from numpy import uint64
 
 from sglang_guard.kv import reference
 from sglang_guard.kv.layout import Buffer, Pages
-from sglang_guard.kv.native import byte_at, compiled, prefetch, word_at, zero
+from sglang_guard.kv.native import LINE_BYTES, byte_at, compiled, fence, sum_lines, word_at, zero, zero_line
 from sglang_guard.kv.reference import BLOCK_BYTES, BLOCK_WORDS, MIX_1, MIX_2
 
 # Taking the GIL back can cost 5 ms, so it is released only for work that lasts about as long.
 RELEASE_GIL_BYTES = 64 << 20
+# A larger scrub would not stay in the cache, so it goes past it.
+STREAM_BYTES = 8 << 20
+_PREFETCH_BYTES = 4096
 
 _KEYS = np.array(reference.KEYS, dtype=uint64)
 # [lane, n]: what the zeros that pad a block of n words add to that lane.
@@ -20,7 +23,7 @@ _PADDING = np.zeros((2, BLOCK_WORDS + 1), dtype=uint64)
 _PADDING[:, :-1] = ((_KEYS & uint64(0xFFFFFFFF)) * (_KEYS >> uint64(32)))[:, ::-1].cumsum(axis=1)[:, ::-1]
 
 _DIGEST = "uint64[::1](int64[:, ::1], int64[::1], int64[:, ::1])"
-_SCRUB = "void(int64[:, ::1], int64[::1])"
+_SCRUB = "void(int64[:, ::1], int64[::1], boolean)"
 
 
 @compiled("uint64(uint64)")
@@ -35,19 +38,17 @@ def _halves(x: Any) -> Any:
     return (x & uint64(0xFFFFFFFF)) * (x >> uint64(32))
 
 
-@compiled("uint64(int64, int64, uint64)")
-def _term(address: int, length: int, tag: Any) -> Any:
-    a = b = bits = uint64(0)
-    words = length >> 3
-    for index in range(words):
-        word = word_at(address, index)
-        a += _halves(word + _KEYS[0, index])
-        b += _halves(word + _KEYS[1, index])
-        bits ^= word
-    if length & 7:
+@compiled("uint64(int64, int64, uint64, int64)")
+def _term(address: int, length: int, tag: Any, ahead: int) -> Any:
+    a, b, bits = sum_lines(address, length // LINE_BYTES, ahead)
+    words = length // LINE_BYTES * (LINE_BYTES // 8)
+    while 8 * words < length:
         word = uint64(0)
-        for index in range(length & 7):
-            word |= byte_at(address, 8 * words + index) << uint64(8 * index)
+        if 8 * words + 8 <= length:
+            word = word_at(address + 8 * words)
+        else:
+            for offset in range(length - 1, 8 * words - 1, -1):
+                word = word << uint64(8) | byte_at(address + offset)
         a += _halves(word + _KEYS[0, words])
         b += _halves(word + _KEYS[1, words])
         bits ^= word
@@ -63,28 +64,34 @@ def _digest(buffers: Any, pages: Any, spans: Any) -> Any:
     sums = np.zeros(spans.shape[1], dtype=uint64)
     for buffer in range(len(buffers)):
         base, page_bytes = buffers[buffer, 0], buffers[buffer, 1]
+        reach, lead = min(_PREFETCH_BYTES, page_bytes), max(_PREFETCH_BYTES // page_bytes, 1)
         item = 0
         for span in range(len(sums)):
+            total = uint64(0)
             for position in range(spans[1, span], spans[1, span] + spans[0, span]):
                 page = base + pages[item] * page_bytes
-                item += 1
-                following = base + pages[min(item, len(pages) - 1)] * page_bytes
+                later = base + pages[min(item + lead, len(pages) - 1)] * page_bytes
                 for start in range(0, page_bytes, BLOCK_BYTES):
-                    length = min(BLOCK_BYTES, page_bytes - start)
-                    ahead = following if start + length == page_bytes else page + start + length
-                    for line in range(0, length, 64):
-                        prefetch(ahead, line)
-                    place = _mix(uint64(buffer << 32 | start // BLOCK_BYTES))
-                    sums[span] += _term(page + start, length, place + uint64(position))
+                    ahead = (page if start + reach < page_bytes else later - page_bytes) + start + reach
+                    tag = _mix(uint64(buffer << 32 | start // BLOCK_BYTES)) + uint64(position)
+                    total += _term(page + start, min(BLOCK_BYTES, page_bytes - start), tag, ahead)
+                item += 1
+            sums[span] += total
     return sums
 
 
 @compiled(_SCRUB)
-def _scrub(buffers: Any, pages: Any) -> None:
+def _scrub(buffers: Any, pages: Any, stream: bool) -> None:
     for buffer in range(len(buffers)):
         base, page_bytes = buffers[buffer, 0], buffers[buffer, 1]
         for page in pages:
-            zero(base + page * page_bytes, page_bytes)
+            start = base + page * page_bytes
+            if stream and (start | page_bytes) % LINE_BYTES == 0:
+                for line in range(start, start + page_bytes, LINE_BYTES):
+                    zero_line(line)
+            else:
+                zero(start, page_bytes)
+    fence()
 
 
 @compiled(_DIGEST, nogil=True)
@@ -93,8 +100,8 @@ def _digest_without_gil(buffers: Any, pages: Any, spans: Any) -> Any:
 
 
 @compiled(_SCRUB, nogil=True)
-def _scrub_without_gil(buffers: Any, pages: Any) -> None:
-    _scrub(buffers, pages)
+def _scrub_without_gil(buffers: Any, pages: Any, stream: bool) -> None:
+    _scrub(buffers, pages, stream)
 
 
 class CpuPath:
@@ -109,7 +116,7 @@ class CpuPath:
 
     def scrub(self, pages: Pages) -> None:
         kernel = _scrub_without_gil if self._is_long(pages) else _scrub
-        kernel(self._buffers, pages)
+        kernel(self._buffers, pages, len(pages) * self._page_bytes >= STREAM_BYTES)
 
     def warm_up(self) -> None:
         """The kernels are compiled already, but numba's first call of one still imports modules."""

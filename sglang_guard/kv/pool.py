@@ -19,21 +19,22 @@ class Pool:
     """Page p of buffer i is the page_bytes[i] bytes at addresses[i] + p * page_bytes[i].
 
     The arguments are those of SGLang's get_contiguous_buf_infos(). The caller keeps the memory alive. Buffers whose
-    pages hold no bytes are left out, as if they were not listed.
+    pages hold no bytes are left out, as if they were not listed. Raises Unsupported for an impossible layout, and for
+    a device without a fast path.
     """
 
     def __init__(
         self, device: torch.device | str, addresses: Sequence[int], sizes: Sequence[int], page_bytes: Sequence[int]
     ) -> None:
         if not len(addresses) == len(sizes) == len(page_bytes):
-            raise ValueError(f"{len(addresses)} addresses, {len(sizes)} sizes and {len(page_bytes)} page sizes")
+            raise Unsupported(f"{len(addresses)} addresses, {len(sizes)} sizes and {len(page_bytes)} page sizes")
         buffers, capacities = [], []
         for number, entry in enumerate(zip(addresses, sizes, page_bytes, strict=True)):
             address, size, stride = map(operator.index, entry)
             if stride == 0:
                 continue
             if not (0 < stride <= size and 0 < address < 2**63 - size):
-                raise ValueError(f"buffer {number} has no page of {stride} bytes: {size} bytes at {address:#x}")
+                raise Unsupported(f"buffer {number} has no page of {stride} bytes: {size} bytes at {address:#x}")
             buffers.append(Buffer(address, stride))
             capacities.append(size // stride)
         self._capacity = min(capacities, default=2**63)

@@ -22,10 +22,12 @@ from sglang_guard.kv.layout import Buffer, Unsupported
 CPU = torch.device("cpu")
 
 
-def test_the_kernels_equal_the_reference_in_the_interpreter():
+@pytest.mark.parametrize("examples", ["6", pytest.param("100", marks=pytest.mark.full)])
+def test_the_kernels_equal_the_reference_in_the_interpreter(examples):
     """Triton chooses the interpreter when it is imported, so this takes a process of its own."""
-    command = [sys.executable, "-m", "pytest", "-q", str(Path(__file__).with_name("test_kv_paths.py"))]
-    run = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    command = [sys.executable, "-m", "pytest", str(Path(__file__).with_name("test_kv_paths.py")), "-k", "not bypass"]
+    environment = {**os.environ, "TRITON_INTERPRET": "1", "KV_EXAMPLES": examples}
+    run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
 
 

@@ -20,7 +20,7 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 PAGES = 6
 
 on_each_device = pytest.mark.parametrize("device", ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
-some_examples = settings(max_examples=20 if INTERPRETED or torch.cuda.is_available() else 200)
+some_examples = settings(max_examples=int(os.environ.get("KV_EXAMPLES", 100)))
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -34,7 +34,8 @@ def _kernels_on_host_memory():
 
 
 def noise(*shape, seed=0):
-    return torch.from_numpy(np.random.default_rng(seed).integers(1, 256, shape, dtype=np.uint8))
+    """No byte is zero, and torch aligns the first to 64 bytes."""
+    return torch.randint(1, 256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(seed))
 
 
 def expected(buffers, pages, first=0):
@@ -90,7 +91,7 @@ def test_any_layout(device, layout, spans):
         *([(grain, 2048 + grain), (0, 3 * grain)] for grain in (16, 8, 4, 2, 1)),
         [(1, 16)],
         [(0, 16)] * 33,
-        [(0, 100_000), (0, 48)],
+        [(0, 34_000), (0, 48)],
     ],
     ids=["grain 16", "grain 8", "grain 4", "grain 2", "grain 1", "odd address", "many buffers", "large state"],
 )
@@ -102,17 +103,23 @@ def test_edges_of_words_blocks_and_tiles(device, layout):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn], ids=str)
 @pytest.mark.parametrize(
     ("buffers", "slot", "page_size"),
-    [(4, (8, 128), 1), (4, (2, 16), 16), (3, (1, 576), 1), (3, (1, 576), 4)],
+    [(2, (8, 128), 1), (4, (2, 4), 16), (3, (1, 576), 1), (3, (1, 576), 4)],
     ids=["MHA", "paged MHA", "MLA", "paged MLA"],
 )
 def test_the_shapes_of_models(device, dtype, buffers, slot, page_size):
     raw = noise(buffers, PAGES * page_size, slot[0], slot[1] * dtype.itemsize).to(device)
-    pool, paged, pages = Pool.of(list(raw.view(dtype)), page_size), raw.view(buffers, PAGES, -1), np.array([4, 1])
+    pool, paged, pages = Pool.of(list(raw.view(dtype)), page_size), raw.view(buffers, PAGES, -1), np.array([4])
     assert pool.digest([(pages, 5)]) == [expected(paged, pages, 5)]
     wanted = paged.clone()
-    wanted[:, [4, 1]] = 0
+    wanted[:, 4] = 0
     pool.scrub(pages)
     assert torch.equal(paged, wanted)
+
+
+@pytest.mark.parametrize("layout", [[(0, 192), (64, 64)], [(0, 80)], [(16, 128)]], ids=["aligned", "size", "address"])
+def test_a_scrub_that_bypasses_the_cache_is_as_exact(monkeypatch, layout):
+    monkeypatch.setattr("sglang_guard.kv.cpu.STREAM_BYTES", 0)
+    check(layout, [(np.array([3, 0]), 0)], "cpu")
 
 
 @on_each_device

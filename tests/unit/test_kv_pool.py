@@ -73,7 +73,7 @@ def test_buffers_without_bytes_are_left_out(buffers):
     "layout", [([64], [8], [8, 8]), ([0], [8], [8]), ([64], [7], [8]), ([64], [8], [-8]), ([2**63 - 8], [16], [8])]
 )
 def test_an_impossible_layout_is_refused(layout):
-    with pytest.raises(ValueError, match="page"):
+    with pytest.raises(Unsupported, match="page"):
         Pool("cpu", *layout)
 
 

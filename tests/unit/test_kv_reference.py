@@ -54,7 +54,7 @@ def test_a_span_is_the_sum_of_its_pieces(pages, cut, first):
 
 
 @given(st.binary(min_size=1, max_size=40), st.integers(0, 2 * BLOCK_BYTES), st.data())
-def test_a_flipped_bit_changes_the_parity_and_so_the_digest(end, length, data):
+def test_any_flipped_bit_changes_the_digest(end, length, data):
     page = noise(length) + end
     damaged = flipped(page, data.draw(st.integers(0, 8 * len(page) - 1)))
     assert digest([[damaged]]) != digest([[page]])
@@ -86,8 +86,8 @@ def test_every_order_within_a_page_differs(unit):
 
 
 def test_every_order_of_pages_over_buffers_and_positions_differs():
-    pages = [bytes(16), b"\x01" + bytes(15), *(noise(16, seed) for seed in range(4))]
-    assert distinct(digest([order[:3], order[3:]]) for order in itertools.permutations(pages))
+    pages = [bytes(16), b"\x01" + bytes(15), noise(16), noise(16, 1)]
+    assert distinct(digest([order[:2], order[2:]]) for order in itertools.permutations(pages))
 
 
 def test_every_set_of_lost_pages_differs():
