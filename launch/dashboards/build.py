@@ -3,76 +3,40 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
 from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, table, timeseries
+from grafana_foundation_sdk.cog.builder import Builder
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.models import common as styles
 from grafana_foundation_sdk.models import dashboard as models
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
+from queries import (
+    BAD_HANDOFF,
+    CAPACITY_OVER_CONTEXT,
+    EVERYONE,
+    FILTERS,
+    GUARDED,
+    LENIENT,
+    UNGUARDED,
+    WORKER,
+    events,
+    guard,
+    named,
+    rate,
+    select,
+    totals,
+    upstream,
+    workers,
+)
 
 OUTPUT = Path(__file__).with_name("sglang-guard.json")
 SOURCE = models.DataSourceRef(type_val="prometheus", uid="${datasource}")
-FILTERS = ("namespace", "job", "instance")
-WORKER = "namespace, job, instance, worker_addr"  # the router's /engine_metrics adds the last
-BAD_HANDOFF = 'reason=~".+_mismatch|.+_receipt|guard_error"'
-
-
-def select(name: str, *matchers: str) -> str:
-    return name + "{" + ", ".join([*matchers, *(f'{label}=~"${label}"' for label in FILTERS)]) + "}"
-
-
-def guard(name: str, *matchers: str) -> str:
-    return select(f"sglang_guard_{name}", *matchers)
-
-
-def upstream(name: str, *matchers: str, form: str = "{}") -> str:
-    """One of SGLang's own metrics, as a worker spells it or as the router does."""
-    return "(" + " or ".join(form.format(select(f"sglang{mark}{name}", *matchers)) for mark in ":_") + ")"
-
-
-def rate(series: str) -> str:
-    return f"rate({series}[$__rate_interval])"
-
-
-def named(expr: str) -> str:
-    """Adds the label `worker`: the best name that the scrape gave."""
-    for label in ("instance", "pod", "worker_addr"):
-        expr = f'label_replace({expr}, "worker", "$1", "{label}", "(.+)")'
-    return expr
 
 
 def query(expr: str, legend: str = "") -> prometheus.Dataquery:
     return prometheus.Dataquery().datasource(SOURCE).expr(expr).legend_format(legend).ref_id("A")
-
-
-GUARDED = guard("info")
-EVERYONE = f"group by ({WORKER}) ({upstream('context_len')} or {GUARDED})"
-UNGUARDED = f"{upstream('context_len')} unless on ({WORKER}) {GUARDED}"
-_DIGEST, _OTHERS = guard("enforcing", 'check="digest"'), guard("enforcing", 'check!="digest"')
-_DIGEST_ON = guard("enabled", 'protection="kv_digest"')
-_OPTIONAL = guard("info", 'role="decode"', 'receipts="optional"')
-_NO_HOLDS = guard("enabled", 'protection="hold_pages"')
-_DECODES = guard("info", 'role="decode"')
-LENIENT = (
-    f"{_OTHERS} == 0 or ({_DIGEST} == 0 and on ({WORKER}) {_DIGEST_ON} == 1) or {_OPTIONAL}"
-    f" or ({_DECODES} and on ({WORKER}) {_NO_HOLDS} == 0)"
-)
-# Without the guard there are only SGLang's gauges, which leave out the tokens that it reserves.
-CAPACITY_OVER_CONTEXT = (
-    f"{guard('capacity_tokens')} / {guard('context_tokens')} or on ({WORKER}) "
-    f"min by ({WORKER}, pod) ({upstream('max_total_num_tokens')} / {upstream('context_len')})"
-)
-
-
-def workers(expr: str) -> str:
-    return f"count(group by ({WORKER}) ({expr}))"
-
-
-def events(series: str) -> str:
-    """With those before a new worker's first scrape, which increase() cannot see."""
-    early = f"min_over_time({series}[$__range]) unless last_over_time({series}[1h] offset $__range)"
-    return f"round(sum(increase({series}[$__range])) + (sum({early}) or vector(0)))"
 
 
 def steps(base: str, value: float, above: str) -> dashboard.ThresholdsConfig:
@@ -187,12 +151,6 @@ def overview() -> list[stat.Panel | table.Panel]:
     ]
 
 
-def totals(label: str, name: str) -> str:
-    """Rates by one label. Most values stay at zero, and would crowd the legend."""
-    happened = f"sum by ({label}) (increase({guard(name)}[$__range] @ end())) > 0"
-    return f"sum by ({label}) ({rate(guard(name))}) and {happened}"
-
-
 def handoffs() -> list[timeseries.Panel]:
     return [
         graph(
@@ -303,7 +261,7 @@ def render() -> str:
             .all_value(".*")  # also where the label is absent
             .current(models.VariableOption(text="All", value="$__all"))
         )
-    rows = {
+    rows: dict[str, Sequence[Builder[models.Panel]]] = {
         "Is every worker protected, and did anything go wrong?": overview(),
         "Hand-offs": handoffs(),
         "Pools, cache and cost": pools(),
