@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import enum
 import json
+import os
 import shutil
+import sys
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -48,7 +50,8 @@ def verdict(findings: Sequence[Finding]) -> Result:
 
 def printable(text: object) -> str:
     """Text from a server or a file, with whatever a terminal would act on spelled out."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+    text = str(text)
+    return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def as_table(findings: Sequence[Finding]) -> str:
@@ -64,7 +67,12 @@ def as_table(findings: Sequence[Finding]) -> str:
         for text in filter(None, [finding.detail or "-", finding.remedy and f"Remedy: {finding.remedy}"]):
             indent = " " * len(head)
             lines += textwrap.wrap(
-                printable(text), width, initial_indent=head, subsequent_indent=indent, break_on_hyphens=False
+                printable(text),
+                width,
+                initial_indent=head,
+                subsequent_indent=indent,
+                break_on_hyphens=False,
+                break_long_words=False,
             )
             head = indent
     return "\n".join([*lines, "", f"Result: {verdict(findings).value}"]).lstrip("\n")
@@ -75,7 +83,18 @@ def as_json(command: str, findings: Sequence[Finding], **more: Any) -> str:
     return json.dumps({**head, "findings": [asdict(finding) for finding in findings], **more}, indent=2)
 
 
+def emit(lines: Iterable[str]) -> None:
+    """Print, whatever the terminal's encoding, and stop quietly when a reader such as `head` has had enough."""
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        for line in lines:
+            sys.stdout.write(f"{line}\n".encode(encoding, "backslashreplace").decode(encoding))
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def finish(command: str, findings: Sequence[Finding], json_output: bool, **more: Any) -> int:
     """Print the report and return the exit code. `more` goes into the JSON only."""
-    print(as_json(command, findings, **more) if json_output else as_table(findings))
+    emit([as_json(command, findings, **more) if json_output else as_table(findings)])
     return EXIT_CODES[verdict(findings).value]

@@ -1,0 +1,82 @@
+"""`sglang-guard audit`: check workers, a router or start-up logs for the known weaknesses."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
+
+from sglang_guard.inspect.audit import checks, coverage, fleet, live, logs
+from sglang_guard.inspect.audit.worker import Worker
+from sglang_guard.inspect.files import TextFile
+from sglang_guard.inspect.findings import BadInput, Finding, Result, finish
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="sglang-guard audit",
+        description="Check SGLang workers for the known ways in which one tenant's KV cache reaches another. "
+        "It sends no prompt and changes nothing.",
+        epilog="Exit code: 0 pass, 1 finding, 2 bad usage or input, 3 inconclusive.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("targets", nargs="+", metavar="TARGET", help="a worker's or router's URL, a start-up log, or - for stdin")
+    add("--api-key-file", metavar="FILE", help=f"the key for the URLs that you name (default: ${live.KEY_VARIABLE})")
+    add("--send-key-to-workers", action="store_true", help="also send the key to the workers that a router lists")
+    add("--release", choices=coverage.releases(), help="judge logs, and builds that were not measured, as this one")
+    add("--timeout", type=float, default=20, metavar="SECONDS", help="for each HTTP request (default: 20)")
+    add("--json", action="store_true", help="print the report as JSON")
+    return parser
+
+
+def _key(path: str | None) -> str:
+    text = "".join(islice(TextFile(path), 10)) if path else os.environ.get(live.KEY_VARIABLE, "")
+    if (path or text.strip()) and not re.fullmatch(r"[!-~]{1,8192}", text.strip()):
+        raise BadInput(f"{path or live.KEY_VARIABLE} must hold one key of printable ASCII, and nothing else")
+    return text.strip()
+
+
+def _gather(options: argparse.Namespace) -> list[Worker | Finding]:
+    found: list[Worker | Finding] = []
+    urls = []
+    for target in dict.fromkeys(options.targets):
+        if "://" in target:
+            urls.append(target)
+        elif re.fullmatch(r"[\w.\[\]:-]+:\d+(/.*)?", target) and not os.path.exists(target):
+            raise BadInput(f"{target} is not a file. For a URL, write http://{target}")
+        else:
+            found += logs.read(target, options.release or "")
+    if urls:
+        found += live.read(urls, _key(options.api_key_file), options.send_key_to_workers, options.timeout)
+    return found
+
+
+def _for_the_table(workers: Sequence[Worker]) -> list[Finding]:
+    """Workers with the same findings share their rows, and checks that cannot apply are left out."""
+    groups: dict[str, list[Worker]] = {}
+    for worker in workers:
+        groups.setdefault(repr((worker.role, checks.of_worker(replace(worker, name="")))), []).append(worker)
+    return [
+        replace(row, target=f"{', '.join(worker.name for worker in group)} ({group[0].role or 'role unknown'})")
+        for group in groups.values()
+        for row in checks.of_worker(group[0])
+        if row.result is not Result.NOT_RUN or row.check == "faults"
+    ]
+
+
+def main(argv: Sequence[str]) -> int:
+    options = _parser().parse_intermixed_args(argv)
+    if not 0 < options.timeout <= 3600:
+        raise BadInput("--timeout must be above 0 and at most 3600 seconds")
+    found = _gather(options)
+    workers = [item for item in found if isinstance(item, Worker)]
+    for worker in workers:
+        if options.release and worker.version not in coverage.releases():
+            worker.version = options.release
+    rows = [row for worker in workers for row in checks.of_worker(worker)] if options.json else _for_the_table(workers)
+    findings = [*(item for item in found if isinstance(item, Finding)), *rows, *fleet.compare(workers)]
+    return finish("audit", findings, options.json, workers=[worker.summary() for worker in workers])

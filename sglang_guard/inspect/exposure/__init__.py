@@ -1,0 +1,90 @@
+"""`sglang-guard exposure`: list past requests that were too long for a pool and were not refused."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import sqlite3
+from collections.abc import Sequence
+
+from sglang_guard.inspect import limits
+from sglang_guard.inspect.exposure import columns, report, times, values
+from sglang_guard.inspect.exposure.review import Question, Review
+from sglang_guard.inspect.findings import EXIT_CODES, BadInput, emit, verdict
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="sglang-guard exposure",
+        description="List the past requests whose prompts were too long for a KV pool and were not refused. "
+        "It prints ids, times and counts, never content.",
+        epilog="Exit code: 0 none, 1 some, 2 bad usage or input, 3 inconclusive.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("files", nargs="+", metavar="FILE", help="SGLang's request log, or CSV, TSV or JSON Lines; - for stdin")
+    add("--pool", required=True, metavar="N", help="the smallest prefill pool, in tokens (max_total_num_tokens)")
+    add("--release", default="", metavar="VERSION", help="SGLang's; from 1.0.1 a pool takes one token more")
+    add("--since", metavar="TIME", help="leave out earlier requests")
+    add("--until", metavar="TIME", help="leave out later requests; a date takes in its whole day")
+    add("--timezone", metavar="ZONE", help="of times that name none, as Europe/Berlin or UTC+2 (default: UTC)")
+    add("--date-order", choices=("dmy", "mdy"), help="of dates such as 01/02/2026, where the file does not show it")
+    for role, flag in columns.FLAGS.items():
+        add(flag, metavar="NAME", help=f"default: {', '.join(columns.NAMES[role].split()[:3])} and the like")
+    add("--csv", metavar="FILE", help="also write the requests to a new file, for a spreadsheet")
+    add("--json", action="store_true", help="print the report as JSON")
+    return parser
+
+
+def _limit(pool: str, release: str) -> int:
+    if release and not limits.release_number(release):
+        raise BadInput(f"--release {release[:80]!r} is not a version such as 0.5.19")
+    with contextlib.suppress(ValueError):
+        if (limit := limits.longest_accepted((values.count(pool) or 0) - limits.MARGIN, release)) > 0:
+            return limit
+    raise BadInput(f"--pool {pool[:80]!r} is not a whole number of tokens above {limits.MARGIN + 1}")
+
+
+def _question(options: argparse.Namespace) -> Question:
+    clock = times.Clock(times.zone(options.timezone) if options.timezone else None, options.date_order)
+    given = {"since": options.since, "until": options.until}
+    period = {name: clock.bound(f"--{name}", text) for name, text in given.items() if text is not None}
+    chosen = {role: name for role in columns.FLAGS if (name := getattr(options, f"{role}_column")) is not None}
+    question = Question(_limit(options.pool, options.release), chosen, clock.zone, clock.order, **period)
+    if question.since > question.until:
+        raise BadInput("--since is after --until")
+    return question
+
+
+def _check_paths(files: Sequence[str], output: str | None) -> None:
+    """Before the first file is read, which may take minutes."""
+    for path in files:
+        if os.path.isdir(path):
+            raise BadInput(f"{path} is a folder; name its files, as in {os.path.join(path, '*')}")
+        if path != "-" and not os.path.exists(path):
+            raise BadInput(f"cannot read {path}: no such file")
+    if output is not None and os.path.lexists(output):
+        raise BadInput(f"--csv {output} exists, and is not overwritten")
+    if output is not None and not os.access(os.path.dirname(output) or ".", os.W_OK):
+        raise BadInput(f"--csv {output}: its folder is missing or cannot be written")
+
+
+def main(argv: Sequence[str]) -> int:
+    options = _parser().parse_intermixed_args(argv)
+    question = _question(options)
+    _check_paths(options.files, options.csv)
+    with contextlib.closing(Review(question)) as review:
+        try:
+            for path in dict.fromkeys(options.files):
+                review.read(path)
+            found = report.findings(review)
+            emit((report.as_json_lines if options.json else report.as_text)(review, found))
+            if options.csv is not None:
+                with open(options.csv, "x", encoding="utf-8-sig", newline="") as file:
+                    report.write_csv(review, file)
+        except sqlite3.OperationalError as error:
+            raise BadInput(f"cannot keep the list in a temporary file ({error}); set TMPDIR") from None
+        except OSError as error:
+            raise BadInput(f"cannot write {error.filename or 'the report'}: {error.strerror}") from None
+    return EXIT_CODES[verdict(found).value]

@@ -1,0 +1,105 @@
+"""Token counts and statuses, as gateways and spreadsheets spell them."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import math
+import re
+
+MAX_COUNT = 10**12
+BLANKS = frozenset(
+    {"", "-", "--", "\u2013", "\u2014", "null", "none", "nil", "nan", "n/a", "na", "#n/a", "\\n", "<na>"}
+)
+
+_GROUPED = re.compile(r"[1-9]\d{0,2}(?:([,.' \u2019\u00a0\u202f\u2009_])(?:\d{2,3}\1)*\d{3})(?:(?!\1)[.,]0+)?")
+_WHOLE = re.compile(r"(\d{1,13})(?:[.,]0+)?")
+_SCIENTIFIC = re.compile(r"\d(?:[.,]\d{1,18})?e\+?\d{1,2}")
+_POINT_AND_ZEROS = re.compile(r"[1-9]\d{0,2}\.000")
+
+
+class Outcome(str, enum.Enum):
+    ANSWERED = "answered"
+    CUT_SHORT = "cut short"  # it ended badly, but its client may have had output
+    UNKNOWN = "unknown"
+    PLACEHOLDER = "placeholder"  # prefill's record of a prompt that it may have replaced or cut
+    REFUSED = "refused"  # or failed without output
+
+
+_WORDS = {
+    **dict.fromkeys(("ok", "success", "successful", "succeeded", "completed", "complete", "done"), Outcome.ANSWERED),
+    **dict.fromkeys(("stop", "length", "tool_calls", "end_turn", "max_tokens", "answered"), Outcome.ANSWERED),
+    **dict.fromkeys(("true", "yes", "1"), Outcome.ANSWERED),
+    **dict.fromkeys(("error", "errored", "failure", "failed", "fail", "refused", "rejected"), Outcome.REFUSED),
+    **dict.fromkeys(("denied", "blocked", "bad request", "false", "no"), Outcome.REFUSED),
+    **dict.fromkeys(("abort", "aborted", "cancelled", "canceled", "disconnected", "timeout"), Outcome.CUT_SHORT),
+}
+
+
+def count(value: object) -> int | None:
+    """None for a blank. ValueError for anything but a whole number."""
+    if value is None or isinstance(value, list | dict):
+        if value:
+            raise ValueError
+        return None
+    if isinstance(value, float) and math.isfinite(value):  # pandas writes whole numbers so, and NaN for none
+        return _spelled(f"{value:f}")
+    return count_in(str(value))
+
+
+def count_in(text: str) -> int | None:
+    if (
+        4 < len(text) < 8
+        and text[-4] in ",. '\u00a0\u202f"
+        and text > "1"
+        and (digits := text[:-4] + text[-3:]).isdigit()
+    ):
+        return int(digits)  # the usual grouped count, on every row of a large file
+    return _spelled(text[:64])
+
+
+@functools.lru_cache(2**16)
+def _spelled(text: str) -> int | None:
+    text = text.strip().lower().removesuffix("tokens").strip("'\"=+ \u200b\ufeff")
+    if text in BLANKS:
+        return None
+    if grouped := _GROUPED.fullmatch(text):
+        number = int(re.split(r"\D", text.replace(grouped[1], ""))[0])
+    elif whole := _WHOLE.fullmatch(text):
+        number = int(whole[1])
+    elif _SCIENTIFIC.fullmatch(text) and (real := float(text.replace(",", "."))).is_integer():
+        number = int(real)
+    else:
+        raise ValueError
+    if number > MAX_COUNT:
+        raise ValueError
+    return number
+
+
+def could_be_decimal(value: object) -> bool:
+    """700.000 is read as seven hundred thousand, and could be seven hundred."""
+    return isinstance(value, str) and bool(_POINT_AND_ZEROS.fullmatch(value.strip()))
+
+
+def outcome(status: object, output: object) -> Outcome:
+    """What the client got. A status may be an HTTP code or a word; `output` counts the tokens sent."""
+    said = _said(str(status)[:40])
+    if said is Outcome.ANSWERED:
+        return said
+    try:
+        tokens = count(output)
+    except ValueError:
+        tokens = None
+    if tokens:
+        return Outcome.ANSWERED if said is Outcome.UNKNOWN else Outcome.CUT_SHORT
+    return Outcome.REFUSED if said is Outcome.CUT_SHORT and tokens == 0 else said
+
+
+@functools.lru_cache(2**10)
+def _said(status: str) -> Outcome:
+    status = status.lower().strip().strip("'\"= ")
+    if code := re.match(r"(?:http\S* )?([2-5])(\d\d|xx)(?!\d)", status):
+        if code[0].endswith("499"):  # the client hung up
+            return Outcome.CUT_SHORT
+        return Outcome.ANSWERED if code[1] == "2" else Outcome.REFUSED
+    return _WORDS.get(status, Outcome.UNKNOWN)

@@ -1,0 +1,375 @@
+"""Gateways' exports, made up here, and lines cut from real workers' request logs."""
+
+import csv
+import gzip
+import json
+from datetime import datetime, timezone
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sglang_guard.inspect import exposure, files
+from sglang_guard.inspect.exposure import engine_logs, times, values
+from sglang_guard.inspect.findings import BadInput
+
+FIXTURES = Path(__file__).parent / "fixtures/exposure"
+POOL = "681280"  # takes prompts of up to 681,273 tokens
+HEADER = "request_id,timestamp,prompt_tokens,status,prompt\n"
+CLEAN = (
+    HEADER + "fits,2026-08-27T10:00:00Z,681273,200,made-up secret\n"
+    "late,2026-09-09T23:59:59Z,900000,200,made-up secret\n"
+    "edge,2026-09-01T10:00:00Z,681274,200,made-up secret\n"
+    "refused,2026-09-02T10:00:00Z,900000,400,made-up secret\n"
+    "bare,2026-09-03T10:00:00Z,,413,made-up secret\n"
+)
+EXPOSED = [("edge", "2026-09-01T10:00:00Z", 681274), ("late", "2026-09-09T23:59:59Z", 900000)]
+
+
+def fixture(name):
+    return gzip.decompress((FIXTURES / f"{name}.log.gz").read_bytes()).decode()
+
+
+@pytest.fixture
+def run(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*contents, flags="", pool=POOL):
+        for number, content in enumerate(contents):
+            Path(f"file{number}").write_bytes(content if isinstance(content, bytes) else content.encode())
+        code = exposure.main([*(f"file{at}" for at in range(len(contents))), "--json", "--pool", pool, *flags.split()])
+        out = capsys.readouterr().out
+        assert "secret" not in out
+        report = json.loads(out)
+        return SimpleNamespace(
+            code=code,
+            requests=report["requests"],
+            ids=[request["id"] for request in report["requests"]],
+            found=[(request["id"], request["time"], request["prompt_tokens"]) for request in report["requests"]],
+            rows={row["check"]: row for row in report["findings"]},
+            doubts={row["check"] for row in report["findings"] if row["result"] == "inconclusive"} - {"exposure"},
+        )
+
+    return run
+
+
+def as_lines(shape):
+    rows = csv.DictReader(CLEAN.splitlines())
+    return "".join(json.dumps(shape(*row.values())) + "\n" for row in rows)
+
+
+def nested(name, time, tokens, status, prompt):
+    usage = {"prompt_tokens": int(tokens)} if tokens else None
+    return {"user": {"id": prompt}, "id": name, "startTime": time, "response": {"status": int(status), "usage": usage}}
+
+
+def anthropic(name, time, tokens, status, _):
+    usage = {"input_tokens": 10, "cache_read_input_tokens": int(tokens) - 10} if tokens else {}
+    return {"id": name, "created_at": time, "success": status == "200", "usage": usage}
+
+
+SAVED = {
+    "clean": CLEAN,
+    "gzip": gzip.compress(CLEAN.encode()),
+    "BOM and CRLF": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "UTF-16 and tabs": CLEAN.replace(",", "\t").encode("utf-16"),
+    "Windows-1252": CLEAN.replace("made", "m\xe4de").encode("cp1252"),
+    "semicolons and points": CLEAN.replace(",", ";").replace(";681", ";681.").replace(";900000", ";900.000,00"),
+    "thousands": CLEAN.replace("681274", '"681,274"').replace("900000", "900\u202f000"),
+    "titles and a total": "Gateway export\nPrompt tokens\n,,,,\n" + CLEAN + "\nTotal,,3162547,,\n",
+    "names": CLEAN.replace(HEADER, " Request ID , Time (UTC), INPUT TOKENS, HTTP Status,Prompt\n"),
+    "appended": CLEAN.replace(
+        "edge,2026-09-01T10:00:00Z,681274,200",
+        "status,timestamp,request_id,prompt_tokens,x\n200,2026-09-01T10:00:00Z,edge,681274",
+    ).partition("refused")[0],
+    "cells of many lines": CLEAN.replace("made-up secret", '"a ""secret"",\nFinish: obj=\nx,y,999999,200,z"'),
+    "date and time apart": CLEAN.replace("timestamp", "date,time").replace("T", ","),
+    "day first": CLEAN.replace("2026-08-27", "27/08/2026").replace("2026-09-01T", "01/09/2026 "),
+    "month first": CLEAN.replace("2026-08-27", "8/27/26").replace("2026-09-01T10:00:00Z", "9/1/26 10:00 AM"),
+    "words": CLEAN.replace(",200,", ",Success,").replace(",400,", ",FAILURE,"),
+    "nested JSON": as_lines(nested),
+    "JSON behind a prefix": "".join(f"[pod/gateway] {line}" for line in as_lines(nested).splitlines(True)),
+    "cached tokens apart": as_lines(anthropic),
+}
+
+
+@pytest.mark.parametrize("content", SAVED.values(), ids=SAVED)
+def test_every_way_of_saving_gives_one_result(run, content):
+    report = run(content)
+    assert (report.code, report.found, report.doubts) == (1, EXPOSED, set())
+
+
+@pytest.mark.parametrize("name", ["clean", "thousands", "semicolons and points", "nested JSON", "cached tokens apart"])
+def test_rows_beyond_the_sample_are_judged_alike(run, name):
+    lines = SAVED[name].splitlines(True)
+    report = run("".join([*lines[:-5], *[lines[-5]] * 1500, *lines[-4:], lines[-5].replace("08-27", "10-01")]))
+    assert (report.found, report.doubts) == (EXPOSED, set())
+    assert report.rows["file"]["detail"].startswith("1,505 requests from 2026-08-27T10:00:00Z to 2026-10-01T10:00:00Z.")
+
+
+def test_the_limit_follows_the_release(run):
+    assert run(CLEAN, flags="--release 1.0.1").ids == ["late"]
+    assert run(CLEAN, pool="900,007").code == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "ids", "code"),
+    [
+        ("--since 2026-08-27 --until 2026-09-09", ["edge", "late"], 1),
+        ("--since 2026-09-01T10:00:01Z", ["late"], 1),
+        ("--until 2026-09-01T10:00:00Z", ["edge"], 1),
+        ("--until 2026-09-09 --timezone Europe/Berlin", ["edge"], 1),
+        ("--since 2026-09-02 --until 2026-09-03", [], 0),
+        ("--since 2026-10-01", [], 3),
+    ],
+)
+def test_the_period(run, flags, ids, code):
+    report = run(CLEAN, flags=flags)
+    assert (report.ids, report.code) == (ids, code)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("2026-08-27T10:00:00.000000123Z", "2026-08-27 12:00:00+02:00", "2026/8/27 10:00", "20260827100000"),
+        *("1787824800", "1787824800000", "1787824800000000000", "1,787,824,800", "46261.4166666667"),
+        *("27.08.2026 10:00", "8/27/2026 10:00:00\u202fAM", "27-Aug-26 10:00", "[27/Aug/2026:03:00:00 -0700]"),
+        *("Aug 27, 2026 @ 10:00:00.000", "Thu Aug 27 2026 12:00:00 GMT+0200 (Central European Summer Time)"),
+        *("Thu, 27 Aug 2026 03:00:00 PDT", "2026-08-27 10:00:00 +0000 UTC", "2026\u5e748\u670827\u65e5 10:00"),
+    ],
+)
+def test_spellings_of_a_time(text):
+    seconds = datetime(2026, 8, 27, 10, tzinfo=timezone.utc).timestamp()
+    assert times.Clock(None, None).read(text) == pytest.approx((seconds, seconds), abs=0.001, rel=0)
+
+
+@pytest.mark.parametrize(
+    "text", ["", None, "12", "10:00:00", "27 Aug", "1.78782E+09", "2026-08-27 10:00 IST", "31/31/2026"]
+)
+def test_what_is_no_time(text):
+    assert times.Clock(None, None).read(text) is None
+
+
+@given(st.text("0123456789 /.-:,+TZeAugPM") | st.text())
+def test_no_cell_raises_anything_else(text):
+    times.Clock(None, None).read(text)
+    assert values.outcome(text, text) in values.Outcome
+
+
+@given(st.integers(0, 10**9), st.sampled_from([",", ".", " ", "'", "\u00a0", ""]))
+def test_grouped_counts(number, separator):
+    assert values.count(f"{number:,}".replace(",", separator)) == number
+
+
+def test_a_date_that_reads_two_ways(run):
+    text = HEADER + "a,01/09/2026 10:00,900000,200,\n"
+    with pytest.raises(BadInput, match="line 2: '01/09/2026 10:00' may have the day or the month first"):
+        run(text)
+    assert run(text, flags="--date-order mdy --timezone UTC+2").found == [("a", "2026-01-09T08:00:00Z", 900000)]
+    last_row_decides = text + "b,02/09/2026,5,200,\n" * 1201 + "c,13/09/2026,5,200,\n"
+    assert run(last_row_decides).found == [("a", "2026-09-01T10:00:00Z", 900000)]
+
+
+@pytest.mark.parametrize(
+    ("status", "output", "outcomes"),
+    [
+        ("200 OK", "", ["answered"]),
+        ("499", "", ["cut short"]),
+        ("499", "0", []),
+        ("502", "", []),
+        ("502", "12", ["cut short"]),
+        ("", "", ["unknown"]),
+        ("secret", "3", ["answered"]),
+    ],
+)
+def test_outcomes(run, status, output, outcomes):
+    report = run(f"id,input_tokens,status,output_tokens\na,900000,{status},{output}\n")
+    assert [request["outcome"] for request in report.requests] == outcomes
+
+
+@pytest.mark.parametrize(
+    ("row", "check", "count"),
+    [
+        ("a,2026-09-01,a secret,200,", "unreadable", 1),
+        ("a,2026-09-01,-5,200,", "unreadable", 1),
+        ("a,2026-09-01,900.5,200,", "unreadable", 1),
+        ("a,2026-09-01,900,000,200,secret", "unreadable", 1),
+        ("a,2026-09-01,90", "unreadable", 1),
+        ('a,2026-09-01,5,200,"open\nb,2026-09-01,900000,200,x\nc,2026-09-01,5,200,"secret"', "unreadable", 3),
+        ("a,2026-09-01,,200,", "uncounted", 1),
+        ("a,2026-09-01,0,200,", "uncounted", 1),
+    ],
+)
+@pytest.mark.parametrize("before", [0, 1100], ids=["sampled", "not sampled"])
+def test_a_row_that_cannot_be_judged_is_counted(run, row, check, count, before):
+    good = "z,2026-09-01,5,200,\n"
+    report = run(HEADER + good * before + row + "\n" + good)
+    assert (report.code, report.rows[check]["data"]) == (3, {"rows": count, "first_lines": [before + 2]})
+
+
+def test_damaged_json_lines(run, monkeypatch):
+    monkeypatch.setattr(files, "MAX_LINE", 10_000)
+    bad = ['{"id": "secret', "[" * 5000, "x" * 30_000, '{"response": {"usage": {"prompt_tokens": true}}}']
+    odd = '{"id": 123456789012345678901234567890, "prompt_tokens": 9e5, "cost": NaN}'
+    report = run(as_lines(nested) + "\n".join([*bad, odd, '{"id": "\\ud800", "prompt_tokens": "900,000"}']))
+    assert report.ids == ["edge", "late", "123456789012345678901234567890", "\\ud800"]
+    assert report.doubts == {"unreadable"}
+
+
+def test_a_doubtful_count_is_pointed_out(run):
+    assert "line 2" in run(HEADER + "a,2026-09-01,900.000,200,\n").rows["counts"]["detail"]
+
+
+@pytest.mark.parametrize(
+    "content", ["", HEADER, gzip.compress((HEADER + "z,2026-09-01,5,200,\n" * 9000).encode())[:-6]]
+)
+def test_nothing_or_half_of_it_is_no_pass(run, content):
+    assert run(content).code == 3
+
+
+def test_columns_by_flag(run):
+    flags = "--id-column a --time-column B --tokens-column size.in --status-column d"
+    assert run(CLEAN.replace(HEADER, "a,b,size.in,d,prompt_tokens\n"), flags=flags).found == EXPOSED
+    lines = as_lines(lambda a, b, c, d, _: {"a": a, "b": b, "size": {"in": c}, "d": d})
+    assert run(lines, flags=flags).found == EXPOSED
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "message"),
+    [
+        ("a secret,1\n", "", "name it with --tokens-column"),
+        ('{"a": "secret"}\n', "", "name it with --tokens-column"),
+        (CLEAN, "--id-column nope", "no column or field is named 'nope'"),
+        ("id,prompt_tokens\na,1\n", "--since 2026-01-01", "name it with --time-column"),
+        ("prompt_tokens,Prompt_Tokens\n1,2\n", "", "two columns are named"),
+        ('[\n {"prompt_tokens": 1,\n "id": 2}\n]\n', "", "one JSON document"),
+        ('[{"prompt_tokens": 1}, {"prompt_tokens": 900000}]', "", "one JSON document"),
+        (b"PK\3\4", "", "save it as CSV"),
+        (CLEAN, "--pool 1e", "not a whole number"),
+        (CLEAN, "--since soon", "is not a time"),
+        (CLEAN, "--since 01/02/2026", "day or the month first"),
+        (CLEAN, "--since 2026-02-01 --until 2026-01-01", "--since is after --until"),
+        (CLEAN, "--timezone Mars", "unknown time zone"),
+        (CLEAN, "--release new", "not a version"),
+        (CLEAN, "--csv file0", "is not overwritten"),
+        (CLEAN, "--csv no/such.csv", "folder is missing"),
+    ],
+)
+def test_bad_input(run, content, flags, message):
+    with pytest.raises(BadInput, match=message) as error:
+        run(content, flags=flags)
+    assert "secret" not in str(error.value)
+
+
+def test_ids_stay_text(run, capsys):
+    cells = {
+        **{name: f"'{name}" for name in ("=1+1", "+a", "-a", "@a", "007", "12e345", "2026-09-01", "MAR1", "true")},
+        "a;=1": r"a\x3b=1",
+        "a\x1b[2J\nb\u202e": r"a\x1b[2J\nb\u202e",
+        "6f0c-77": "6f0c-77",
+    }
+    text = "".join(json.dumps({"id": name, "prompt_tokens": 900000}) + "\n" for name in cells)
+    assert run(text, flags="--csv out.csv").ids == list(cells)
+    with open("out.csv", encoding="utf-8-sig", newline="") as file:
+        assert [row["id"] for row in csv.DictReader(file)] == list(cells.values())
+    exposure.main(["file0", "--pool", POOL])
+    assert all(line.isprintable() for line in capsys.readouterr().out.split("\n"))
+
+
+INCIDENT = [f"{form}-{case}" for form in ("text", "json") for case in ("0-506", "0-700", "2-506", "3-506")]
+
+
+def test_decodes_log_as_text_and_json_at_each_level(run):
+    report = run(fixture("0.5.19-decode"), pool="512")
+    assert (report.ids, report.doubts) == (INCIDENT, set())
+    assert report.found[1] == ("text-0-700", "2026-12-25T16:34:23Z", 700)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda line: f"[pod/decode-0/sglang] 2026-12-25T10:00:00.1Z \x1b[0m{line}\n",
+        lambda line: json.dumps({"log": f"{line}\n", "stream": "stdout", "time": "t"}) + "\n",
+        lambda line: f"t stdout P {line[:900]}\nt stderr F noise\nt stdout F {line[900:]}\n",
+    ],
+    ids=["kubectl", "docker", "containerd"],
+)
+def test_a_collectors_wrapping(run, wrap):
+    assert run("".join(map(wrap, fixture("0.5.19-decode").split("\n"))), pool="512").ids == INCIDENT
+
+
+def test_the_exporters_file_also_when_saved_again(run):
+    text = fixture("0.5.19-decode-metrics")
+    again = "".join(json.dumps(json.loads(line), sort_keys=True) + "\n" for line in text.splitlines())
+    assert run(text, pool="512").ids == run(again, pool="512").ids == INCIDENT[:2]
+
+
+def test_prefills_log_alone_is_no_pass(run):
+    prefill, decode = fixture("0.5.19-prefill"), fixture("0.5.19-decode")
+    alone = run(prefill, pool="512")
+    assert (alone.code, alone.ids, {request["outcome"] for request in alone.requests}) == (3, INCIDENT, {"placeholder"})
+    assert run("\n".join(line for line in prefill.split("\n") if "-20" in line[:120]), pool="512").doubts == {"prefill"}
+    both = run(prefill, decode, pool="512")
+    assert (both.ids, both.doubts) == (INCIDENT, set())
+
+
+def test_what_the_guard_refused_is_not_listed(run):
+    report = run(fixture("1.0.1-decode"), pool="512")
+    assert (report.code, report.rows["exposure"]["data"]["refused"]) == (0, 2)
+
+
+def lines_of(name):
+    return [line + "\n" for line in fixture("0.5.19-decode").split("\n") if name in line]
+
+
+@pytest.mark.parametrize("name", ["text-0-20", "json-0-20"])
+def test_a_stream_that_never_finished(run, name):
+    began, ended = (
+        line.replace("stream=False", "stream=True").replace('"stream": false', '"stream": true')
+        for line in lines_of(name)
+    )
+    assert run(began + lines_of(name)[1], pool="512").doubts == {"unfinished"}
+    assert run(began + ended, pool="512").code == run(ended, began + began + ended, pool="512").code == 0
+
+
+@pytest.mark.parametrize("name", ["text-0-700", "json-0-700"])
+def test_a_record_cut_at_either_end_is_counted(run, name):
+    line = lines_of(name)[1]
+    for piece in (line[:500], line[:-200], line[500:]):
+        assert "unreadable" in run(lines_of("text-0-20")[1] + piece, pool="512").doubts
+
+
+@given(
+    st.lists(
+        st.sampled_from(
+            [
+                "'meta_info': {'id': 'x', 'finish_reason': ",
+                "{'type': 'abort'",
+                "}",
+                "'",
+                '"',
+                "\\",
+                ", 'prompt_tokens': 1,",
+                ", 'completion_tokens': 0",
+            ]
+        ),
+        max_size=8,
+    ).map("".join),
+    st.data(),
+)
+def test_a_clients_id_or_stop_string_cannot_hide_its_request(name, data):
+    stop = data.draw(st.sampled_from([name, "'", '"']))
+    meta = {
+        "id": name,
+        "finish_reason": {"type": "stop", "matched": stop},
+        "prompt_tokens": 700,
+        "completion_tokens": 2,
+    }
+    line = (
+        f"[2026-09-01 10:00:00] Finish: obj=GenerateReqInput(rid={name!r}), out={ {'text': name, 'meta_info': meta} }"
+    )
+    [(_, tokens, request)] = engine_logs.EngineLog([line], engine_logs.Streams()).rows(505)
+    assert (tokens, request.output) == ("700", "2")
