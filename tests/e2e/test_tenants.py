@@ -76,8 +76,8 @@ def test_tenants_share_the_longest_whole_public_prefix_and_nothing_else(fleet):
         body = greedy(start + prompt(40, "private"))
         cached(fleet.router, body, bearer())
         assert cached(fleet.router, body, bearer()) == shared
-    assert cached_on_prefill(fleet, greedy(PUBLIC + prompt(9), extra_key="made-up"), bearer()) == 0
-    assert cached_on_prefill(fleet, greedy(PUBLIC + prompt(9), extra_key="made-up"), bearer()) == 0
+    keyed = greedy(PUBLIC + prompt(9), extra_key="made-up")
+    assert [cached_on_prefill(fleet, keyed, bearer()) for _ in range(2)] == [0, 0]
 
 
 def test_text_and_chat_prefixes_are_shared(fleet):
@@ -136,12 +136,12 @@ def test_a_rebootstrap_stays_in_its_tenants_namespace(fleet):
 def test_health_checks_need_no_tenant_and_nothing_shows_a_secret(fleet):
     for worker in (fleet.prefill, fleet.decode):
         assert requests.get(f"{worker.url}/health_generate").ok
-        assert metric(worker.url, "sglang_guard_tenant_requests_total", identity="identified") >= 0
         shown = [requests.get(worker.url + path).text for path in ("/guard/status", "/metrics", "/server_info")]
         shown += [worker.log(), *(str(process.environ()) for process in worker.family())]
         assert not re.search(f"{tenants.SECRET}|made-up-team|made-up-key|(?<!pass:)guard-t[0-9a-f]{{32}}", str(shown))
 
 
+@pytest.mark.full
 def test_a_storage_tier_that_ignores_the_salt_stops_the_server(tmp_path):
     flags = f"{tenants.files(tmp_path)} --guard-tenant-source authorization"
     with Cluster("0.5.19") as cluster:

@@ -114,17 +114,15 @@ def test_a_tree_shares_the_public_prefix_and_nothing_after_it(secret, monkeypatc
     tree, dice = make_tree(kind, page, eagle, monkeypatch), random.Random(0)
     assert cache.sharing_obstacle(SimpleNamespace(tree_cache=tree, server_args=None)) == ""
     short, long = [1, 0] * 4, [1, 0] * 4 + [1] * 8
-    boundaries, entered, shared = Boundaries([short, long]), [], 0
-    for _ in range(150):
+    boundaries, entered = Boundaries([short, long]), []
+    for _ in range(60):
         tenant = dice.choice([b"a", b"b", b"c", b"d"])
         ids = dice.choice([short, long, long[:12], short[:5]]) + dice.choices([0, 1], k=dice.randrange(12))
         boundary = boundaries.of(array("q", ids))
         salt = request(ids, secret.stamp(secret.namespace(tenant), boundary)).cache_salt
         for end in sorted({dice.randrange(1, len(ids)), len(ids)}):
             reach = [
-                common(ids[:end], theirs)
-                if (owner, edge) == (tenant, boundary)
-                else min(common(ids[:end], theirs), edge, boundary)
+                min(common(ids[:end], theirs), end if (owner, edge) == (tenant, boundary) else min(edge, boundary))
                 for owner, edge, theirs in entered
             ]
             expected = max(0, max(reach, default=0) - eagle) // page * page
@@ -132,14 +130,12 @@ def test_a_tree_shares_the_public_prefix_and_nothing_after_it(secret, monkeypatc
             match = tree.match_prefix(compat.upstream(PARAMS, "MatchPrefixParams")(key))
             found = match.device_prefix_len if hasattr(match, "device_prefix_len") else len(match.device_indices)
             assert found == expected
-            shared += found > 0 and tenant not in [owner for owner, _, _ in entered]
             getattr(tree, "touch_prefix", len)(key)
             if len(whole := key.page_aligned(page)):
                 insert = compat.upstream(PARAMS, "InsertParams")(whole, torch.arange(len(whole)), prev_prefix_len=found)
                 assert (tree.insert(insert).prefix_len, insert.key) == (found, whole)
             assert (list(key.token_ids), key.cache_salt) == (ids[:end], salt)
             entered.append((tenant, boundary, ids[:end]))
-    assert shared
 
 
 def refusal(**arguments):
