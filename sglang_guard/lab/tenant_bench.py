@@ -64,7 +64,7 @@ class Fleet:
         url, body = f"{self._processes[-1].url}/generate", greedy(ids, 1, stream=True)
         with self._session.post(url, json=body, headers=headers, stream=True, timeout=300) as response:
             response.raise_for_status()
-            lines = (line for line in response.iter_lines(None) if line.startswith(b"data: {"))
+            lines = (line for line in response.iter_lines() if line.startswith(b"data: {"))
             events = [(time.perf_counter() - began, json.loads(line[5:])) for line in lines]
         return [Answer(waited, event["meta_info"]["cached_tokens"], event.get("index", 0)) for waited, event in events]
 
