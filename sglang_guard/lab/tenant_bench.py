@@ -162,7 +162,7 @@ def guessing(release: str, samples: int) -> str:
 
 
 def saving(release: str, rounds: int) -> str:
-    """KVGov's case: 2,000 of 2,119 tokens are public, and each request is a new tenant's first."""
+    """2,000 of 2,119 tokens are public, and each request is a new tenant's first."""
     public, common = prompt(2000, "public"), prompt(119, "common")
     flags = "--context-length 2304 --max-total-tokens 8192"
     with fleets(release, "smollm", flags, public) as (stock, guarded):

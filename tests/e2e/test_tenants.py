@@ -111,6 +111,7 @@ def test_one_legs_refusal_ends_the_other(fleet):
 
 
 def test_a_rebootstrap_stays_in_its_tenants_namespace(fleet):
+    tenants.share_only_the_public_prefix(fleet.router, 16)
     one, ids, before = bearer(), PUBLIC + prompt(28, "again"), handoffs(fleet.decode, "verified")
 
     def step(what):
@@ -124,8 +125,8 @@ def test_a_rebootstrap_stays_in_its_tenants_namespace(fleet):
     tokens, resumed = together(step, ["ask", "pause"])
     assert (len(tokens), resumed, handoffs(fleet.decode, "verified")) == (300, 200, before + 2)
     assert tokens[:8] == post(f"{fleet.stock.url}/generate", greedy(ids, 8)).tokens
-    # The first hand-off can hit 96 public tokens at most. The second found more: the tenant's own.
-    assert metric(fleet.prefill.url, "sglang:cached_tokens_total") - hits in (112, 128, 96 + 112, 96 + 128)
+    # The first hand-off hit the 96 public tokens. The second found more: the tenant's own.
+    assert metric(fleet.prefill.url, "sglang:cached_tokens_total") - hits in (96 + 112, 96 + 128)
 
     # Prefill's request log shows the pass. It is of no use for another room or prompt.
     (seen,) = set(re.findall(r"guard-pass:[\w:-]+", fleet.prefill.log()))
