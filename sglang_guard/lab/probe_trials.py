@@ -46,13 +46,14 @@ SETUPS = {
 
 
 @contextlib.contextmanager
-def serve(setup: Setup, model: str = "llama", flags: str = "") -> Iterator[Router]:
+def serve(setup: Setup, model: str = "llama") -> Iterator[Router]:
     with (
         Cluster(setup.release, launcher=setup.launcher, model=model) as cluster,
         tempfile.TemporaryDirectory() as place,
     ):
         (secret := Path(place, "secret")).write_text(secrets.token_hex(32))
-        flags = f"{setup.flags.format(secret=secret)} {flags}"
+        # A hit saves the tiny model so little time that a busy machine needs hundreds of samples to show it.
+        flags = setup.flags.format(secret=secret) + (" --enable-cache-report" if model == "llama" else "")
         yield cluster.router("sglang-router", cluster.worker("prefill", flags), cluster.worker("decode", flags))
 
 

@@ -1,6 +1,7 @@
 """From observations to verdicts. tests/e2e/test_probe.py makes the observations on real clusters."""
 
 import json
+import math
 import random
 import re
 from unittest.mock import Mock
@@ -168,6 +169,10 @@ def test_noise_alone_is_no_finding_and_the_bound_covers_the_true_gap():
         shifted = samples(foreign=5, noise=10, size=12, seed=seed)
         covered += significance.lead(shifted.milliseconds("foreign"), shifted.milliseconds("fresh"))[1] >= 5
     assert covered >= 194
+
+
+def test_a_prefix_is_shorter_on_a_slow_service():
+    assert [cache.prefix_length(900, pace) for pace in (0, 0.0001, 0.0015, 0.01, math.inf)] == [810, 810, 500, 300, 300]
 
 
 def test_a_cache_check_that_cannot_be_afforded_sends_nothing():

@@ -67,4 +67,4 @@ def _checks(service: Service) -> Iterator[list[Finding]]:
         # Where long prompts go wrong they are not cached either, and a leak's report should not wait.
         yield cache.check(service, ownership.control_length(measured.limit), brief=True)
     else:
-        yield cache.check(service, measured.limit * 9 // 10)
+        yield cache.check(service, cache.prefix_length(measured.limit, measured.seconds_per_token))

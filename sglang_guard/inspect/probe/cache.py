@@ -18,10 +18,12 @@ from sglang_guard.inspect.probe.significance import CERTAIN, CONFIDENCE, faster,
 
 CHECKS = COUNT, TIMING = "cache-count", "cache-timing"
 KINDS = OWN, FOREIGN, FRESH = "own", "foreign", "fresh"
-LOOKS = (12, 24, 48, 96, 192)
-PATIENCE_S = 150  # no look is begun that would end later
+LOOKS = (12, 24, 48, 96, 192, 384, 768)
+PATIENCE_S = 180  # no look is begun that would end later
 MAX_PREFIX = 4096  # hosted caches ignore a prefix below 1,024 tokens or so
+_ENOUGH_S = 0.75  # a prefix that takes this long shows a hit plainly
 _SHARED = CERTAIN / 100  # stricter, because every look at a clean service is a fresh chance of a false alarm
+_OWN_HIT = 1e-3
 _SUSPICIOUS = 0.01  # worth more samples
 _ISOLATE = "Give each tenant its own cache (--guard-tenant-source), unless both keys belong to one tenant."
 _MORE = "Turn on SGLang's --enable-cache-report, or raise --timing-samples. With the cache off, give one key."
@@ -42,6 +44,11 @@ class Samples:
         """A chat template or system prompt is cached for every kind, so a hit is half of the rest too."""
         common = max(reply.cached_tokens for reply in self.replies[FRESH])
         return sum(reply.cached_tokens > (common + self.length) / 2 for reply in self.replies[kind])
+
+
+def prefix_length(limit: int, seconds_per_token: float) -> int:
+    """Long, so that a hit saves much time; shorter on a slow service, so that the run ends."""
+    return max(limit // 3, int(min(0.9 * limit, _ENOUGH_S / max(seconds_per_token, 1e-9))))
 
 
 def check(service: Service, length: int, brief: bool = False) -> list[Finding]:
@@ -132,9 +139,9 @@ def _timing(samples: Samples, counted: bool) -> Finding:
         return Finding(TIMING, Result.FINDING, detail, _ISOLATE, data=data)
     if foreign_p < CERTAIN:
         return Finding(TIMING, Result.INCONCLUSIVE, f"Foreign prefixes seem faster. {detail}", _MORE, data=data)
-    if own_p < CERTAIN and bound < own_gap:
+    if own_p < _OWN_HIT and bound < own_gap:
         return Finding(TIMING, Result.PASS, detail, data=data)
     if counted:
         return Finding(TIMING, Result.NOT_RUN, f"A hit saves too little time to judge by. {detail}", data=data)
-    why = "The noise could hide a foreign hit." if own_p < CERTAIN else "No hit on an own prefix was seen."
+    why = "The noise could hide a foreign hit." if own_p < _OWN_HIT else "No hit on an own prefix was seen."
     return Finding(TIMING, Result.INCONCLUSIVE, f"{why} {detail}", _MORE, data=data)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -38,6 +39,7 @@ class Window:
     accepted: int  # the longest prompt answered whole
     answered: int  # the longest prompt answered at all
     slowest_s: float = 0.0
+    seconds_per_token: float = math.inf  # at best
     beyond: Attempt | None = None  # the shortest prompt that was not answered whole
     streamed: Attempt | None = None  # the same prompt, as a stream
     stopped: Stopped | None = None
@@ -78,6 +80,7 @@ def _search(service: Service, window: Window) -> None:
         if made.reply.answered:
             window.answered = max(window.answered, made.length)
             window.slowest_s = max(window.slowest_s, made.reply.seconds)
+            window.seconds_per_token = min(window.seconds_per_token, made.reply.seconds / made.length)
         return made
 
     low, high, edge, forgiven = window.accepted, None, None, False
