@@ -1,0 +1,77 @@
+# A model with a context of 1,048,576 tokens. Each replica spans two nodes of eight GPUs, joined by RDMA.
+# It needs LeaderWorkerSet and the Prometheus operator. The sizes and names are a shape to adapt, not a tuned recipe.
+model:
+  path: /models/long-context
+  name: long-context
+  contextLength: 1048576
+  pageSize: 64
+
+guard:
+  pool: fail  # a worker whose pool cannot hold the context exits, and prints the flags that fix it
+  tenantSource: header:x-request-id-tenant  # routers forward only a few header names
+
+sglang:
+  kvChecksum: true
+  kvCanary: log
+
+secrets:
+  apiKey: {name: sglang, key: api-key}
+  adminApiKey: {name: sglang, key: admin-api-key}
+  tenantSecret: {name: tenants, key: secret}
+
+workers:
+  nodes: 2
+  args:
+    tp-size: 16
+    mem-fraction-static: 0.85
+    disaggregation-ib-device: mlx5_0,mlx5_1,mlx5_2,mlx5_3
+  resources:
+    requests: {cpu: 64, memory: 512Gi}
+    limits:
+      nvidia.com/gpu: 8
+      rdma/ib: 1  # as your RDMA device plugin names it
+  shmSize: 64Gi
+  startupSeconds: 7200
+  unresponsiveSeconds: 900
+  rollingUpdate: {maxSurge: 0, maxUnavailable: 1}  # no spare nodes
+  # hostNetwork: true  # if RDMA needs it. The NetworkPolicy then does not protect the workers.
+  securityContext:
+    capabilities:
+      add: [IPC_LOCK]
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+  volumes:
+    - name: models
+      persistentVolumeClaim: {claimName: models, readOnly: true}
+  volumeMounts:
+    - {name: models, mountPath: /models, readOnly: true}
+
+prefill:
+  replicas: 2
+  args:
+    chunked-prefill-size: 16384
+
+decode:
+  replicas: 2
+  args:
+    max-running-requests: 64
+
+router:
+  replicas: 2
+  args:
+    request-timeout-secs: 3600
+
+drainSeconds: 900
+
+networkPolicy:
+  clients:  # the gateway that sets the tenant header
+    - namespaceSelector:
+        matchLabels: {kubernetes.io/metadata.name: gateway}
+
+monitoring:
+  podMonitor: {enabled: true}
+  rules: {enabled: true}
+  dashboards: {enabled: true}
+
+probe:
+  enabled: true

@@ -1,0 +1,128 @@
+{{/* The worker roles of this topology, separated by spaces. */}}
+{{- define "sglang-guard.roles" -}}
+{{ eq .Values.topology "ordinary" | ternary "ordinary" "prefill decode" }}
+{{- end }}
+
+{{- define "sglang-guard.routerUrl" -}}
+http://{{ .Release.Name }}-router:{{ int .Values.router.service.port }}
+{{- end }}
+
+{{/* (list $ COMPONENT) */}}
+{{- define "sglang-guard.selector" -}}
+app.kubernetes.io/name: sglang-guard
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{/* Every worker pod, or only those that serve HTTP: (list $ (list "leader" "follower")) */}}
+{{- define "sglang-guard.workerSelector" -}}
+matchLabels:
+  app.kubernetes.io/name: sglang-guard
+  app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+matchExpressions:
+  - {key: sglang-guard/node, operator: In, values: {{ last . | toJson }}}
+{{- end }}
+
+{{/* Ends with the labels, so that more can follow: (list $ COMPONENT) */}}
+{{- define "sglang-guard.metadata" -}}
+{{- $ := first . -}}
+name: {{ $.Release.Name }}-{{ last . }}
+namespace: {{ $.Release.Namespace | quote }}
+labels:
+  {{- include "sglang-guard.selector" . | nindent 2 }}
+  app.kubernetes.io/version: {{ $.Chart.AppVersion | quote }}
+  app.kubernetes.io/managed-by: {{ $.Release.Service }}
+  helm.sh/chart: {{ $.Chart.Name }}-{{ $.Chart.Version | replace "+" "_" }}
+{{- end }}
+
+{{/* Any value as one word. JSON keeps 1048576 from becoming 1.048576e+06. */}}
+{{- define "sglang-guard.word" -}}
+{{ kindIs "string" . | ternary . (toJson .) | toJson }}
+{{- end }}
+
+{{/* A map of flags, as list items. */}}
+{{- define "sglang-guard.flags" -}}
+{{- range $flag, $value := . }}
+{{- if kindIs "bool" $value }}
+{{- if $value }}
+- --{{ $flag }}
+{{- end }}
+{{- else if not (kindIs "invalid" $value) }}
+- --{{ $flag }}
+{{- range kindIs "slice" $value | ternary $value (list $value) }}
+- {{ include "sglang-guard.word" . }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/*
+Variables as list items: (list $ {NAME: KEY OF secrets} {NAME: VALUE}...). A later map wins.
+References come first, so that a text can use them as $(NAME).
+*/}}
+{{- define "sglang-guard.env" -}}
+{{- $all := dict "POD_IP" (dict "fieldRef" (dict "fieldPath" "status.podIP")) }}
+{{- range $name, $secret := index . 1 }}
+{{- with get (first $).Values.secrets $secret }}{{ $_ := set $all $name (dict "secretKeyRef" .) }}{{ end }}
+{{- end }}
+{{- range slice . 2 }}
+{{- range $name, $value := . }}{{ $_ := set $all $name $value }}{{ end }}
+{{- end }}
+{{- range $name, $value := $all }}
+{{- if kindIs "map" $value }}
+- {name: {{ quote $name }}, valueFrom: {{ toJson $value }}}
+{{- end }}
+{{- end }}
+{{- range $name, $value := $all }}
+{{- if not (or (kindIs "map" $value) (kindIs "invalid" $value)) }}
+- {name: {{ quote $name }}, value: {{ include "sglang-guard.word" $value }}}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* (list $ OVERRIDES) */}}
+{{- define "sglang-guard.image" -}}
+{{- $ := first . }}
+{{- $image := mergeOverwrite (deepCopy $.Values.image) (last . | default dict) }}
+{{- $tag := $image.tag | default $.Chart.AppVersion -}}
+image: {{ printf "%s%s%s" $image.repository (hasPrefix "sha256:" $tag | ternary "@" ":") $tag | quote }}
+imagePullPolicy: {{ $image.pullPolicy }}
+{{- end }}
+
+{{/* What every pod's spec has: (list $ VALUES) */}}
+{{- define "sglang-guard.podSpec" -}}
+{{- $values := last . -}}
+{{- /* A Service named sglang would otherwise set SGLANG_PORT, which SGLang reads. */ -}}
+enableServiceLinks: false
+{{- with (first .).Values.imagePullSecrets }}
+imagePullSecrets: {{ toJson . }}
+{{- end }}
+{{- with $values.podSecurityContext }}
+securityContext: {{ toJson . }}
+{{- end }}
+{{- with pick $values "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" "priorityClassName" "runtimeClassName" "schedulerName" "serviceAccountName" "resourceClaims" "initContainers" "hostNetwork" "hostIPC" }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}
+
+{{/* The spec of a pod that runs one command and ends, up to its container's command: $ */}}
+{{- define "sglang-guard.taskSpec" -}}
+{{- $router := .Values.router -}}
+restartPolicy: Never
+automountServiceAccountToken: false
+{{ include "sglang-guard.podSpec" (list . (pick $router "nodeSelector" "tolerations" "podSecurityContext")) }}
+containers:
+  - name: main
+    {{- include "sglang-guard.image" (list . dict) | nindent 4 }}
+    securityContext: {{ toJson $router.securityContext }}
+    resources:
+      requests: {cpu: 100m, memory: 256Mi}
+{{- end }}
+
+{{/* A stopping pod first serves on for this long, until nobody sends it new requests. */}}
+{{- define "sglang-guard.leaveSeconds" }}10{{ end }}
+
+{{/* The last minute is for SGLang to stop its schedulers and free the GPU. */}}
+{{- define "sglang-guard.graceSeconds" -}}
+{{ add (include "sglang-guard.leaveSeconds" .) .Values.drainSeconds 60 }}
+{{- end }}

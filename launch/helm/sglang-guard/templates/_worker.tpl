@@ -1,0 +1,172 @@
+{{/* A role's values over the shared ones, as JSON: (list $ ROLE) */}}
+{{- define "sglang-guard.roleValues" -}}
+{{- $values := (first .).Values -}}
+{{ mergeOverwrite (deepCopy $values.workers) (dict "guard" (deepCopy $values.guard)) (get $values (last .) | default dict | deepCopy) | toJson }}
+{{- end }}
+
+{{/* The keys of `secrets` that a worker reads as files. */}}
+{{- define "sglang-guard.secretFiles" }}tenantSecret tenantGroups tenantSigningKey{{ end }}
+
+{{/* The guard's settings, as list items: (list $ GUARD) */}}
+{{- define "sglang-guard.guardFlags" -}}
+{{- $ := first . }}
+{{- $guard := last . }}
+{{- range $key, $value := omit $guard "checks" "publicPrefix" }}
+- {{ printf "--guard-%s=%v" (kebabcase $key) $value | toJson }}
+{{- end }}
+{{- range $check, $mode := $guard.checks }}
+- --guard-checks={{ $check }}={{ $mode }}
+{{- end }}
+{{- range $file, $_ := $guard.publicPrefix }}
+- --guard-public-prefix=/etc/sglang-guard/public/{{ $file }}
+{{- end }}
+{{- range include "sglang-guard.secretFiles" $ | splitList " " }}
+{{- if get $.Values.secrets . }}
+- --guard-{{ kebabcase . }}-file=/etc/sglang-guard/{{ kebabcase . }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* The sources of /etc/sglang-guard, as list items: $ */}}
+{{- define "sglang-guard.guardFiles" -}}
+{{- range $file := include "sglang-guard.secretFiles" . | splitList " " }}
+{{- with get $.Values.secrets $file }}
+- secret:
+    name: {{ quote .name }}
+    items: [{key: {{ quote .key }}, path: {{ kebabcase $file }}}]
+{{- end }}
+{{- end }}
+{{- with .Values.guard.publicPrefix }}
+- configMap:
+    name: {{ $.Release.Name }}-public-prefix
+    items:
+      {{- range $file, $_ := . }}
+      - {key: {{ quote $file }}, path: public/{{ $file }}}
+      {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* SGLang's flags, as list items. The chart's own come last, so that they win: (list $ ROLE VALUES) */}}
+{{- define "sglang-guard.sglangFlags" -}}
+{{- $values := (first .).Values }}
+{{- $role := index . 1 }}
+{{- $worker := last . }}
+{{- $own := dict "model-path" $values.model.path "served-model-name" ($values.model.name | default $values.model.path) }}
+{{- $own = merge $own (dict "context-length" $values.model.contextLength "page-size" $values.model.pageSize) }}
+{{- $own = merge $own (dict "host" $values.listenAddress "port" $values.ports.http "enable-metrics" true) }}
+{{- if ne $values.sglang.kvCanary "none" }}
+{{- $_ := set $own "kv-canary" $values.sglang.kvCanary }}
+{{- end }}
+{{- if ne $role "ordinary" }}
+{{- $_ := set $own "disaggregation-mode" $role }}
+{{- $_ := set $own "disaggregation-transfer-backend" $values.sglang.transferBackend }}
+{{- $_ := set $own "disaggregation-bootstrap-port" $values.ports.bootstrap }}
+{{- $_ := set $own "disaggregation-enable-kv-checksum" $values.sglang.kvChecksum }}
+{{- end }}
+{{- if gt (int $worker.nodes) 1 }}
+{{- $_ := set $own "nnodes" $worker.nodes }}
+{{- $_ := set $own "node-rank" "$(LWS_WORKER_INDEX)" }}
+{{- $_ := set $own "dist-init-addr" (printf "$(LWS_LEADER_ADDRESS):%d" (int $values.ports.distributed)) }}
+{{- end }}
+{{- include "sglang-guard.flags" $worker.args }}
+{{- include "sglang-guard.flags" $own }}
+{{- if $values.secrets.apiKey }}
+- --api-key=$(API_KEY)
+{{- end }}
+{{- if $values.secrets.adminApiKey }}
+- --admin-api-key=$(ADMIN_API_KEY)
+{{- end }}
+{{- end }}
+
+{{/* A pod template. Only a leader serves HTTP; a one-node replica is a leader: (list $ ROLE leader|follower) */}}
+{{- define "sglang-guard.workerPod" -}}
+{{- $ := first . }}
+{{- $role := index . 1 }}
+{{- $node := last . }}
+{{- $worker := include "sglang-guard.roleValues" (list $ $role) | fromJson }}
+{{- $files := include "sglang-guard.guardFiles" $ | trim }}
+{{- $bootstraps := and (eq $role "prefill") (eq $node "leader") }}
+{{- $annotations := $worker.podAnnotations | default dict }}
+{{- if $bootstraps }}
+{{- $_ := set $annotations "sglang.ai/bootstrap-port" (int $.Values.ports.bootstrap | toString) }}
+{{- end }}
+{{- with $.Values.guard.publicPrefix }}
+{{- $_ := set $annotations "sglang-guard/public-prefix" (toJson . | sha256sum) }}
+{{- end -}}
+metadata:
+  labels:
+    {{- include "sglang-guard.selector" (list $ $role) | nindent 4 }}
+    sglang-guard/node: {{ $node }}
+    {{- with $worker.podLabels }}{{ toYaml . | nindent 4 }}{{ end }}
+  {{- with $annotations }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
+spec:
+  automountServiceAccountToken: false
+  terminationGracePeriodSeconds: {{ include "sglang-guard.graceSeconds" $ }}
+  {{- include "sglang-guard.podSpec" (list $ $worker) | nindent 2 }}
+  {{- if $worker.hostNetwork }}
+  dnsPolicy: ClusterFirstWithHostNet
+  {{- end }}
+  containers:
+    - name: sglang
+      {{- include "sglang-guard.image" (list $ $worker.image) | nindent 6 }}
+      command: [python3, -m, sglang_guard.launch]
+      args:
+        {{- include "sglang-guard.guardFlags" (list $ $worker.guard) | trim | nindent 8 }}
+        {{- include "sglang-guard.sglangFlags" (list $ $role $worker) | trim | nindent 8 }}
+      env:
+        {{- $secrets := dict "API_KEY" "apiKey" "ADMIN_API_KEY" "adminApiKey" "HF_TOKEN" "hfToken" }}
+        {{- include "sglang-guard.env" (list $ $secrets (dict "SGLANG_HOST_IP" "$(POD_IP)") $worker.env) | trim | nindent 8 }}
+      resources: {{ toJson $worker.resources }}
+      securityContext: {{ toJson $worker.securityContext }}
+      terminationMessagePolicy: FallbackToLogsOnError
+      ports:
+        {{- /* A follower opens the port too, for a stub. On the host's network that must be known. */}}
+        - {name: http, containerPort: {{ int $.Values.ports.http }}}
+        {{- if $bootstraps }}
+        - {name: bootstrap, containerPort: {{ int $.Values.ports.bootstrap }}}
+        {{- end }}
+      {{- $leave := include "sglang-guard.leaveSeconds" $ }}
+      {{- if eq $node "leader" }}
+      {{- /* The other probes wait for this one, so an unguarded worker never gets traffic. */}}
+      startupProbe:
+        exec:
+          command: [python3, -m, sglang_guard.inspect.ready, "{{ int $.Values.ports.http }}"]
+        periodSeconds: 5
+        timeoutSeconds: 60
+        failureThreshold: {{ div (add $worker.startupSeconds 4) 5 }}
+      readinessProbe:
+        httpGet: {path: /health, port: http}
+        periodSeconds: 10
+        timeoutSeconds: 25
+        failureThreshold: 3
+      livenessProbe:
+        httpGet: {path: /health, port: http}
+        periodSeconds: 30
+        timeoutSeconds: 25
+        failureThreshold: {{ div (add $worker.unresponsiveSeconds 29) 30 }}
+      {{- else }}
+      {{- /* Its leader needs it while draining. */}}
+      {{- $leave = add $leave $.Values.drainSeconds }}
+      {{- end }}
+      lifecycle:
+        preStop:
+          exec:
+            command: [sleep, "{{ $leave }}"]
+      volumeMounts:
+        - {name: shm, mountPath: /dev/shm}
+        {{- if $files }}
+        - {name: guard, mountPath: /etc/sglang-guard, readOnly: true}
+        {{- end }}
+        {{- with $worker.volumeMounts }}{{ toYaml . | nindent 8 }}{{ end }}
+  volumes:
+    - name: shm
+      emptyDir: {medium: Memory, sizeLimit: {{ quote $worker.shmSize }}}
+    {{- with $files }}
+    - name: guard
+      projected:
+        sources: {{- nindent 10 . }}
+    {{- end }}
+    {{- with $worker.volumes }}{{ toYaml . | nindent 4 }}{{ end }}
+{{- end }}

@@ -1,0 +1,57 @@
+{{- with .Values.monitoring.podMonitor }}
+{{- if .enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  {{- include "sglang-guard.metadata" (list $ "workers") | nindent 2 }}
+  {{- with .labels }}{{ toYaml . | nindent 4 }}{{ end }}
+spec:
+  {{- /* A follower exports none of the guard's metrics, and would look unguarded. */}}
+  selector: {{- include "sglang-guard.workerSelector" (list $ (list "leader")) | nindent 4 }}
+  podMetricsEndpoints:
+    - port: http
+      path: /metrics
+      interval: {{ .interval }}
+      relabelings:
+        - action: replace
+          sourceLabels: [__meta_kubernetes_pod_label_app_kubernetes_io_component]
+          targetLabel: sglang_role
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  {{- include "sglang-guard.metadata" (list $ "router") | nindent 2 }}
+  {{- with .labels }}{{ toYaml . | nindent 4 }}{{ end }}
+spec:
+  selector:
+    matchLabels: {{- include "sglang-guard.selector" (list $ "router") | nindent 6 }}
+  podMetricsEndpoints:
+    - port: metrics
+      path: /metrics
+      interval: {{ .interval }}
+{{- end }}
+{{- end }}
+{{- $missing := "is missing from the chart. It is a symbolic link in the repository: copy the chart with `helm package` or `cp -rL`." }}
+{{- if .Values.monitoring.rules.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  {{- include "sglang-guard.metadata" (list . "alerts") | nindent 2 }}
+  {{- with .Values.monitoring.rules.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+spec:
+  groups: {{- (.Files.Get "files/rules.yaml" | fromYaml).groups | required (print "files/rules.yaml " $missing) | toYaml | nindent 4 }}
+{{- end }}
+{{- if .Values.monitoring.dashboards.enabled }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "sglang-guard.metadata" (list . "dashboard") | nindent 2 }}
+  {{- with .Values.monitoring.dashboards.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+data:
+  {{- $dashboard := .Files.Get "files/dashboard.json" }}
+  {{- $_ := (fromJson $dashboard).panels | required (print "files/dashboard.json " $missing) }}
+  sglang-guard.json: {{ toJson $dashboard }}
+{{- end }}

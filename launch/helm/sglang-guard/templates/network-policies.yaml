@@ -1,0 +1,46 @@
+{{- if .Values.networkPolicy.enabled }}
+{{- $workers := include "sglang-guard.workerSelector" (list . (list "leader" "follower")) -}}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {{- include "sglang-guard.metadata" (list . "workers") | nindent 2 }}
+spec:
+  podSelector: {{- $workers | nindent 4 }}
+  policyTypes: [Ingress]
+  ingress:
+    {{- /* Every port: transfer engines and collectives choose theirs at run time. */}}
+    - from:
+        - podSelector: {{- $workers | nindent 12 }}
+    - ports:
+        - port: {{ int .Values.ports.http }}
+      from:
+        {{- range list "router" "test" }}
+        - podSelector:
+            matchLabels: {{- include "sglang-guard.selector" (list $ .) | nindent 14 }}
+        {{- end }}
+        {{- with .Values.networkPolicy.scrapers }}{{ toYaml . | nindent 8 }}{{ end }}
+{{- with .Values.networkPolicy.clients }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {{- include "sglang-guard.metadata" (list $ "router") | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "sglang-guard.selector" (list $ "router") | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports:
+        - port: {{ int $.Values.ports.http }}
+      from:
+        {{- range list "test" "probe" }}
+        - podSelector:
+            matchLabels: {{- include "sglang-guard.selector" (list $ .) | nindent 14 }}
+        {{- end }}
+        {{- toYaml . | nindent 8 }}
+    {{- /* An empty `from` would admit everybody. */}}
+    {{- with $.Values.networkPolicy.scrapers }}
+    - ports:
+        - port: {{ int $.Values.ports.routerMetrics }}
+      from: {{- toYaml . | nindent 8 }}
+    {{- end }}
+{{- end }}
+{{- end }}

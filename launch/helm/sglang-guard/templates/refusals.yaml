@@ -1,0 +1,51 @@
+{{- /* Renders nothing. Stops values that the schema allows, and that would fail late or be ignored. */}}
+{{- if not (regexMatch "^[a-z][-a-z0-9]{0,35}$" .Release.Name) }}
+{{- fail "The release's name must start with a letter, and have at most 36 letters, digits and dashes: pod and Service names are built from it." }}
+{{- end }}
+
+{{- $source := .Values.guard.tenantSource }}
+{{- if and (ne $source "none") (not .Values.secrets.tenantSecret) }}
+{{- fail "guard.tenantSource needs secrets.tenantSecret." }}
+{{- end }}
+{{- if and (eq $source "none") (or (include "sglang-guard.guardFiles" . | trim) (eq .Values.guard.tenantMissing "reject")) }}
+{{- fail "The tenant secrets, guard.publicPrefix and guard.tenantMissing do nothing without guard.tenantSource." }}
+{{- end }}
+{{- if and (eq $source "authorization") .Values.secrets.tenantSigningKey }}
+{{- fail "secrets.tenantSigningKey needs guard.tenantSource=header:NAME." }}
+{{- end }}
+{{- if and (eq $source "authorization") .Values.secrets.apiKey }}
+{{- fail "With secrets.apiKey every client sends the same key, so guard.tenantSource=authorization would see one tenant." }}
+{{- end }}
+
+{{- $roles := include "sglang-guard.roles" . | splitList " " }}
+{{- range list "prefill" "decode" "ordinary" }}
+{{- if and (get $.Values .) (not (has . $roles)) }}
+{{- printf "`%s` is set, but topology=%s has no such workers." . $.Values.topology | fail }}
+{{- end }}
+{{- end }}
+
+{{- $shared := dict "host" "listenAddress" "port" "ports.http" "api-key" "secrets.apiKey" }}
+{{- $owners := dict "model" "model.path" "model-path" "model.path" "served-model-name" "model.name" "context-length" "model.contextLength" "page-size" "model.pageSize" }}
+{{- $owners = merge $owners $shared (dict "admin-api-key" "secrets.adminApiKey" "kv-canary" "sglang.kvCanary" "disaggregation-enable-kv-checksum" "sglang.kvChecksum") }}
+{{- $owners = merge $owners (dict "disaggregation-mode" "topology" "disaggregation-transfer-backend" "sglang.transferBackend" "disaggregation-bootstrap-port" "ports.bootstrap") }}
+{{- $owners = merge $owners (dict "nnodes" "workers.nodes" "node-rank" "workers.nodes" "dist-init-addr" "ports.distributed") }}
+{{- range $role := $roles }}
+{{- $worker := include "sglang-guard.roleValues" (list $ $role) | fromJson }}
+{{- range $flag, $_ := $worker.args }}
+{{- with hasPrefix "guard-" $flag | ternary "guard" (get $owners $flag) }}
+{{- printf "The chart sets --%s on the %s workers. Take it out of args, and use `%s`." $flag $role . | fail }}
+{{- end }}
+{{- end }}
+{{- range $name, $_ := $worker.env }}
+{{- if hasPrefix "SGLANG_GUARD_" $name }}
+{{- printf "The chart's flags would overrule %s on the %s workers. Take it out of env, and use `guard`." $name $role | fail }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- $owners = merge (dict "shutdown-grace-period-secs" "drainSeconds" "prometheus-port" "ports.routerMetrics" "prometheus-host" "listenAddress") $shared }}
+{{- range $flag, $_ := .Values.router.args }}
+{{- with get $owners $flag }}
+{{- printf "The chart sets --%s on the router. Take it out of args, and use `%s`." $flag . | fail }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,47 @@
+{{- range $role := include "sglang-guard.roles" . | splitList " " }}
+{{- $worker := include "sglang-guard.roleValues" (list $ $role) | fromJson }}
+---
+{{- if gt (int $worker.nodes) 1 }}
+apiVersion: leaderworkerset.x-k8s.io/v1
+kind: LeaderWorkerSet
+metadata: {{- include "sglang-guard.metadata" (list $ $role) | nindent 2 }}
+spec:
+  replicas: {{ int $worker.replicas }}
+  {{- /* The leader is ready only once every node has confirmed its hooks. */}}
+  startupPolicy: LeaderCreated
+  rolloutStrategy:
+    type: RollingUpdate
+    rollingUpdateConfiguration: {{ toJson $worker.rollingUpdate }}
+  leaderWorkerTemplate:
+    size: {{ int $worker.nodes }}
+    restartPolicy: RecreateGroupOnPodRestart
+    leaderTemplate: {{- include "sglang-guard.workerPod" (list $ $role "leader") | nindent 6 }}
+    workerTemplate: {{- include "sglang-guard.workerPod" (list $ $role "follower") | nindent 6 }}
+{{- else }}
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "sglang-guard.metadata" (list $ $role) | nindent 2 }}
+spec:
+  replicas: {{ int $worker.replicas }}
+  progressDeadlineSeconds: {{ add $worker.startupSeconds 600 }}
+  {{- /* The routers take a new worker in before an old one goes. */}}
+  minReadySeconds: 5
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {{ toJson $worker.rollingUpdate }}
+  selector:
+    matchLabels: {{- include "sglang-guard.selector" (list $ $role) | nindent 6 }}
+  template: {{- include "sglang-guard.workerPod" (list $ $role "leader") | nindent 4 }}
+{{- end }}
+{{- end }}
+{{- with .Values.guard.publicPrefix }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata: {{- include "sglang-guard.metadata" (list $ "public-prefix") | nindent 2 }}
+{{- /* Base64, so that every byte arrives as it was given. */}}
+binaryData:
+  {{- range $file, $content := . }}
+  {{ quote $file }}: {{ b64enc $content | quote }}
+  {{- end }}
+{{- end }}

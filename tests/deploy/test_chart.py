@@ -1,0 +1,288 @@
+"""What real Helm renders from the chart, and what it refuses."""
+
+import json
+import re
+import shutil
+import subprocess
+from dataclasses import asdict, fields
+
+import pytest
+import yaml
+
+from sglang_guard import __version__, config
+from sglang_guard.lab import home
+from sglang_guard.lab.home import CHECKOUT
+from tests.deploy.chart_helm import CHART, EVERYTHING, EXAMPLES, Refused, container, helm, pods, render, selects
+
+SCHEMA = json.loads((CHART / "values.schema.json").read_text())
+SECRET = {"name": "made-up", "key": "made-up"}
+
+
+@pytest.fixture(scope="module")
+def defaults():
+    return render()
+
+
+@pytest.fixture(scope="module")
+def everything():
+    return render(EVERYTHING)
+
+
+def settings(pod):
+    return config.load(container(pod)["args"], {})[0]
+
+
+def flag(pod, name):
+    arguments = container(pod)["args"]
+    assert arguments.count(name) == 1
+    return arguments[arguments.index(name) + 1]
+
+
+@pytest.mark.parametrize("file", [CHART / "values.yaml", *EXAMPLES, EVERYTHING], ids=lambda file: file.name)
+def test_strict_lint(file):
+    assert "0 chart(s) failed" in helm("lint", "--strict", CHART, f"--values={file}")
+    assert "Deployment/router" in render(file)  # lint takes a template's own refusal for a note
+
+
+def test_the_defaults_need_no_operator_and_are_the_guards_own(defaults):
+    assert not [key for key, found in defaults.items() if re.search("coreos|x-k8s", found["apiVersion"])]
+    assert settings(pods(defaults)["prefill"]) == settings(pods(defaults)["decode"]) == config.Settings()
+    assert {container(pod)["image"] for pod in pods(defaults).values()} == {f"sglang-guard:{__version__}"}
+
+
+def test_every_guard_setting_is_a_value(everything):
+    rendered = settings(pods(everything)["prefill"])
+    assert [name for name, value in asdict(config.Settings()).items() if getattr(rendered, name) == value] == []
+    assert rendered.checks == {"skip": "enforce", "pool": "enforce"}
+    assert (rendered.held_percent, rendered.tenant_source) == (40, "header:x-request-id-tenant")
+
+
+def test_the_schema_has_the_guards_choices():
+    guard = SCHEMA["properties"]["guard"]["properties"]
+    for setting in fields(config.Settings):
+        if choices := setting.metadata.get("choices"):
+            key = re.sub("_(.)", lambda match: match[1].upper(), setting.name)
+            assert SCHEMA["definitions"].get(key, guard[key])["enum"] == list(choices)
+    assert tuple(SCHEMA["definitions"]["checks"]["properties"]) == config.CHECKS
+
+
+def test_each_file_that_a_flag_names_is_mounted(everything):
+    for name in ("prefill", "prefill-follower", "decode", "test"):
+        pod = pods(everything)[name]
+        (volume,) = [volume["projected"] for volume in pod["spec"]["volumes"] if volume["name"] == "guard"]
+        items = [item for source in volume["sources"] for files in source.values() for item in files["items"]]
+        named = re.findall(r"=/etc/sglang-guard/(\S+)", " ".join(container(pod)["args"]))
+        assert sorted(named) == sorted(item["path"] for item in items) != []
+
+
+def test_the_roles_share_the_model_and_numbers_stay_whole(everything):
+    for name in ("prefill", "prefill-follower", "decode"):
+        pod = pods(everything)[name]
+        assert [flag(pod, name) for name in ("--context-length", "--page-size")] == ["1048576", "64"]
+        assert flag(pod, "--max-total-tokens") == "20000000"
+        assert {"name": "BYTES", "value": "4294967296"} in container(pod)["env"]
+        assert flag(pod, "--kv-canary") == "log"
+        assert "--disaggregation-enable-kv-checksum" in container(pod)["args"]
+
+
+def test_a_role_overrides_the_shared_values_even_with_false_zero_and_empty(everything):
+    prefill, decode = (pods(everything)[role] for role in ("prefill", "decode"))
+    assert ["--trust-remote-code" in container(pod)["args"] for pod in (prefill, decode)] == [True, False]
+    assert [bool(pod["spec"]["tolerations"]) for pod in (prefill, decode)] == [True, False]
+    assert [settings(pod).scrub for pod in (prefill, decode)] == [True, False]
+    assert settings(decode).checks == {"skip": "observe", "pool": "enforce"}
+    assert everything["Deployment/decode"]["spec"]["replicas"] == 0
+    assert container(decode)["image"] == "sglang-guard@sha256:" + "0" * 64
+
+
+@pytest.mark.parametrize("text", ['a: "b" #c', "two\nlines\n", "{{ .Values }}", "naïve 世界 <b>&", "true", "0x1F", ""])
+def test_text_stays_text(text):
+    values = {"workers": {"args": {"chat-template": text}, "env": {"TEXT": text}, "podAnnotations": {"text": text}}}
+    pod = pods(render(**values))["decode"]
+    assert flag(pod, "--chat-template") == pod["metadata"]["annotations"]["text"] == text
+    assert {"name": "TEXT", "value": text} in container(pod)["env"]
+
+
+def test_lists_and_maps_pass_through(everything):
+    arguments = container(pods(everything)["prefill"])["args"]
+    assert "--bucket-time-to-first-token 0.5 2 --" in " ".join(arguments)
+    assert json.loads(flag(pods(everything)["prefill"], "--json-model-override-args")) == {"sliding_window": 2097152}
+
+
+def test_a_changed_setting_or_prefix_rolls_only_the_pods_that_have_it(everything):
+    def rolled(**values):
+        return {name for name, pod in pods(render(EVERYTHING, **values)).items() if pod != pods(everything)[name]}
+
+    assert rolled(decode={"guard": {"mode": "enforce"}}) == {"decode"}
+    assert rolled(guard={"publicPrefix": {"system.txt": "Changed."}}) == {"prefill", "prefill-follower", "decode"}
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"gaurd": {}}, "gaurd"),
+        ({"guard": {"kvdigest": True}}, "kvdigest"),
+        ({"guard": {"mode": "enforcing"}}, "'enforce', 'observe'"),
+        ({"guard": {"checks": {"reciept": "observe"}}}, "reciept"),
+        ({"guard": {"heldPercent": 0}}, "heldPercent"),
+        ({"model": {"contextLength": "8k"}}, "contextLength"),
+        ({"decode": {"replica": 2}}, "replica"),
+        ({"decode": {"model": {"pageSize": 1}}}, "model"),
+        ({"decode": {"guard": {"tenantSource": "none"}}}, "tenantSource"),
+        ({"workers": {"guard": {"mode": "observe"}}}, "/workers/guard"),
+        ({"workers": {"resources": {"limit": {}}}}, "limit"),
+        ({"workers": {"args": {"--tp-size": 2}}}, "--tp-size"),
+        ({"workers": {"podLabels": {"app.kubernetes.io/component": "router"}}}, "app.kubernetes.io/component"),
+        ({"secrets": {"apiKey": "made-up"}}, "apiKey"),
+        ({"secrets": {"apiKey": {"name": "made-up"}}}, "key"),
+        ({"networkPolicy": {"scrapers": [{"podSelector": {"app": "prometheus"}}]}}, "app"),
+        ({"prefill": {"args": {"context-length": 512}}}, "use `model.contextLength`"),
+        ({"workers": {"args": {"guard-mode": "observe"}}}, "use `guard`"),
+        ({"workers": {"env": {"SGLANG_GUARD_MODE": "observe"}}}, "use `guard`"),
+        ({"router": {"args": {"api-key": "made-up"}}}, "use `secrets.apiKey`"),
+        ({"topology": "ordinary", "decode": {"replicas": 2}}, "has no such workers"),
+        ({"guard": {"tenantSource": "authorization"}}, "needs secrets.tenantSecret"),
+        ({"secrets": {"tenantSecret": SECRET}}, "do nothing without guard.tenantSource"),
+        (
+            {"guard": {"tenantSource": "authorization"}, "secrets": {"tenantSecret": SECRET, "apiKey": SECRET}},
+            "would see one tenant",
+        ),
+        ({"release": "1.fleet"}, "must start with a letter"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_values_are_refused_with_their_cause(values, message):
+    with pytest.raises(Refused, match=re.escape(message)):
+        render(**values)
+
+
+def test_only_the_router_peers_scrapers_and_the_test_reach_a_worker(everything):
+    ours = pods(everything)
+    theirs = {
+        f"other {name}": pod
+        for name, pod in pods(
+            render(EVERYTHING, release="other"),
+        ).items()
+    }
+    everyone = {**ours, **theirs}
+    policy = everything["NetworkPolicy/workers"]["spec"]
+    workers = {"prefill", "prefill-follower", "decode"}
+
+    def chosen(*selectors):
+        return {name for name, pod in everyone.items() if any(selects(selector, pod) for selector in selectors)}
+
+    def neighbours(rule):
+        return chosen(*(peer["podSelector"] for peer in rule["from"] if set(peer) == {"podSelector"}))
+
+    any_port, http = policy["ingress"]
+    assert chosen(policy["podSelector"]) == neighbours(any_port) == workers
+    assert (http["ports"], neighbours(http)) == ([{"port": 30000}], {"router", "test"})
+    scrapers = yaml.safe_load((CHART / "values.yaml").read_text())["networkPolicy"]["scrapers"]
+    assert [peer for rule in policy["ingress"] for peer in rule["from"] if set(peer) != {"podSelector"}] == scrapers
+    assert neighbours(everything["NetworkPolicy/router"]["spec"]["ingress"][0]) == {"test", "probe"}
+
+
+def test_the_policy_is_on_by_default_and_no_rule_admits_everybody(defaults):
+    assert "NetworkPolicy/workers" in defaults
+    objects = render(EVERYTHING, networkPolicy={"scrapers": []})
+    assert all(
+        rule["from"] for name in ("workers", "router") for rule in objects[f"NetworkPolicy/{name}"]["spec"]["ingress"]
+    )
+
+
+def test_the_router_and_prometheus_see_only_leaders(everything):
+    found = pods(everything)
+    words = " ".join(container(found["router"])["args"])
+    for role in ("prefill", "decode"):
+        labels = dict(pair.split("=") for pair in re.search(f"--{role}-selector (.*?) --", words)[1].split())
+        assert [name for name, pod in found.items() if selects({"matchLabels": labels}, pod)] == [role]
+    monitor = everything["PodMonitor/workers"]["spec"]
+    ((rule,),) = [endpoint["relabelings"] for endpoint in monitor["podMetricsEndpoints"]]
+    assert rule["targetLabel"] == "sglang_role"
+    roles = {
+        name: value
+        for name, pod in found.items()
+        for label, value in pod["metadata"]["labels"].items()
+        if selects(monitor["selector"], pod)
+        and [f"__meta_kubernetes_pod_label_{re.sub('[./-]', '_', label)}"] == rule["sourceLabels"]
+    }
+    assert roles == {"prefill": "prefill", "decode": "decode"}
+
+
+def test_the_grace_period_covers_the_drain(everything):
+    drain = int(flag(pods(everything)["router"], "--shutdown-grace-period-secs"))
+    waits = {}
+    for name in ("router", "decode", "prefill", "prefill-follower"):
+        pod = pods(everything)[name]
+        waits[name] = int(container(pod)["lifecycle"]["preStop"]["exec"]["command"][1])
+        assert pod["spec"]["terminationGracePeriodSeconds"] > waits["router"] + drain
+    assert waits["prefill-follower"] >= waits["prefill"] + drain
+
+
+def test_the_probe_takes_the_fleets_key_only_to_its_own_router():
+    def keys(**probe):
+        pod = pods(render(probe={"enabled": True, **probe}, secrets={"apiKey": SECRET}))["probe"]
+        return [entry["name"] for entry in container(pod)["env"] if "KEY" in entry["name"]]
+
+    assert (keys(), keys(url="https://gateway.example")) == (["PROBE_API_KEY"], [])
+
+
+def test_a_package_holds_the_one_source_of_alerts_and_dashboards(tmp_path):
+    helm("package", CHART, "--destination", tmp_path)
+    objects = render(EVERYTHING, chart=next(tmp_path.glob("*.tgz")))
+    assert objects["PrometheusRule/alerts"]["spec"] == yaml.safe_load(
+        (CHECKOUT / "launch/alerts/rules.yaml").read_text()
+    )
+    dashboards = {path.name: path.read_text() for path in CHECKOUT.glob("launch/dashboards/*.json")}
+    assert objects["ConfigMap/dashboard"]["data"] == dashboards
+
+
+@pytest.mark.parametrize("name", ["rules.yaml", "dashboard.json"])
+def test_a_checkout_without_symbolic_links_is_refused(tmp_path, name):
+    copy = shutil.copytree(CHART, tmp_path / "chart")
+    (copy / "files" / name).write_text(str((CHART / "files" / name).readlink()))  # as Git writes it on Windows
+    with pytest.raises(Refused, match=f"files/{name} is missing"):
+        render(EVERYTHING, chart=copy)
+
+
+def commands(*components):
+    variants = [render(), render(topology="ordinary"), render(EVERYTHING), *map(render, EXAMPLES)]
+    chosen = [pod for objects in variants for name, pod in pods(objects).items() if name in components]
+    return [[word.replace("$(LWS_WORKER_INDEX)", "0") for word in container(pod)["args"]] for pod in chosen]
+
+
+def parse(python, module, arguments, env=None):
+    """Give each command line to the real parser, which takes no abbreviation here."""
+    script = (
+        f"import argparse, json, sys; from {module} as Args; parser = argparse.ArgumentParser(allow_abbrev=False);"
+        "Args.add_cli_args(parser); print(len([parser.parse_args(words) for words in json.load(sys.stdin)]))"
+    )
+    done = subprocess.run([python, "-c", script], input=json.dumps(arguments), env=env, capture_output=True, text=True)
+    assert done.stdout.split()[-1:] == [str(len(arguments))], done.stderr[-1000:]
+
+
+@pytest.mark.parametrize("release", ["1.0.1", *(pytest.param(r, marks=pytest.mark.full) for r in ("0.5.18", "0.5.21"))])
+def test_sglang_knows_every_flag(release):
+    lines = [config.load(words, {})[1] for words in commands("prefill", "prefill-follower", "decode", "ordinary")]
+    if release == "0.5.18":
+        lines = [[word for word in words if word != "--disaggregation-enable-kv-checksum"] for words in lines]
+    parse(home.PYTHON, "sglang.srt.server_args import ServerArgs", lines, home.environment(release))
+
+
+def test_both_routers_know_every_flag():
+    lines = commands("router")
+    parse(home.PYTHON, "sglang_router.router_args import RouterArgs", lines)
+    parse(home.SMG.with_name("python"), "smg.router_args import RouterArgs", lines)
+
+
+def test_the_dockerfile_copies_what_the_package_is_built_from():
+    dockerfile = (CHECKOUT / "launch/Dockerfile").read_text()
+    copied = {path for line in re.findall(r"^COPY (.+) \S+$", dockerfile, re.M) for path in line.split()}
+    project = (CHECKOUT / "pyproject.toml").read_text()
+    needed = re.findall(r'^(?:readme = |packages = \[|force-include = \{ |license = \{ file = )"(.+?)"', project, re.M)
+    assert (
+        copied
+        == {"pyproject.toml", *needed}
+        == set(re.findall("^!(.+)", (CHECKOUT / ".dockerignore").read_text(), re.M))
+    )
+    assert f"-t sglang-guard:{__version__} " in dockerfile
