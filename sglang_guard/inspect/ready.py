@@ -42,8 +42,8 @@ class Caller:
             except requests.RequestException as error:
                 raise Failure(f"no answer from {url} ({type(error).__name__})") from None
 
-    def read(self, url: str, body: object = None, headers: Mapping[str, str] | None = None) -> dict[str, Any]:
-        return json_object(self.call(url, body, headers))
+    def read(self, url: str) -> dict[str, Any]:
+        return json_object(self.call(url))
 
     def guard_status(self, worker: str) -> dict[str, Any]:
         """The worker's /guard/status, if each of its processes has hooks."""
@@ -58,7 +58,7 @@ class Caller:
 
 def json_object(response: requests.Response) -> dict[str, Any]:
     if response.status_code != 200:
-        hint = "; is API_KEY its key?" if response.status_code == 401 else ""
+        hint = "; is API_KEY its key?" if response.status_code == 401 else f": {response.text[:200]}"
         raise Failure(f"{response.url} answered {response.status_code}{hint}")
     try:
         value = response.json()

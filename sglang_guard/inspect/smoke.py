@@ -12,8 +12,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import requests
+
 from sglang_guard.inspect.findings import Finding, Result, finish, printable
-from sglang_guard.inspect.ready import Caller, Failure
+from sglang_guard.inspect.ready import Caller, Failure, json_object
 
 _CACHED_PROMPT_TOKENS = 1024  # several pages of any size in use
 _NEW_TOKENS = 4
@@ -34,16 +36,20 @@ class Fleet:
         roles = {status["role"] for status in self.statuses}
         return int(min(max(s["input_limit_tokens"] for s in self.statuses if s["role"] == role) for role in roles))
 
+    def send(self, prompt: list[int], tenant: dict[str, str]) -> requests.Response:
+        body = {
+            "model": self.flags[0]["served_model_name"],  # smg needs it once it discovers its workers
+            "input_ids": prompt,
+            "sampling_params": {"max_new_tokens": _NEW_TOKENS, "ignore_eos": True},
+        }
+        return self.caller.call(f"{self.router}/generate", body, tenant)
+
     def generate(self, prompt: list[int], tenant: dict[str, str]) -> dict[str, Any]:
-        return dict(self.caller.read(f"{self.router}/generate", _body(prompt), tenant).get("meta_info") or {})
+        return dict(json_object(self.send(prompt, tenant)).get("meta_info") or {})
 
 
 def _prompt(length: int) -> list[int]:
     return random.choices(range(1000, 5000), k=length)  # ordinary words in any vocabulary
-
-
-def _body(prompt: list[int]) -> dict[str, Any]:
-    return {"input_ids": prompt, "sampling_params": {"max_new_tokens": _NEW_TOKENS, "ignore_eos": True}}
 
 
 def discover(caller: Caller, router: str, signing_key: bytes | None) -> Fleet:
@@ -58,6 +64,8 @@ def discover(caller: Caller, router: str, signing_key: bytes | None) -> Fleet:
         raise Failure(f"the workers name tenants in different ways: {', '.join(sorted(sources))}")
     source = sources.pop()
     flags = [caller.read(f"{url}/server_info") for url in urls if statuses[url]["role"] != "decode"]
+    if not flags:
+        raise Failure("the router knows only decode workers")
     return Fleet(caller, router, list(statuses.values()), flags, lambda: _new_tenant(source, signing_key))
 
 
@@ -95,10 +103,10 @@ def over_long(fleet: Fleet) -> Outcome:
         length, bound = fleet.input_limit() + 1, "the fleet's input limit"
     else:  # a prompt between pool and context would then meet the fault itself
         length, bound = max(status["context_tokens"] for status in fleet.statuses) + 1, "the context"
-    response = fleet.caller.call(f"{fleet.router}/generate", _body(_prompt(length)), fleet.new_tenant())
+    response = fleet.send(_prompt(length), fleet.new_tenant())
     seen = f"A prompt of {length} tokens, one over {bound}, got {response.status_code}"
     if response.status_code != 400 or f"{length} tokens" not in response.text:
-        return Result.FINDING, f"{seen} and no length error."
+        return Result.FINDING, f"{seen} and no length error: {response.text[:200]}"
     result, _ = generation(fleet)
     return result, f"{seen}. The next request was {'' if result is Result.PASS else 'not '}served."
 

@@ -52,7 +52,8 @@ workers:
     nodeAffinity:
       requiredDuringSchedulingIgnoredDuringExecution:
         nodeSelectorTerms: [{matchExpressions: [{key: rack, operator: Exists}]}]
-  topologySpreadConstraints: [{maxSkew: 1, topologyKey: rack, whenUnsatisfiable: ScheduleAnyway}]
+  topologySpreadConstraints:
+    - {maxSkew: 1, topologyKey: rack, whenUnsatisfiable: ScheduleAnyway, labelSelector: {matchLabels: {team: made-up}}}
   schedulerName: gang
   serviceAccountName: default
 prefill:

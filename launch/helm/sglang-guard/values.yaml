@@ -44,7 +44,7 @@ secrets:
   tenantSecret: {}
   tenantGroups: {}
   tenantSigningKey: {}
-  probeApiKey: {}  # apiKey if empty
+  probeApiKey: {}  # apiKey if this and probe.url are empty
   probeApiKey2: {}  # a second tenant's
 
 # What all workers share.
@@ -148,5 +148,5 @@ probe:
   enabled: false
   schedule: "17 3 * * *"
   url: ""  # your gateway; the router if empty
-  args: {}
+  args: {}  # its other options, such as {limit: 8192}
   timeoutSeconds: 1800

@@ -18,6 +18,8 @@ secrets:
   apiKey: {name: sglang, key: api-key}
   adminApiKey: {name: sglang, key: admin-api-key}
   tenantSecret: {name: tenants, key: secret}
+  probeApiKey: {name: probe, key: first}
+  probeApiKey2: {name: probe, key: second}
 
 workers:
   nodes: 2
@@ -75,3 +77,9 @@ monitoring:
 
 probe:
   enabled: true
+  schedule: "17 3 * * 0"
+  url: https://llm.example.com  # that gateway, so that the two keys are two tenants
+  args:
+    limit: 1048576
+    budget: 40000000  # tokens; a run takes about 30 times the limit
+  timeoutSeconds: 14400

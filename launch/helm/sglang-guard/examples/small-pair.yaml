@@ -6,7 +6,7 @@ model:
   contextLength: 8192
 
 guard:
-  tenantSource: authorization
+  tenantSource: authorization  # nothing here checks a key: that is for your gateway
 
 secrets:
   tenantSecret: {name: tenants, key: secret}

@@ -1,0 +1,189 @@
+"""In place of a Kubernetes node: runs each pod's command as a local process, on a loopback address of its own.
+
+The lab's environment stands for the image, and text replacement for mounts and for the router's DNS name.
+Start-up and readiness probes, preStop hooks and SIGTERM are as in the pod's spec. Nothing else is applied.
+"""
+
+import contextlib
+import itertools
+import os
+import random
+import re
+import subprocess
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import requests
+
+from sglang_guard.lab import home
+from sglang_guard.lab.cluster import Process
+from tests.deploy.chart_helm import container, selects
+
+_addresses = itertools.count(2)
+_NETWORK = f"127.{random.randrange(1, 255)}.{random.randrange(255)}"
+
+
+class Pod:
+    def __init__(self, node, pod):
+        self._node, self._plane, self._spec = node, node.plane, pod["spec"]
+        self.manifest, self.name = pod, pod["metadata"]["name"]
+        self.component = pod["metadata"]["labels"]["app.kubernetes.io/component"]
+        self._path, self._container = f"{node.path}/pods/{self.name}", container(pod)
+        self.address = f"{_NETWORK}.{next(_addresses)}"
+        self.ports = {port["name"]: port["containerPort"] for port in self._container.get("ports", [])}
+        self.url = f"http://{self.address}:{self.ports.get('http')}"
+        self.deleted = threading.Event()
+        self.process, self.ready, self.probe_output = None, False, ""
+
+    def run(self):
+        binding = {"metadata": {"name": self.name}, "target": {"kind": "Node", "name": "lab"}}
+        self._plane.must("POST", f"{self._path}/binding", binding)
+        variables = self._variables()
+        self._env = {**self._node.image, **variables, **self._credentials()}
+        places = {**self._mounts(), **self._services()}
+        command = [_expand(word, variables) for word in self._container["command"] + self._container.get("args", [])]
+        for inside, here in places.items():
+            command = [word.replace(inside, here) for word in command]
+        self.process = Process(f"pod-{self.component}", int(self.address.split(".")[-1]), command, self._env)
+        try:
+            self._report("Running")
+            self._watch()
+        finally:
+            self.process.stop()
+
+    def _watch(self):
+        child = self.process.child
+        probes = [self._container[kind] for kind in ("startupProbe", "readinessProbe") if kind in self._container]
+        while child.poll() is None and not self.deleted.is_set():
+            while probes and self._passes(probes[0]):
+                probes.pop(0)
+            if not probes and not self.ready:
+                self.ready = True
+                self._report("Running")
+            if self._node.closing.wait(2 if probes else 0.3):
+                return
+        self.ready = False
+        if not self.deleted.is_set():
+            self._report("Failed" if child.returncode else "Succeeded")
+            return
+        self._passes(self._container.get("lifecycle", {}).get("preStop"))
+        child.terminate()
+        while child.poll() is None and not self._node.closing.wait(0.3):
+            pass
+        self._plane.call("DELETE", self._path, gracePeriodSeconds=0)
+
+    def _passes(self, action):
+        if action is None:
+            return True
+        if "exec" in action:
+            done = subprocess.run(action["exec"]["command"], env=self._env, capture_output=True, text=True)
+            self.probe_output = done.stderr
+            return done.returncode == 0
+        with contextlib.suppress(requests.RequestException):
+            url = f"http://{self.address}:{self.ports[action['httpGet']['port']]}{action['httpGet']['path']}"
+            return requests.get(url, timeout=action["timeoutSeconds"]).ok
+        return False
+
+    def _report(self, phase):
+        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        ready = {"type": "Ready", "status": str(self.ready), "lastTransitionTime": now}
+        status = {"phase": phase, "podIP": self.address, "podIPs": [{"ip": self.address}], "conditions": [ready]}
+        self._plane.must("PATCH", f"{self._path}/status", {"status": status})
+
+    def _variables(self):
+        variables = {}
+        for entry in self._container["env"]:
+            if "value" in entry:
+                variables[entry["name"]] = _expand(entry["value"], variables)
+            elif secret := entry["valueFrom"].get("secretKeyRef"):
+                variables[entry["name"]] = self._read("secrets", secret["name"], secret["key"]).decode()
+            else:
+                variables[entry["name"]] = {"status.podIP": self.address}[entry["valueFrom"]["fieldRef"]["fieldPath"]]
+        return variables
+
+    def _read(self, *where):
+        return self._plane.read_key(self._node.namespace, *where)
+
+    def _credentials(self):
+        if self._spec.get("automountServiceAccountToken") is False:
+            return {}
+        token = self._plane.token(self._node.namespace, self._spec["serviceAccountName"])
+        return {"KUBECONFIG": str(self._plane.kubeconfig(self.name, token))}
+
+    def _mounts(self):
+        """The projected volumes that the chart makes, as folders."""
+        mounts = {}
+        volumes = {volume["name"]: volume for volume in self._spec.get("volumes", [])}
+        for mount in self._container.get("volumeMounts", []):
+            if "projected" in volumes[mount["name"]] and not mount["name"].startswith("kube-api-access"):
+                folder = self._plane.folder / self.name / mount["name"]
+                mounts[mount["mountPath"]] = str(folder)
+                for source in volumes[mount["name"]]["projected"]["sources"]:
+                    ((kind, files),) = source.items()
+                    for item in files["items"]:
+                        (folder / item["path"]).parent.mkdir(parents=True, exist_ok=True)
+                        (folder / item["path"]).write_bytes(self._read(f"{kind.lower()}s", files["name"], item["key"]))
+        return mounts
+
+    def _services(self):
+        return {
+            f"//{service['metadata']['name']}:{port['port']}": f"//{pod.address}:{pod.ports[port['targetPort']]}"
+            for service in self._plane.must("GET", f"{self._node.path}/services")["items"]
+            for port in service["spec"]["ports"]
+            for pod in list(self._node.pods.values())
+            if pod.ready and selects({"matchLabels": service["spec"]["selector"]}, pod.manifest)
+        }
+
+
+def _expand(text, variables):
+    return re.sub(r"\$\((\w+)\)", lambda match: variables.get(match[1], match[0]), text)
+
+
+class Node:
+    """Runs the pods of one namespace until the `with` block ends."""
+
+    def __init__(self, plane, namespace, release):
+        self.plane, self.namespace, self.path = plane, namespace, f"/api/v1/namespaces/{namespace}"
+        lab = {name: value for name, value in home.environment(release).items() if not name.startswith("KUBE")}
+        path = f"{home.PYTHON.parent}{os.pathsep}{os.environ['PATH']}"
+        self.image = {**lab, "PATH": path, "GUARD_LAB_FORK": "1", "NO_PROXY": "*", "no_proxy": "*"}
+        self.pods, self.closing = {}, threading.Event()
+        self._threads = ThreadPoolExecutor(32)
+
+    def __enter__(self):
+        self._work = [self._threads.submit(self._schedule)]
+        return self
+
+    def __exit__(self, *_):
+        self.closing.set()
+        for work in self._work:  # the scheduler is first, so the list is whole before the rest is read
+            work.exception()
+        for work in self._work:
+            work.result()
+
+    def _schedule(self):
+        while not self.closing.wait(0.5):
+            for pod in self.plane.must("GET", f"{self.path}/pods")["items"]:
+                uid, deleted = pod["metadata"]["uid"], "deletionTimestamp" in pod["metadata"]
+                if uid not in self.pods:
+                    self.pods[uid] = Pod(self, pod)
+                    self._work.append(self._threads.submit(self.pods[uid].run))
+                if deleted:
+                    self.pods[uid].deleted.set()
+
+    def newest(self, component):
+        return [pod for pod in list(self.pods.values()) if pod.component == component][-1]
+
+    def describe(self):
+        pods = [pod for pod in list(self.pods.values()) if pod.process and not pod.ready]
+        return "\n".join(f"{pod.name} is not ready. {pod.probe_output}{pod.process.log()[-1500:]}" for pod in pods)
+
+    def check(self):
+        """Raise what went wrong in the node, or in a server that has ended unasked."""
+        for work in list(self._work):
+            if work.done():
+                work.result()
+        for pod in list(self.pods.values()):
+            if pod.ports and pod.process and pod.process.child.poll() is not None and not pod.deleted.is_set():
+                raise AssertionError(f"{pod.name} ended; its log ends:\n{pod.process.log()[-3000:]}")

@@ -1,0 +1,268 @@
+"""The chart on a real Kubernetes API server, and its pods' commands as a real fleet that the router discovers there."""
+
+import contextlib
+import dataclasses
+import secrets
+import threading
+
+import pytest
+import requests
+
+from sglang_guard.inspect import ready, smoke
+from sglang_guard.inspect.findings import Result
+from sglang_guard.lab import home
+from sglang_guard.lab.client import eventually, greedy, metric, post, prompt
+from sglang_guard.lab.cluster import free_port
+from tests.deploy.chart_helm import CHART, EVERYTHING, EXAMPLES, Refused, container, pods, render
+from tests.deploy.chart_kubernetes import ControlPlane
+from tests.deploy.chart_node import Node
+
+CPU = EVERYTHING.with_name("chart_cpu.yaml")
+CUSTOM_KINDS = {"LeaderWorkerSet", "PodMonitor", "PrometheusRule"}  # their operators define them
+KEYS = {"api": f"-{secrets.token_hex(16)}", **{name: secrets.token_hex(32) for name in ("admin", "secret", "signing")}}
+PAIR = {  # the incident's set-up: prefill's pool cannot hold the context
+    "prefill": {"args": {"max-total-tokens": 512}, "guard": {"pool": "clamp"}},
+    "decode": {"args": {"num-reserved-decode-tokens": 32, "disaggregation-decode-retraction-backup": "cpu_tensor"}},
+}
+full = pytest.mark.full
+
+
+def key(name):
+    return {"name": "keys", "key": name}
+
+
+@pytest.fixture(scope="module")
+def plane(tmp_path_factory):
+    with ControlPlane(tmp_path_factory.mktemp("kubernetes")).running() as plane:
+        yield plane
+
+
+def try_out(plane, namespace, found):
+    """The API server's answer to creating the object, which it does not keep."""
+    group = "api" if found["apiVersion"] == "v1" else "apis"
+    plural = found["kind"].lower().replace("policy", "policie") + "s"
+    found = {**found, "metadata": {**found["metadata"], "namespace": namespace}}
+    path = f"/{group}/{found['apiVersion']}/namespaces/{namespace}/{plural}"
+    return plane.call("POST", path, found, dryRun="All", fieldValidation="Strict")
+
+
+def as_pod(template, name):
+    return {"apiVersion": "v1", "kind": "Pod", **template, "metadata": {**template["metadata"], "name": name}}
+
+
+@pytest.mark.parametrize("file", [CHART / "values.yaml", *EXAMPLES, EVERYTHING], ids=lambda file: file.name)
+def test_the_api_server_accepts_every_built_in_object_and_pod_without_a_warning(plane, file):
+    namespace = file.stem.replace("_", "-")
+    # All but these two must also meet the baseline of Kubernetes' pod security standards.
+    level = "privileged" if file.stem in ("million-tokens", EVERYTHING.stem) else "baseline"
+    plane.add_namespace(namespace, **{"pod-security.kubernetes.io/enforce": level})
+    objects = render(file, release="a-name-of-the-most-letters-it-allows")
+    account = objects.pop("ServiceAccount/router")
+    del account["metadata"]["namespace"]
+    plane.must("POST", f"/api/v1/namespaces/{namespace}/serviceaccounts", account)
+    built_in = [found for found in objects.values() if found["kind"] not in CUSTOM_KINDS]
+    for found in [*built_in, *(as_pod(pod, name) for name, pod in pods(objects).items())]:
+        response = try_out(plane, namespace, found)
+        assert (response.status_code, response.headers.get("Warning")) == (201, None), response.text
+
+
+def test_that_api_server_refuses_a_mistyped_field(plane):
+    plane.add_namespace("mistyped")
+    objects = render(workers={"tolerations": [{"operater": "Exists"}]})
+    assert "unknown field" in try_out(plane, "mistyped", objects["Deployment/decode"]).text
+
+
+class Fleet:
+    """A release of the chart, and the node that runs it."""
+
+    def __init__(self, plane, node):
+        self.plane, self.node = plane, node
+        ports = {name: free_port() for name in ("http", "bootstrap", "distributed", "routerMetrics")}
+        self.values = {"model": {"path": str(home.model_folder("llama"))}, "ports": ports}
+
+    def helm(self, *arguments, **options):
+        return self.plane.helm(*arguments, "--namespace", self.node.namespace, **options)
+
+    def upgrade(self, *files, **values):
+        given = [f"--values={file}" for file in (CPU, *files)]
+        self.helm("upgrade", "--install", "fleet", CHART, *given, values={**self.values, **values})
+
+    def wait(self, condition):
+        assert eventually(lambda: self.node.check() or condition(), 600), self.node.describe()
+
+    def settle(self):
+        def rolled_out():
+            self.node.closing.wait(0.5)
+            listed = self.plane.must("GET", f"/apis/apps/v1/namespaces/{self.node.namespace}/deployments")["items"]
+            counts = ("replicas", "updatedReplicas", "availableReplicas")
+            return all(
+                found["status"].get("observedGeneration") == found["metadata"]["generation"]
+                and {found["status"].get(count, 0) for count in counts} == {found["spec"]["replicas"]}
+                for found in listed
+            )
+
+        self.wait(rolled_out)
+
+    def test(self):
+        """Whether `helm test` passed, and what its pod printed."""
+        try:
+            self.helm("test", "fleet", "--timeout=10m")
+        except Refused:
+            return False, self.node.newest("test").process.log()
+        return True, self.node.newest("test").process.log()
+
+
+@contextlib.contextmanager
+def new_fleet(plane, namespace, release):
+    plane.add_namespace(namespace)
+    plane.must("POST", f"/api/v1/namespaces/{namespace}/secrets", {"metadata": {"name": "keys"}, "stringData": KEYS})
+    with Node(plane, namespace, release) as node:
+        yield Fleet(plane, node)
+
+
+class TestAPairWithKeysAndSignedTenants:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def fleet(cls, plane):
+        guard = {"tenantSource": "header:x-request-id-tenant"}
+        guard |= {"publicPrefix": {"system.txt": "You are a made-up assistant. " * 8}}
+        given = {"apiKey": "api", "adminApiKey": "admin", "tenantSecret": "secret", "tenantSigningKey": "signing"}
+        with new_fleet(plane, "pair", "1.0.1") as fleet:
+            references = {value: key(name) for value, name in given.items()}
+            fleet.upgrade(**PAIR, guard=guard, secrets=references, probe={"enabled": True})
+            fleet.settle()
+            yield fleet
+
+    @pytest.fixture
+    def seen(self, fleet, monkeypatch):
+        """The fleet as the test command sees it."""
+        monkeypatch.setenv("API_KEY", KEYS["api"])
+        return smoke.discover(ready.Caller(120), fleet.node.newest("router").url, KEYS["signing"].encode())
+
+    def test_it_passes_helm_test(self, fleet):
+        passed, output = fleet.test()
+        print(output)
+        assert passed
+        for check in ("workers", "generation", "over-long", "tenants"):
+            assert f"pass {check} " in " ".join(output.split())
+        assert metric(fleet.node.newest("decode").url, "sglang_guard_handoffs_total", result="verified") > 0
+        assert metric(fleet.node.newest("prefill").url, "sglang_guard_rejections_total", reason="too_long") > 0
+
+    def test_no_secret_is_in_the_release_or_a_log(self, fleet):
+        texts = [fleet.helm("get", "all", "fleet"), *(pod.process.log() for pod in list(fleet.node.pods.values()))]
+        assert [name for name, secret in KEYS.items() if any(secret in text for text in texts)] == []
+
+    def test_the_test_finds_a_shared_cache_a_lost_header_and_a_prompt_that_is_not_refused(self, seen):
+        one = seen.new_tenant()
+        assert smoke.tenant_cache(dataclasses.replace(seen, new_tenant=lambda: one))[0] is Result.FINDING
+        dropped = dataclasses.replace(seen, new_tenant=lambda: {"X-Tenant-ID": secrets.token_hex()})
+        assert smoke.tenant_cache(dropped)[0] is Result.INCONCLUSIVE
+        lower = [{**status, "input_limit_tokens": 100} for status in seen.statuses]
+        assert smoke.over_long(dataclasses.replace(seen, statuses=lower))[0] is Result.FINDING
+
+    @pytest.mark.parametrize(
+        ("component", "api_key", "message"),
+        [
+            ("router", KEYS["api"], "runs without the guard"),
+            ("decode", "", "answered 401; is API_KEY its key?"),
+            ("decode", KEYS["api"] + "\n", "end with a line break?"),
+        ],
+        ids=["no guard", "no key", "line break"],
+    )
+    def test_the_start_up_probe_fails_with_the_cause(self, fleet, monkeypatch, capsys, component, api_key, message):
+        pod = fleet.node.newest(component)
+        monkeypatch.setenv("POD_IP", pod.address)
+        monkeypatch.setenv("API_KEY", api_key)
+        assert ready.main([str(pod.ports["http"])]) == 1
+        error = capsys.readouterr().err
+        assert message in error
+        assert KEYS["api"] not in error
+
+    def test_the_router_may_only_read_pods_of_its_namespace(self, fleet, plane):
+        token = plane.token("pair", "fleet-router")
+        pod = f"{fleet.node.path}/pods/{fleet.node.newest('decode').name}"
+        assert plane.call("GET", pod, token=token).status_code == 200
+        for method, path in [("DELETE", pod), ("GET", f"{fleet.node.path}/secrets"), ("GET", "/api/v1/pods")]:
+            assert plane.call(method, path, token=token).status_code == 403
+
+    def test_each_budget_counts_its_own_role(self, plane, fleet):
+        def counts():
+            budgets = plane.must("GET", "/apis/policy/v1/namespaces/pair/poddisruptionbudgets")["items"]
+            return [(found["status"]["expectedPods"], found["status"]["disruptionsAllowed"]) for found in budgets]
+
+        fleet.wait(lambda: counts() == [(1, 1)] * 3)
+
+    @full
+    def test_the_scheduled_probe_runs_and_finds_nothing(self, fleet, plane):
+        batch = "/apis/batch/v1/namespaces/pair"
+        job = plane.must("GET", f"{batch}/cronjobs/fleet-probe")["spec"]["jobTemplate"]
+        plane.must("POST", f"{batch}/jobs", {**job, "metadata": {"name": "now"}})
+        fleet.wait(lambda: {"succeeded", "failed"} & set(plane.must("GET", f"{batch}/jobs/now")["status"]))
+        probe = fleet.node.newest("probe").process
+        print(probe.log())
+        assert probe.child.returncode == 0
+
+
+@full
+def test_from_observing_to_enforcing_under_traffic_no_request_fails(plane):
+    statuses, done = [], threading.Event()
+
+    def send(url):
+        while not done.wait(0.3):
+            try:
+                statuses.append(post(f"{url}/generate", greedy(prompt(20, len(statuses))), 120).status)
+            except requests.RequestException as error:
+                statuses.append(repr(error))
+
+    with new_fleet(plane, "roll-out", "0.5.19") as fleet:
+        fleet.values |= {"guard": {"tenantSource": "authorization"}, "secrets": {"tenantSecret": key("secret")}}
+        fleet.upgrade(CHART / "examples/observe-first.yaml", **PAIR)
+        fleet.settle()
+        passed, output = fleet.test()
+        assert (passed, "only observe" in output) == (True, True), output
+        traffic = threading.Thread(target=send, args=[fleet.node.newest("router").url])
+        traffic.start()
+        try:
+            observing = {**PAIR["prefill"], "guard": {"mode": "observe"}}
+            for role, values in {"decode": {**PAIR, "prefill": observing}, "prefill": PAIR}.items():
+                old = fleet.node.newest(role)
+                fleet.upgrade(**values)
+                fleet.settle()
+                fleet.wait(lambda old=old: old.process.child.poll() is not None)
+        finally:
+            done.set()
+            traffic.join()
+        print(f"{len(statuses)} requests")
+        assert set(statuses) == {200}
+        replaced = [pod.component for pod in fleet.node.pods.values() if pod.ports and pod.deleted.is_set()]
+        assert sorted(replaced) == ["decode", "prefill"]
+        passed, output = fleet.test()
+        assert (passed, "only observe" in output) == (True, False), output
+
+
+@full
+def test_an_ordinary_worker_on_two_nodes_behind_smg_and_none_without_the_guard(plane):
+    with new_fleet(plane, "two-nodes", "1.0.1") as fleet:
+        fleet.values |= {"topology": "ordinary", "router": {"command": [str(home.SMG), "launch"]}}
+        fleet.upgrade(ordinary={"replicas": 0})
+
+        def create(template, name, **variables):
+            container(template)["env"] += [{"name": name, "value": value} for name, value in variables.items()]
+            plane.must("POST", f"{fleet.node.path}/pods", as_pod(template, name))
+            fleet.wait(lambda: name in [pod.name for pod in list(fleet.node.pods.values())])
+            return fleet.node.newest("ordinary")
+
+        stock = pods(render(CPU, **fleet.values))["ordinary"]
+        container(stock)["command"][-1] = "sglang.launch_server"
+        container(stock)["args"] = [word for word in container(stock)["args"] if not word.startswith("--guard-")]
+        stock = create(stock, "stock")
+        # In place of the LeaderWorkerSet controller: its pods, with the variables that it adds.
+        sizes = {"nodes": 2, "args": {"tp-size": 2}, "env": {"SGLANG_CPU_OMP_THREADS_BIND": "0"}}
+        group = pods(render(CPU, **fleet.values, ordinary=sizes))
+        for index, name in enumerate(["ordinary", "ordinary-follower"]):
+            create(group[name], name, LWS_LEADER_ADDRESS="127.0.0.1", LWS_WORKER_INDEX=str(index))
+        fleet.settle()
+        passed, output = fleet.test()
+        assert (passed, "The router has 1." in output) == (True, True), output
+        fleet.wait(lambda: "runs without the guard" in stock.probe_output)
+        assert not stock.ready
