@@ -4,6 +4,7 @@ import base64
 import contextlib
 import json
 import secrets
+import signal
 
 import requests
 from Cryptodome.PublicKey import RSA
@@ -74,6 +75,8 @@ class ControlPlane:
     @contextlib.contextmanager
     def running(self):
         with contextlib.ExitStack() as exits:
+            # As after Ctrl-C, so that nothing is left running.
+            exits.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
 
             def start(name, port, flags):
                 process = Process(name, port, [BIN / name, *(f"--{k}={v}" for k, v in flags.items())], {})
