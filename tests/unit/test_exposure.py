@@ -147,7 +147,7 @@ def test_spellings_of_a_time(text):
 
 
 @pytest.mark.parametrize(
-    "text", ["", None, "12", "10:00:00", "27 Aug", "1.78782E+09", "2026-08-27 10:00 IST", "31/31/2026"]
+    "text", ["", None, "12", "10:00:00", "27 Aug", "1.78782E+09", "2026-08-27 10:00 IST", "31/31/2026", "26-08-27"]
 )
 def test_what_is_no_time(text):
     assert times.Clock(None, None).read(text) is None
@@ -217,6 +217,13 @@ def test_damaged_json_lines(run, monkeypatch):
     report = run(as_lines(nested) + "\n".join([*bad, odd, '{"id": "\\ud800", "prompt_tokens": "900,000"}']))
     assert report.ids == ["edge", "late", "123456789012345678901234567890", "\\ud800"]
     assert report.doubts == {"unreadable"}
+
+
+def test_an_id_cannot_pass_for_a_comment_a_total_or_a_header(run):
+    names = ["#1", "Total", "prompt_tokens"]
+    rows = "".join(f"{name},2026-09-01,900000,200,\n" for name in names)
+    report = run(f"{HEADER}# a comment, with a comma\n{rows}")
+    assert (report.ids, report.doubts) == (names, set())
 
 
 def test_a_doubtful_count_is_pointed_out(run):

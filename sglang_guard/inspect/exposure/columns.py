@@ -17,17 +17,17 @@ NAMES = {
     "request_created_at request_start_time time_iso8601 time_local datetime event_time time_generated time ts created "
     "date request_date request_time end_time",
     "status": "status_code http_status http_status_code response_code response_status response_status_code http_code "
-    "status success outcome result finish_reason code",
+    "status success outcome finish_reason",
     "output": "completion_tokens output_tokens tokens_out tokens_completion output_token_count generated_tokens "
     "candidates_token_count response_tokens",
     "date": "date day request_date",
     "cache_read": "cache_read_input_tokens",
     "cache_write": "cache_creation_input_tokens",
 }
-# These would also match user.id or error.code, so they count only at the top, or under one of _PARENTS.
+# These would also match user.id or tool.status, so they count only at the top, or under one of _PARENTS.
 _GENERIC = frozenset(
     {"id", "uuid", "time", "ts", "timestamp", "datetime", "created", "createdat", "date", "day"}
-    | {"status", "success", "outcome", "result", "code"}
+    | {"status", "success", "outcome"}
 )
 _PARENTS = frozenset(
     {"request", "response", "metainfo", "http", "fields", "attributes", "jsonpayload", "source", "data"}

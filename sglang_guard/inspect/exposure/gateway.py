@@ -135,7 +135,9 @@ class Table(Source):
         return self._places is places
 
     def _is_request(self, row: list[str], line: int, width: int, place: int) -> bool:
-        if not "".join(row).strip(" \t\ufeff\x1a-+=") or row[0].startswith("#"):  # empty, a rule or a comment
+        if not "".join(row).strip(" \t\ufeff\x1a-+="):  # empty, or a rule
+            return False
+        if row[0].startswith("#") and not "".join(row[place : place + 1]).strip()[:1].isdigit():  # or it is an id
             return False
         if row == [TOO_LONG[0]]:
             self.skip(line, LINE_LIMIT)
@@ -156,7 +158,8 @@ class Table(Source):
 
         request = _request(cell)
         label = next((text for text in record if text), "")[:40]
-        return None if _TOTAL.fullmatch(label) and request.time in (None, label) and not request.status else request
+        is_total = _TOTAL.fullmatch(label) and "time" in self._places and request.time in (None, label)
+        return None if is_total else request
 
 
 def _leaves(record: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:

@@ -68,7 +68,9 @@ class Clock:
         date = _DAY_AND_MONTH.search(text)
         if not date:
             return [self._parse(text)]
-        first, second, year = int(date[1]), int(date[3]), date[4].rjust(4, "0").replace("00", "20", len(date[4]) == 2)
+        if date[2] == "-" and len(date[4]) == 2:
+            raise ValueError  # 26-08-27 may begin with its year
+        first, second, year = int(date[1]), int(date[3]), f"20{date[4]}"[-4:]
         if max(first, second) > 12:
             orders = ["dmy" if first > 12 else "mdy"]
             self.seen.update(orders)
