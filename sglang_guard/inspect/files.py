@@ -87,7 +87,7 @@ class TextFile:
             if head.startswith(magic):
                 raise BadInput(f"{self.name} is {what}")
         # A progress bar's carriage returns must not shift the line numbers; some spreadsheets end lines with them.
-        newline = None if head.count(b"\r") > 2 * head.count(b"\n") else "\n"
+        newline = None if head.count(b"\r") >= 2 * head.count(b"\n") else "\n"
         return opened.enter_context(io.TextIOWrapper(stream, json.detect_encoding(head), "backslashreplace", newline))
 
 

@@ -267,6 +267,7 @@ def test_a_collectors_wrapping_changes_nothing(run, wrap):
     [
         lambda text: gzip.compress(text.encode()),
         lambda text: text.encode("utf-8-sig"),
+        lambda text: text.replace("\n", "\r"),
         lambda text: text.replace("\n", "\r\n").encode("utf-16"),
         lambda text: b"\xff\xe9 noise\n" + text.encode(),
     ],

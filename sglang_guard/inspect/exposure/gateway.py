@@ -21,6 +21,7 @@ MAX_CELL = 16 * 2**20  # characters
 MAX_DEPTH = 6  # of the JSON fields that are looked at
 _MAX_HEADER = 2**16
 _TOTAL = re.compile(r"\W*(grand |sub)?(totals?|sum|average)\W*", re.IGNORECASE)
+_COMMENTS = ("#", "//", "```")
 _PARTS = ("tokens", "cache_read", "cache_write")
 _CACHE_READ, _CACHE_WRITE = columns.NAMES["cache_read"], columns.NAMES["cache_write"]
 
@@ -137,7 +138,7 @@ class Table(Source):
     def _is_request(self, row: list[str], line: int, width: int, place: int) -> bool:
         if not "".join(row).strip(" \t\ufeff\x1a-+="):  # empty, or a rule
             return False
-        if row[0].startswith("#") and not "".join(row[place : place + 1]).strip()[:1].isdigit():  # or it is an id
+        if row[0].startswith(_COMMENTS) and not "".join(row[place : place + 1]).strip()[:1].isdigit():  # or it is an id
             return False
         if row == [TOO_LONG[0]]:
             self.skip(line, LINE_LIMIT)
@@ -225,7 +226,7 @@ class JsonLines(Source):
                     tokens = _total([tokens, *(_get(record, at) for at in parts)])
                 self.requests += 1
                 yield number, tokens, (record, line)
-            elif line.strip(" \t\r\n\ufeff\x1a[]") and not line.startswith(("#", "//")):
+            elif line.strip(" \t\r\n\ufeff\x1a[]") and not line.startswith(_COMMENTS):
                 self.skip(number, LINE_LIMIT if line == TOO_LONG else "not a JSON object")
         self.requests += passed
         yield from [last] if last else []

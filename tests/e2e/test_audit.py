@@ -1,0 +1,165 @@
+"""`audit` and `exposure` on real workers, their routers and the logs that they write."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+import requests
+
+from sglang_guard.inspect import audit, exposure
+from sglang_guard.inspect.audit import live
+from sglang_guard.inspect.audit.worker import Worker
+from sglang_guard.lab.client import PATIENCE_S, eventually, greedy, post, prompt
+from sglang_guard.lab.cluster import STOCK, Cluster
+from sglang_guard.policy.releases import TESTED
+
+KEY = "made-up-key"
+AUTHORISED = {"Authorization": f"Bearer {KEY}"}
+SIZES = [f"{name}_tokens" for name in ("pool", "capacity", "context", "input_limit")]
+
+
+def recording(folder):
+    return f"--log-requests --export-metrics-to-file --export-metrics-to-file-dir {folder}"
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    """The incident, with a decode whose guard only observes."""
+    exports = tmp_path_factory.mktemp("exports")
+    with Cluster("0.5.19") as cluster:
+        prefill = cluster.worker("prefill", "--log-requests --log-requests-level 0", launcher=STOCK)
+        shown = {"SGLANG_EXPOSE_OWN_ENV_VARS": "1"}
+        decode = cluster.worker(
+            "decode", f"{recording(exports)} --guard-mode observe --guard-hold-pages off", env=shown
+        )
+        routers = [cluster.router(kind, prefill, decode) for kind in ("sglang-router", "smg")]
+        yield SimpleNamespace(prefill=prefill, decode=decode, routers=routers, exports=exports)
+
+
+@pytest.fixture(scope="module")
+def sound():
+    with Cluster("1.0.1") as cluster:
+        flags = f"--guard-pool clamp --page-size 16 --api-key {KEY} --log-requests --log-requests-format json"
+        server = cluster.worker("ordinary", flags)
+        cluster.wait()
+        yield server
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    monkeypatch.delenv(live.KEY_VARIABLE, raising=False)
+
+    def run(command, *argv):
+        code = command.main([*map(str, argv), "--json"])
+        out = capsys.readouterr().out
+        assert KEY not in out
+        return SimpleNamespace(code=code, **json.loads(out))
+
+    return run
+
+
+def results(report, target):
+    return {row["check"]: row["result"] for row in report.findings if row["target"] == str(target)}
+
+
+def facts(report):
+    return sorted([worker[key] for key in ("role", "sglang_version", *SIZES)] for worker in report.workers)
+
+
+def test_a_router_the_workers_and_their_logs_tell_one_story(fleet, run):
+    workers = (fleet.prefill, fleet.decode)
+    for targets in (
+        *([router.url] for router in fleet.routers),
+        [w.url for w in workers],
+        [w.log_file for w in workers],
+    ):
+        report = run(audit, *targets)
+        assert facts(report) == [
+            ["decode", "0.5.19", 1400, 1368, 1024, 1017],
+            ["prefill", "0.5.19", 512, 512, 1024, 505],
+        ]
+        assert (report.code, results(report, "Between workers")["limits"]) == (1, "finding")
+    report = run(audit, fleet.routers[0].url)
+    assert {"guard": "finding", "pool": "finding"}.items() <= results(report, fleet.prefill.url).items()
+    assert {"guard": "finding", "pool": "pass"}.items() <= results(report, fleet.decode.url).items()
+    assert [row["detail"][:4] for row in report.findings if row["check"] == "deferred release" and row["remedy"]] == [
+        "Off:"
+    ]
+
+
+@pytest.mark.full
+def test_a_sound_server_passes_but_only_with_its_key(sound, run, monkeypatch):
+    assert run(audit, sound.url).code == 3
+    monkeypatch.setenv(live.KEY_VARIABLE, KEY)
+    report = run(audit, sound.url)
+    assert (report.code, facts(report)) == (0, facts(run(audit, sound.log_file)))
+
+
+def sizes_agree(server):
+    """What is worked out for a stock worker, against what the guard measures inside it."""
+    info, status = (
+        requests.get(server.url + path, headers=AUTHORISED, timeout=PATIENCE_S).json()
+        for path in ("/server_info", "/guard/status")
+    )
+    worker = Worker.of("", info)
+    worker.version = info["version"]
+    live._read_sizes(worker, info, 1024)
+    assert [worker.summary()[name] for name in SIZES] == [status[name] for name in SIZES]
+
+
+def test_the_arithmetic_on_decode(fleet):
+    sizes_agree(fleet.decode)
+
+
+@pytest.mark.full
+def test_the_arithmetic_with_pages(sound):
+    sizes_agree(sound)
+
+
+def test_exposure_finds_the_incident_in_each_record_of_it(fleet, run):
+    for length in (505, 506, 700, 1100):
+        body = greedy(prompt(length), 2, stream=length == 700)
+        assert post(f"{fleet.routers[0].url}/generate", body).status == (400 if length > 1024 else 200)
+
+    def lengths(*paths):
+        return [request["prompt_tokens"] for request in run(exposure, *paths, "--pool", 512).requests]
+
+    assert eventually(lambda: (paths := [*fleet.exports.iterdir()]) and lengths(*paths) == [506, 700], PATIENCE_S)
+    assert lengths(fleet.decode.log_file) == [506, 700]
+    assert eventually(lambda: lengths(fleet.prefill.log_file) == [None, None], PATIENCE_S)
+    assert lengths(fleet.prefill.log_file, fleet.decode.log_file) == [506, 700]
+
+
+@pytest.mark.full
+def test_exposure_passes_a_server_that_refused(sound, run):
+    for length, status in ((400, 200), (700, 400)):
+        assert post(f"{sound.url}/generate", greedy(prompt(length), 2), headers=AUTHORISED).status == status
+    assert requests.get(f"{sound.url}/health_generate", timeout=PATIENCE_S).ok
+    assert run(exposure, sound.log_file, "--pool", 512).code == 0
+    assert [request["prompt_tokens"] for request in run(exposure, sound.log_file, "--pool", 300).requests] == [400]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("release", TESTED)
+def test_each_stock_release(release, run, tmp_path):
+    with Cluster(release, launcher=STOCK) as cluster:
+        server = cluster.worker("ordinary", f"{recording(tmp_path)} --admin-api-key {KEY}")
+        cluster.wait()
+        report = run(audit, server.url)
+        assert facts(report) == facts(run(audit, server.log_file))
+        [worker] = report.workers
+        limit = worker["input_limit_tokens"]
+        for form in ("text", "json"):
+            assert (
+                post(f"{server.url}/configure_logging", {"log_requests_format": form}, headers=AUTHORISED).status == 200
+            )
+            for length, status in ((limit, 200), (limit + 1, 400)):
+                assert post(f"{server.url}/generate", greedy(prompt(length), 1, rid=form)).status == status
+
+        def listed(pool, *paths):
+            return [request["id"] for request in run(exposure, *paths, "--pool", pool, "--release", release).requests]
+
+        assert eventually(lambda: listed(511, *tmp_path.iterdir()) == ["text", "json"], PATIENCE_S)
+        assert (worker["sglang_version"], listed(511, server.log_file)) == (release, ["text", "json"])
+        assert '"request.finished"' in server.log()
+        assert run(exposure, server.log_file, "--pool", 512, "--release", release).code == 0
