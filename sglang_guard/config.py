@@ -66,7 +66,7 @@ class Settings:
         default=25,
         metadata={
             "value": "N",
-            "help": "The share of decode's pool, 1 to 100, held for one prefill before its new hand-offs are refused. Default: 25.",
+            "help": "The share of the pool held for one prefill at which its hand-offs are refused. Default: 25.",
         },
     )
     scrub: bool = _switch(False, "Zero decode's pages before their addresses go to prefill.")
@@ -173,7 +173,8 @@ def _is_switch(name: str) -> bool:
 
 
 def _takes(name: str, following: str) -> bool:
-    return not _is_switch(name) or following.lower() in _BOOLEANS
+    """A switch takes the next word only if that is, or is nearly, on or off."""
+    return not _is_switch(name) or bool(difflib.get_close_matches(following.lower(), _BOOLEANS, cutoff=0.75))
 
 
 def _from_variables(environ: Mapping[str, str]) -> dict[str, Any]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
+import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 
@@ -49,6 +51,17 @@ def count(metric: metrics.Metric, label: str) -> None:
         metric.add(label)
     except (OSError, ValueError):  # its file is gone or the disk is full: no reason to stop a scheduler
         logger.exception("sglang-guard: cannot update %s", metric.name)
+
+
+def show(metric: metrics.Metric, value: float, label: str) -> None:
+    with contextlib.suppress(OSError, ValueError):
+        metric.set(value, label)
+
+
+def time_step(step: str, began: float) -> None:
+    """Record the time since `began`, a reading of time.perf_counter()."""
+    with contextlib.suppress(OSError, ValueError):
+        metrics.STEP_SECONDS.observe(time.perf_counter() - began, step)
 
 
 def report(refusal: Refusal) -> None:

@@ -45,7 +45,9 @@ ENABLED = Metric(
 )
 HELD_PAGES = Metric("sglang_guard_held_pages", "Pages of ended requests that prefill may still write.", ("rank",))
 HELD_LIMIT = Metric("sglang_guard_held_pages_limit", "Pages held for one prefill at which its hand-offs are refused.")
-HOLDS = Metric("sglang_guard_holds_total", "Holds that ended: confirmed, prefill_gone or timed_out.", ("outcome",))
+HOLDS = Metric(
+    "sglang_guard_holds_total", "Holds that ended: confirmed, prefill_gone, timed_out or released.", ("outcome",)
+)
 DIGESTS = Metric(
     "sglang_guard_kv_digests_total",
     "Hand-offs by their KV digest: verified, mismatch, one_side_off, unequal_layout or unsupported.",

@@ -69,6 +69,7 @@ def _guard_engine(_module: Any) -> None:
 
 
 def _guard_http(module: Any) -> None:
-    from sglang_guard.engine import web
+    from sglang_guard.engine import release, web
 
     web.install(module.app)
+    release.install(module.app)

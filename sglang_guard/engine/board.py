@@ -17,6 +17,8 @@ from typing import Any
 from aiohttp import web
 
 from sglang_guard.engine import compat, run
+from sglang_guard.engine.compat import transfer
+from sglang_guard.engine.fence_board import FenceBoard
 from sglang_guard.engine.patching import Function, Patch
 from sglang_guard.policy.notice import LIFETIME_S, Notice
 
@@ -83,6 +85,8 @@ def _add_routes(original: Function) -> Function:
         board = Board()
         self.app.router.add_get(ROUTE, board.follow)
         self.app.router.add_post(ROUTE, board.post)
+        if run.current().settings.hold_pages and transfer.can_fence(self):
+            FenceBoard().add_routes(self.app)
         return original(self)
 
     return _setup_routes
@@ -92,7 +96,7 @@ PATCHES = [
     Patch(
         f"{compat.CONN}:CommonKVBootstrapServer._setup_routes",
         _add_routes,
-        "Publish prefill's limits; pass refusals between the legs",
+        "Publish prefill's limits; pass refusals and fences between the legs",
         ("self",),
         called_in=compat.CONN,
     )

@@ -9,7 +9,7 @@ from http import HTTPStatus
 from typing import Any, NamedTuple
 
 from sglang_guard import events
-from sglang_guard.engine import compat, run
+from sglang_guard.engine import compat, holding, run
 from sglang_guard.engine.patching import Function, Patch
 from sglang_guard.events import logger
 from sglang_guard.policy.notice import is_length_error, is_room
@@ -40,7 +40,6 @@ class _Door:
         self.queue_limit = limits.queue_limit
         self.speaks = compat.speaks_for_ranks(scheduler)
         self.is_aborted = compat.upstream(compat.PD, "is_aborted")
-        self.fake_host = compat.upstream(compat.PD, "FAKE_BOOTSTRAP_HOST")
         self.fake_backend = self.role != "ordinary" and scheduler.transfer_backend.value == "fake"
         self.may_be_alone = self.role == "prefill" and compat.prefill_answers_alone()
 
@@ -56,7 +55,7 @@ class _Door:
             return _Objection("too_long", "admission", compat.length_error(length, self.queue_limit))
         if self.role == "ordinary" or self.fake_backend:
             return None
-        if req.bootstrap_host == self.fake_host:
+        if compat.skips_transfer(req, fake_backend=False):
             if req.routing_key == INTERNAL or self.settings.allow_fake_transfer:
                 return None
             return _Objection("skip_transfer", "skip", SKIP_MESSAGE)
@@ -119,6 +118,8 @@ def _awaiting_peer(scheduler: Any) -> list[Any]:
 
 def _withdraw(original: Function) -> Function:
     def abort_request(self: Any, recv_req: Any) -> Any:
+        if holding.keeper and recv_req.rid.startswith(release := f"{holding.RELEASE}{run.current().token}:"):
+            return holding.keeper.release(recv_req.rid.removeprefix(release))
         if not recv_req.rid.startswith(WITHDRAW) or compat.role(self) == "ordinary":
             return original(self, recv_req)
         room = recv_req.rid.removeprefix(WITHDRAW)
@@ -150,7 +151,7 @@ PATCHES = [
     Patch(
         f"{compat.SCHEDULER}:Scheduler.abort_request",
         _withdraw,
-        "End exactly the request whose other leg refused",
+        "End exactly the request whose other leg refused; release held pages for an operator",
         ("self", "recv_req"),
     ),
 ]

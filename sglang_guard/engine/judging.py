@@ -8,38 +8,52 @@ A bare SUCCESS means that a rank did not check, and reads as GUARD_ERROR.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from http import HTTPStatus
 from typing import Any
 
 from sglang_guard import events, metrics
-from sglang_guard.engine import compat, run
-from sglang_guard.engine.compat import SUCCESS, TRANSFERRING
+from sglang_guard.engine import compat, holding, pages, run
+from sglang_guard.engine.compat import FAILED, SUCCESS, TRANSFERRING
 from sglang_guard.engine.patching import Function, Patch
-from sglang_guard.engine.rows import prompt_checksum, rows_of
+from sglang_guard.engine.rows import Part, prompt_checksum, rows_of
 from sglang_guard.events import logger
 from sglang_guard.policy import receipt
-from sglang_guard.policy.receipt import Receipt, Verdict
+from sglang_guard.policy.receipt import Bytes, Receipt, Verdict
 
 REFUSED = "KV hand-off refused:"
 _EXPLANATIONS = {
     Verdict.GUARD_ERROR: "it could not be checked.",
+    Verdict.DIGEST_MISMATCH: "the KV bytes differ from prefill's.",
     Verdict.UNREADABLE_RECEIPT: "prefill's receipt is unreadable.",
     Verdict.MISSING_RECEIPT: "prefill sent no receipt.",
     Verdict.CHECKSUM_MISMATCH: "prefill computed a different prompt.",
     Verdict.COUNT_MISMATCH: "prefill sent another number of tokens than decode reserved.",
 }
-_VERDICTS = tuple(Verdict)
+_FINDINGS = {
+    **{int(verdict): (verdict, Bytes.NOT_ASKED) for verdict in Verdict},
+    **{Verdict.VERIFIED + of_bytes: (Verdict.VERIFIED, of_bytes) for of_bytes in Bytes},
+    **dict.fromkeys(
+        (Verdict.DIGEST_MISMATCH, Verdict.VERIFIED + Bytes.MISMATCH), (Verdict.DIGEST_MISMATCH, Bytes.MISMATCH)
+    ),
+}
+_BYTES_DECIDE = -1
+_TIMED_ONE_IN = 16  # timing a receipt costs as much as checking it
 _LABELS = tuple(verdict.label for verdict in Verdict)
 TORN_ROW_S = 0.05  # a remote write of 64 bytes need not land at once
 LATE_ROW_S = 5.0  # the row may travel apart from "done"; without a bound SGLang waits for it for ever
 
 
-def _note_held(original: Function) -> Function:
-    def send_metadata(self: Any, *args: Any, **kwargs: Any) -> Any:
-        self._guard_held = kwargs.get("decode_prefix_len") or 0
-        return original(self, *args, **kwargs)
+def _note_reserved(original: Function) -> Function:
+    def send_metadata(self: Any, kv_indices: Any, aux_index: Any = None, state_indices: Any = None, **rest: Any) -> Any:
+        self._guard_held, self._guard_pages = rest.get("decode_prefix_len") or 0, len(kv_indices)
+        if pages.scrubbed or pages.digested:
+            self._guard_part = Part(kv_indices, 0, state_indices)
+            if pages.scrubbed and not pages.scrub(self._guard_part):
+                return self.abort()
+        return original(self, kv_indices, aux_index, state_indices, **rest)
 
     return send_metadata
 
@@ -58,59 +72,106 @@ def _waited(entry: Any, seconds: float) -> bool:
     return bool(now - vars(entry).setdefault("_guard_since", now) >= seconds)
 
 
-def _judge(original: Function) -> Function:
-    settings = run.current().settings
-    optional, enforced = settings.receipts == "optional", settings.enforces("receipt")
-    fake_host = compat.upstream(compat.PD, "FAKE_BOOTSTRAP_HOST")
+class _Judge:
+    """One rank's findings. Each is a Verdict, plus a Bytes if it is VERIFIED, or None to look again."""
 
-    def verdict_for(entry: Any, buffers: Any, landed: bool) -> Verdict | None:
-        """This rank's verdict, or None to look again."""
+    def __init__(self) -> None:
+        self._settings = settings = run.current().settings
+        self._optional, self._enforced = settings.receipts == "optional", settings.enforces("receipt")
+        self._mismatch: int = Verdict.DIGEST_MISMATCH
+        if not settings.enforces("digest"):  # then it must not hide another rank's finding
+            self._mismatch = Verdict.VERIFIED + Bytes.MISMATCH
+        self._seen = itertools.count()
+
+    def of_receipt(self, entry: Any, buffers: Any, landed: bool) -> int | None:
         req = entry.req
-        if req.bootstrap_host == fake_host or (req.bootstrap_host is None and settings.allow_fake_transfer):
+        if compat.skips_transfer(req, self._settings.allow_fake_transfer):
             return Verdict.SKIPPED  # the door let it in
         if not landed:
-            return Verdict.MISSING_RECEIPT if enforced and _waited(entry, LATE_ROW_S) else None
+            return Verdict.MISSING_RECEIPT if self._enforced and _waited(entry, LATE_ROW_S) else None
+        began = time.perf_counter()
         found = receipt.decode(req.bootstrap_room, rows_of(buffers).read(entry.metadata_buffer_index))
-        if isinstance(found, Receipt):
-            entry._guard_receipt = found
-            held, length, outputs = _reserved(entry)
-            parts = (req.origin_input_ids, outputs) if outputs else (req.origin_input_ids,)
-            return receipt.judge(found, held, length, prompt_checksum(found.flags, *parts))
-        if found is Verdict.MISSING_RECEIPT and optional:
-            return Verdict.UNVERIFIED
-        return found if not enforced or _waited(entry, TORN_ROW_S) else None
+        if not isinstance(found, Receipt):
+            if found is Verdict.MISSING_RECEIPT and self._optional:
+                return Verdict.UNVERIFIED
+            return found if not self._enforced or _waited(entry, TORN_ROW_S) else None
+        entry._guard_receipt = found
+        held, length, outputs = _reserved(entry)
+        parts = (req.origin_input_ids, outputs) if outputs else (req.origin_input_ids,)
+        verdict = receipt.judge(found, held, length, prompt_checksum(found.flags, *parts))
+        if next(self._seen) % _TIMED_ONE_IN == 0:
+            events.time_step("receipt", began)
+        if verdict is not Verdict.VERIFIED:
+            return verdict
+        why_not = receipt.why_not_comparable(found.layout, pages.layout)
+        return _BYTES_DECIDE if why_not is None else verdict + why_not
+
+    def of_bytes(self, entries: Sequence[Any]) -> Iterator[int | None]:
+        began = time.perf_counter()
+        assert pages.digested is not None
+        digests = pages.digested.digests([entry.kv_receiver._guard_part for entry in entries])
+        events.time_step("digest", began)
+        for entry, digest in zip(entries, digests, strict=True):
+            if receipt.same_bytes(entry._guard_receipt, digest):
+                yield Verdict.VERIFIED + Bytes.VERIFIED
+            else:  # "done" and the bytes travel apart, so they get the time that a torn row gets
+                yield self._mismatch if _waited(entry, TORN_ROW_S) else None
+
+    def judge(self, entries: Sequence[Any], landed: Sequence[bool], buffers: Any) -> None:
+        undecided = []
+        for entry, has_row in zip(entries, landed, strict=True):
+            if getattr(entry, "_guard_own_verdict", None) is None:
+                try:
+                    entry._guard_own_verdict = self.of_receipt(entry, buffers, has_row)
+                except Exception:  # it would kill the scheduler
+                    logger.exception("sglang-guard: cannot check a receipt")
+                    entry._guard_own_verdict = Verdict.GUARD_ERROR
+                if entry._guard_own_verdict == _BYTES_DECIDE:
+                    undecided.append(entry)
+        if undecided:
+            try:
+                findings = list(self.of_bytes(undecided))
+            except Exception:
+                logger.exception("sglang-guard: cannot digest the KV bytes")
+                findings = [Verdict.GUARD_ERROR] * len(undecided)
+            for entry, finding in zip(undecided, findings, strict=True):
+                entry._guard_own_verdict = finding
+
+
+def _judge(original: Function) -> Function:
+    judge = _Judge().judge
 
     def _apply_metadata_gate(polls: list[int], decode_reqs: Any, metadata_buffers: Any, *args: Any) -> None:
+        if FAILED in polls:
+            holding.intercept(polls, decode_reqs)
         if SUCCESS not in polls:
             original(polls, decode_reqs, metadata_buffers, *args)
             return
         done = [i for i, poll in enumerate(polls) if poll == SUCCESS]
         original(polls, decode_reqs, metadata_buffers, *args)
+        judge([decode_reqs[i] for i in done], [polls[i] == SUCCESS for i in done], metadata_buffers)
         for i in done:
-            entry = decode_reqs[i]
-            verdict = getattr(entry, "_guard_own_verdict", None)
-            if verdict is None:
-                try:
-                    verdict = verdict_for(entry, metadata_buffers, landed=polls[i] == SUCCESS)
-                except Exception:  # it would kill the scheduler
-                    logger.exception("sglang-guard: cannot check a receipt")
-                    verdict = Verdict.GUARD_ERROR
-                entry._guard_own_verdict = verdict
-            polls[i] = TRANSFERRING if verdict is None else SUCCESS + verdict
+            finding = decode_reqs[i]._guard_own_verdict
+            polls[i] = TRANSFERRING if finding is None else SUCCESS + finding
 
     return _apply_metadata_gate
 
 
-def _settle(queue: Any, entry: Any, verdict: Verdict) -> None:
-    """Act on the verdict that all ranks share. SGLang frees an aborted request's pages uncached."""
+def _settle(queue: Any, entry: Any, finding: int) -> None:
+    """Act on the finding that all ranks share. SGLang frees an aborted request's pages uncached."""
     req = entry.req
     entry._guard_refused = False
+    verdict, of_bytes = _FINDINGS[finding]
     speaks = queue.scheduler._guard_door.speaks
     if speaks:
         events.count(metrics.HANDOFFS, _LABELS[verdict])
+        if of_bytes:
+            events.count(metrics.DIGESTS, of_bytes.label)
+        elif verdict is Verdict.UNVERIFIED and pages.layout:
+            events.count(metrics.DIGESTS, Bytes.ONE_SIDE_OFF.label)
     if verdict >= Verdict.UNVERIFIED:
         return
-    entry._guard_refused = run.current().settings.enforces("receipt")
+    entry._guard_refused = run.current().settings.enforces("digest" if of_bytes else "receipt")
     if entry._guard_refused:
         # A session's history differs between the legs by design, so its tenant can repeat either mismatch.
         repeatable = verdict is Verdict.COUNT_MISMATCH or (
@@ -132,11 +193,13 @@ def _settle(queue: Any, entry: Any, verdict: Verdict) -> None:
 def _agree(original: Function) -> Function:
     def poll(self: Any) -> list[int]:
         polls: list[int] = original(self)
-        if polls and max(polls) >= SUCCESS:
+        if polls and (max(polls) >= SUCCESS or FAILED in polls):
             for i, entry in enumerate(compat.entries(self.queue)):
-                if polls[i] >= SUCCESS:
+                if polls[i] == FAILED and holding.keeper:
+                    holding.keeper.note_stopped(entry.req.bootstrap_room)
+                elif polls[i] >= SUCCESS:
                     if not hasattr(entry, "_guard_refused"):
-                        _settle(self, entry, _VERDICTS[polls[i] - SUCCESS])
+                        _settle(self, entry, polls[i] - SUCCESS)
                     polls[i] = SUCCESS
         return polls
 
@@ -160,8 +223,8 @@ def _commit(original: Function) -> Function:
 def backend_patch(receiver: type) -> Patch:
     return Patch(
         f"{receiver.__module__}:{receiver.__name__}.send_metadata",
-        _note_held,
-        "Note the prefix that decode already holds",
+        _note_reserved,
+        "Note what decode reserved, and scrub it",
         ("self",),
         ("decode_prefix_len",),
         called_in=compat.DECODE,
@@ -173,7 +236,7 @@ PATCHES = [
     Patch(
         f"{compat.PD}:_apply_metadata_gate",
         _judge,
-        "Judge the receipt on each rank",
+        "Judge the receipt and the digest on each rank",
         ("polls", "decode_reqs", "metadata_buffers"),
         called_in=compat.PD,
     ),

@@ -9,12 +9,20 @@ from __future__ import annotations
 import struct
 from array import array
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from sglang_guard.engine import compat
 from sglang_guard.policy import receipt
 
 _CELLS = struct.Struct("=7Q")
+
+
+class Part(NamedTuple):
+    """What one chunk, or one whole hand-off, covers."""
+
+    pages: Any
+    first: int  # the position of its first page in the hand-off
+    states: Sequence[Any] | None
 
 
 class Rows:

@@ -67,7 +67,7 @@ def resume() -> bool:
     """Join the run of this process or its parent, if there is one."""
     if _current is None and _VARIABLE in os.environ:
         data = json.loads(os.environ[_VARIABLE])
-        values = {name: tuple(value) if isinstance(value, list) else value for name, value in data["settings"].items()}
+        values = {**data["settings"], "public_prefix": tuple(data["settings"]["public_prefix"])}
         start(Run(**{**data, "settings": Settings(**values)}))
     return _current is not None
 

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any
 
 from sglang_guard.config import Settings
-from sglang_guard.engine import compat, door, exchange, judging, sending
+from sglang_guard.engine import compat, door, exchange, holding, judging, sending
 from sglang_guard.engine.exchange import Refused
 from sglang_guard.engine.peers import Link, Peers
 from sglang_guard.policy.notice import Notice
@@ -19,6 +19,12 @@ _OWN_WORDS_S = 0.3
 # The peer's abort reaches our scheduler by a shorter way than its notice reaches us.
 _NOTICE_LAG_S = 0.2
 _FIRST_CONTACT_S = 0.5
+# Refusals that leave the scheduler with the wrong status for a router. A tenant can repeat the last at will.
+_PROPER_STATUSES = {
+    sending.OUTGROWN: 400,
+    holding.AT_LIMIT: 503,
+    "Using priority is disabled for this server. Please send a new request without a priority.": 400,
+}
 
 
 class Ticket:
@@ -137,9 +143,10 @@ class Ticket:
         """End both legs, after this leg's `error` or the peer's notice, and return what to raise."""
         status = getattr(error, "status_code", 400 if isinstance(error, ValueError) else 500)
         message = str(getattr(error, "detail", error))
-        if status >= 500 and sending.OUTGROWN in message:
-            status, message = 400, sending.OUTGROWN
-            error = Refused(message, status)
+        for words, proper in _PROPER_STATUSES.items():
+            if status >= 500 and words in message:
+                status, message = proper, words
+                error = Refused(message, status)
         enforced = self._settings.enforces("admission")
         judged = message.startswith(judging.REFUSED)  # then prefill's leg is over already
         if self._rooms and enforced and status >= 500 and not judged and self._notice is None:

@@ -1,6 +1,6 @@
 """`make bench`: stock against guarded in one interleaved run, on the tiny model, where the guard's share is largest.
 
-Both clusters stay up, and the one not being measured is frozen, so only one ever runs.
+All clusters stay up, and those not being measured are frozen, so only one ever runs.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ import argparse
 import asyncio
 import json
 import math
+import random
 import signal
 import statistics
 import subprocess
@@ -28,11 +29,25 @@ REQUESTS_PER_TURN = {"throughput": 48, "first token": 12}
 _FLAGS = "--max-total-tokens 4096"
 # A worker that wakes from its freeze must not close a connection as idle just when the router uses it.
 _PLAIN = {"GUARD_LAB_FAULTS": "", "GUARD_LAB_STOCK_GC": "1", "SGLANG_TIMEOUT_KEEP_ALIVE": "3600"}
+ARMS = {
+    "Stock": (STOCK, ""),
+    "A second stock cluster": (STOCK, ""),
+    "Guarded": (GUARD, ""),
+    "With scrub": (GUARD, "--guard-scrub on"),
+    "With digest": (GUARD, "--guard-kv-digest on"),
+}
+COMPARISONS = [
+    ("A second stock cluster", "Stock"),
+    ("Guarded", "Stock"),
+    ("With scrub", "Guarded"),
+    ("With digest", "Guarded"),
+]
+Turns = dict[str, list[tuple[float, float]]]
 
 
 async def turn(url: str, seed: object) -> tuple[float, float]:
     """Requests per second under load, and the median time to first token without."""
-    async with aiohttp.ClientSession(raise_for_status=True) as session:
+    async with aiohttp.ClientSession(raise_for_status=True, timeout=aiohttp.ClientTimeout(30)) as session:
         slots = asyncio.Semaphore(AT_ONCE)
 
         async def first_token(ids: list[int], new_tokens: int) -> float:
@@ -56,59 +71,55 @@ async def turn(url: str, seed: object) -> tuple[float, float]:
         return len(load) / (time.perf_counter() - began), statistics.median(waits)
 
 
-def measure(release: str, rounds: int, guarded_first: bool) -> list[list[tuple[float, float]]]:
-    """Stock's turns and the guard's, from one start of each cluster."""
-    turns: list[list[tuple[float, float]]] = [[], []]
+def measure(release: str, rounds: int, start: int) -> Turns:
+    """Each arm's turns, from one start of its cluster."""
+    shuffle = random.Random(start)
+    turns: Turns = {name: [] for name in ARMS}
     with Cluster(release, env=_PLAIN) as cluster:
-        arms: dict[int, list[Process]] = {}
+        arms: dict[str, list[Process]] = {}
 
-        def signal_arm(arm: int, number: int) -> None:
-            for process in arms[arm]:
+        def signal_arm(name: str, number: int) -> None:
+            for process in arms[name]:
                 process.signal(number)
 
-        for arm in (1, 0) if guarded_first else (0, 1):
-            workers = [cluster.worker(role, _FLAGS, launcher=(STOCK, GUARD)[arm]) for role in ("prefill", "decode")]
-            arms[arm] = [
-                *workers,
-                router := cluster.router("sglang-router", *workers, flags="--disable-health-check"),
-            ]
-            for warm_up in range(3):
-                asyncio.run(turn(router.url, ("warm-up", warm_up)))
-            signal_arm(arm, signal.SIGSTOP)
+        for name in shuffle.sample(list(ARMS), len(ARMS)):
+            launcher, flags = ARMS[name]
+            workers = [cluster.worker(role, f"{_FLAGS} {flags}", launcher=launcher) for role in ("prefill", "decode")]
+            arms[name] = [*workers, router := cluster.router("sglang-router", *workers, flags="--disable-health-check")]
+            asyncio.run(turn(router.url, "warm-up"))
+            signal_arm(name, signal.SIGSTOP)
         for index in range(rounds):
-            for arm in (0, 1) if index % 2 else (1, 0):
-                signal_arm(arm, signal.SIGCONT)
-                turns[arm].append(asyncio.run(turn(arms[arm][-1].url, index)))
-                signal_arm(arm, signal.SIGSTOP)
-            stock, guarded = (f"{arm[-1][0]:.1f}/s, {arm[-1][1] * 1e3:.1f} ms" for arm in turns)
-            print(f"round {index + 1} of {rounds}: stock {stock}; guarded {guarded}", flush=True)
+            for name in shuffle.sample(list(ARMS), len(ARMS)):
+                signal_arm(name, signal.SIGCONT)
+                turns[name].append(asyncio.run(turn(arms[name][-1].url, index)))
+                signal_arm(name, signal.SIGSTOP)
+            latest = (f"{arm[-1][0]:.1f}/s {arm[-1][1] * 1e3:.1f} ms" for arm in turns.values())
+            print(f"round {index + 1} of {rounds}: {'; '.join(latest)}", flush=True)
     return turns
 
 
-def ratio(stock: Sequence[float], guarded: Sequence[float]) -> str:
-    """The geometric mean of guarded / stock over paired turns, with its 95% confidence interval."""
-    logs = [math.log(ours / theirs) for theirs, ours in zip(stock, guarded, strict=True)]
+def ratio(base: Sequence[float], other: Sequence[float]) -> str:
+    """The geometric mean of other / base over paired turns, with its 95% confidence interval."""
+    logs = [math.log(ours / theirs) for theirs, ours in zip(base, other, strict=True)]
     mean = statistics.fmean(logs)
     low, high = stats.t.interval(0.95, len(logs) - 1, mean, stats.sem(logs))
     return f"{math.exp(mean):.3f} ({math.exp(low):.3f} to {math.exp(high):.3f})"
 
 
 def end_to_end(release: str, starts: int, rounds: int) -> str:
-    runs = [measure(release, rounds, guarded_first=bool(start % 2)) for start in range(starts)]
-    rows = []
-    for column, (name, scale) in enumerate([("Requests per second", 1), ("Median time to first token, ms", 1e3)]):
-        by_start = [[[figure[column] for figure in arm] for arm in run] for run in runs]
-        stock, guarded = ([value for run in by_start for value in run[arm]] for arm in (0, 1))
-        medians = [f"{statistics.median(values) * scale:.1f}" for values in (stock, guarded)]
-        rows.append([name, *medians, ratio(stock, guarded), ", ".join(ratio(*run).split()[0] for run in by_start)])
-    header = [
-        f"{starts} starts of {rounds} rounds",
-        "Stock",
-        "Guarded",
-        "Ratio (95% interval)",
-        "Ratio by start",
+    runs = [measure(release, rounds, start) for start in range(starts)]
+
+    def series(name: str, column: int) -> list[float]:
+        return [figure[column] for run in runs for figure in run[name]]
+
+    rows = [
+        [f"{name}, against {base.lower()}", *(ratio(series(base, column), series(name, column)) for column in (0, 1))]
+        for name, base in COMPARISONS
     ]
-    return figures.table(header, rows)
+    rate, wait = (statistics.median(series("Stock", column)) for column in (0, 1))
+    table = figures.table(["Ratio (95% interval)", "Throughput", "Median time to first token"], rows)
+    stock = f"Stock served {rate:.1f} requests a second, and its first token took {wait * 1e3:.1f} ms"
+    return f"{table}\n\n{stock} (starts: {starts}; rounds in each: {rounds})."
 
 
 def own_time(release: str) -> str:
@@ -123,7 +134,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--release", choices=TESTED, default=TESTED[-1])
     parser.add_argument("--starts", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument("--rounds", type=int, default=25)
     args = parser.parse_args()
     parts = [own_time(args.release), end_to_end(args.release, args.starts, args.rounds)]
     figures.publish("figures.md", "bench", "\n\n".join([f"SGLang {args.release}; {figures.machine()}.", *parts]))

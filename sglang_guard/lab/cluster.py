@@ -122,6 +122,9 @@ class Worker(Process):
         ]
         variables = {**home.environment(release, *path), "GUARD_LAB_FAULTS": "1", **(env or {})}
         variables["GUARD_LAB_FORK"] = "1" if fork else ""
+        if model in ("llama", "smollm"):  # importing every other model's code takes seconds
+            others = (home.release_folder(release) / "sglang/srt/models").glob("*.py")
+            variables["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(file.stem for file in others if file.stem != "llama")
         name = f"{release}-{'stock' if launcher == STOCK else 'guarded'}-{role}"
         super().__init__(name, port, command, {key: value for key, value in variables.items() if value is not None})
 

@@ -63,20 +63,20 @@ def main() -> None:
         "HTTP stays on loopback; Mooncake and torch listen on all interfaces while the demo runs."
     )
     say("1/3 Starting stock SGLang (about a minute) ...")
-    with Cluster(RELEASE, model="smollm", launcher=STOCK) as cluster:
+    with Cluster(RELEASE, fork=False, model="smollm", launcher=STOCK) as cluster:
         leaked, stock_answers = traffic(serve(cluster))
     about_a = leaked.status == 200 and any(word in leaked.json()["text"].lower() for word in ("password", "bank"))
     expect(about_a, "Tenant B was answered from tenant A's state.")
 
     say("2/3 Starting the same prefill with python -m sglang_guard.launch ...")
-    with Cluster(RELEASE, model="smollm") as cluster:
+    with Cluster(RELEASE, fork=False, model="smollm") as cluster:
         prefill = cluster.launch("prefill")
         code, log = prefill.child.wait(300), prefill.log()
     print(textwrap.indent(log[log.rfind("sglang-guard:") :].rstrip(), "    "))
     expect(code != 0 and "smaller than its context" in log, f"The guard refused to start (exit code {code}).")
 
     say("3/3 Starting the cluster with --guard-pool clamp (about a minute) ...")
-    with Cluster(RELEASE, model="smollm") as cluster:
+    with Cluster(RELEASE, fork=False, model="smollm") as cluster:
         refused, guarded_answers = traffic(serve(cluster, "--guard-pool clamp"))
     expect(refused.status == 400, "Tenant B was refused.")
     expect(guarded_answers == stock_answers, "Honest requests got stock's answers, token for token.")

@@ -5,6 +5,7 @@ A router picks rooms and ids itself, so the prompt is the only thing that reache
 
 from __future__ import annotations
 
+import ctypes
 import enum
 import functools
 import time
@@ -26,18 +27,28 @@ class Fault(enum.IntEnum):
     GARBLE_RECEIPT = 49006
     GARBLE_ON_LAST_RANK = 49007
     LOSE_ROW = 49008  # "done" arrives, the metadata row never does
-    LOSE_KV = 49009  # Mooncake only, like the next
+    LOSE_KV = 49009  # every write of pages and states; Mooncake only, like all that follow
     STALL_KV = 49010
+    LOSE_STATE = 49011
+    LOSE_LAYER = 49012
+    # These strike the last rank alone, and only the first time that it sees the prompt.
+    TEAR_LAYER = 49013
+    LOSE_PAGE = 49014
+    SWAP_PAGES = 49015
+    FLIP_BIT = 49016
 
 
 _seen: set[bytes] = set()
 _kv_faults: list[int] = []
+_striking = 0  # the fault of the chunk that is being written
+_last_layer = range(0)  # the addresses of its values
 
 
 def arm() -> None:
     """Call before the guard starts, so that its wrappers go around ours."""
     register_post_import_hook(_at_intake, "sglang.srt.managers.scheduler")
     register_post_import_hook(_in_mooncake, "sglang.srt.disaggregation.mooncake.conn")
+    register_post_import_hook(_in_engine, "sglang.srt.distributed.device_communicators.mooncake_transfer_engine")
     register_post_import_hook(lambda module: _in_row(module.NixlKVSender), "sglang.srt.disaggregation.nixl.conn")
 
 
@@ -70,7 +81,7 @@ def _at_intake(module: Any) -> None:
 
     @_around(module.MetadataBuffers, "set_buf")
     def _(original: Any, buffers: Any, req: Any, *args: Any) -> Any:
-        req.disagg_kv_sender.lab = req.origin_input_ids[0], buffers.bootstrap_room[req.metadata_buffer_index]
+        req.disagg_kv_sender.lab = req.origin_input_ids, buffers.bootstrap_room[req.metadata_buffer_index]
         return original(buffers, req, *args)
 
 
@@ -79,13 +90,17 @@ def _in_row(sender_class: Any) -> None:
     def _(original: Any, sender: Any, *args: Any, **kwargs: Any) -> Any:
         if not hasattr(sender, "lab"):  # not the last chunk
             return original(sender, *args, **kwargs)
-        fault, row = sender.lab
+        ids, row = sender.lab
+        fault = ids[0]
         last_rank = sender.kv_mgr.attn_tp_rank == sender.kv_mgr.attn_tp_size - 1
         if fault == Fault.GARBLE_RECEIPT or (fault == Fault.GARBLE_ON_LAST_RANK and last_rank):
             row.numpy()[3] ^= 1
         elif fault in (Fault.ERASE_RECEIPT, Fault.LOSE_ROW):
             row.numpy()[int(fault == Fault.ERASE_RECEIPT) :] = 0
-        elif fault in (Fault.LOSE_KV, Fault.STALL_KV):
+        elif Fault.LOSE_KV <= fault <= Fault.LOSE_LAYER:
+            _kv_faults.append(fault)
+        elif Fault.TEAR_LAYER <= fault <= Fault.FLIP_BIT and last_rank and bytes(ids) not in _seen:
+            _seen.add(bytes(ids))
             _kv_faults.append(fault)
         return original(sender, *args, **kwargs)
 
@@ -94,8 +109,44 @@ def _in_mooncake(module: Any) -> None:
     _in_row(module.MooncakeKVSender)
 
     @_around(module.MooncakeKVManager, "send_kvcache")
-    def _(original: Any, *args: Any, **kwargs: Any) -> Any:
-        fault = _kv_faults.pop() if _kv_faults else 0
-        if fault == Fault.STALL_KV:
+    def _(original: Any, manager: Any, session: Any, source: Any, base: Any, target: Any, *args: Any, **kw: Any) -> Any:
+        global _striking, _last_layer
+        start = manager.kv_args.kv_data_ptrs[-1]
+        _last_layer = range(start, start + manager.kv_args.kv_data_lens[-1])
+        _striking = _kv_faults.pop() if _kv_faults else 0
+        if _striking == Fault.STALL_KV:
             time.sleep(STALL_S)
-        return 0 if fault == Fault.LOSE_KV else original(*args, **kwargs)
+        elif _striking == Fault.LOSE_PAGE:
+            source, target = source[:-1], target[:-1]
+        elif _striking == Fault.SWAP_PAGES:
+            target = target[[1, 0, *range(2, len(target))]]
+        return 0 if _striking == Fault.LOSE_KV else original(manager, session, source, base, target, *args, **kw)
+
+    @_around(module.MooncakeKVManager, "maybe_send_extra")
+    def _(original: Any, *args: Any, **kwargs: Any) -> Any:
+        return 0 if _striking in (Fault.LOSE_KV, Fault.LOSE_STATE) else original(*args, **kwargs)
+
+
+def _in_engine(module: Any) -> None:
+    @_around(module.MooncakeTransferEngine, "batch_transfer_sync")
+    def _(
+        original: Any, engine: Any, session: Any, sources: Any, targets: Any, sizes: Any, *args: Any, **kw: Any
+    ) -> Any:
+        struck = (
+            [i for i, source in enumerate(sources) if source in _last_layer] if _striking >= Fault.LOSE_LAYER else []
+        )
+        if struck and _striking == Fault.FLIP_BIT:
+            byte = ctypes.c_uint8.from_address(sources[struck[0]])
+            byte.value ^= 1
+            try:
+                return original(engine, session, sources, targets, sizes, *args, **kw)
+            finally:
+                byte.value ^= 1
+        if struck and _striking in (Fault.LOSE_LAYER, Fault.TEAR_LAYER):
+            share = 0.5 if _striking == Fault.TEAR_LAYER else 0
+            sizes = [int(size * share) if i in struck else size for i, size in enumerate(sizes)]
+            blocks = [block for block in zip(sources, targets, sizes, strict=True) if block[2]]
+            if not blocks:
+                return 0
+            sources, targets, sizes = map(list, zip(*blocks, strict=True))
+        return original(engine, session, sources, targets, sizes, *args, **kw)

@@ -2,12 +2,25 @@
 
 from __future__ import annotations
 
-from sglang_guard.engine import activation, board, confirmation, judging, preflight, sending, startup, web
+from sglang_guard.engine import (
+    activation,
+    board,
+    confirmation,
+    holding,
+    judging,
+    pages,
+    preflight,
+    sending,
+    startup,
+    web,
+)
 from sglang_guard.lab import figures
 
 
 def render() -> str:
-    backend = [sending.backend_patch(type("KVSender", (), {})), judging.backend_patch(type("KVReceiver", (), {}))]
+    receiver = type("KVReceiver", (), {})
+    backend = [sending.backend_patch(type("KVSender", (), {})), judging.backend_patch(receiver)]
+    backend += [*holding.patches(receiver), holding.DEFERRED_RELEASE, pages.FAKE_RECEIVER]
     processes = {
         "launcher": [*preflight.PATCHES, startup.patch(activation.run_scheduler), *board.PATCHES],
         "tokenizer": [*confirmation.TOKENIZER_PATCHES, *web.PATCHES],

@@ -26,6 +26,7 @@ _NEWER = (
     "openai==2.8.0",
     "meteorjson==3.13.0",
 )
+_TOOLS = {"patch": "patch", "git": "git", "g++": "g++"}
 # Mooncake links these even when it only uses TCP.
 _LIBRARIES = {"libibverbs.so.1": "libibverbs1", "libnuma.so.1": "libnuma1", "libcurl.so.4": "libcurl4"}
 
@@ -49,8 +50,8 @@ def step(name: str, recipe: str, result: Path, work: Callable[[], None]) -> None
     print(f"  done in {time.monotonic() - began:.0f} s", flush=True)
 
 
-def _system_packages() -> None:
-    missing = [tool for tool in ("patch", "git", "g++") if shutil.which(tool) is None]
+def _system_packages(tools: dict[str, str]) -> None:
+    missing = [package for tool, package in tools.items() if shutil.which(tool) is None]
     for library, package in _LIBRARIES.items():
         try:
             ctypes.CDLL(library)
@@ -63,7 +64,7 @@ def _system_packages() -> None:
     print(f"Installing system packages: {' '.join(missing)} ...", flush=True)
     root = [] if os.geteuid() == 0 else ["sudo"]
     run(*root, "apt-get", "update", "-qq")
-    run(*root, "apt-get", "install", "-y", "-qq", *missing)
+    run(*root, "apt-get", "install", "-y", "-qq", "--no-install-recommends", *missing)
 
 
 def _install_uv() -> None:
@@ -84,7 +85,8 @@ def main(releases: list[str]) -> None:
         raise SystemExit("The lab needs Linux on x86-64.")
     if unknown := set(releases) - set(TESTED):
         raise SystemExit(f"Not a tested release: {', '.join(sorted(unknown))}. Choose from {', '.join(TESTED)}.")
-    _system_packages()
+    for_demo = releases == ["0.5.19"]
+    _system_packages(_TOOLS if for_demo else {**_TOOLS, "promtool": "prometheus"})
     step("uv", "", home.UV, _install_uv)
     pins = _REQUIREMENTS.read_text()
     step(
@@ -99,7 +101,7 @@ def main(releases: list[str]) -> None:
     for release in releases:
         folder = home.release_folder(release)
         step(f"SGLang {release}", "", folder, partial(_folder, folder, f"sglang=={release}"))
-    if releases != ["0.5.19"]:  # the demo needs neither
+    if not for_demo:
         step("libraries for later releases", str(_NEWER), home.NEWER, partial(_folder, home.NEWER, *_NEWER))
         step("smg", "1.13.0", home.SMG, partial(_environment, "smg", "-q", "smg==1.13.0"))
     models = Path(__file__).with_name("models.py")

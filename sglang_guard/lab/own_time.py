@@ -1,6 +1,7 @@
 """Times all of the guard's code on one request's path, with SGLang's own work left out. Prints JSON.
 
 Each hook wraps a function that does nothing, and is given SGLang's real request objects and metadata buffers.
+The same pass without the hooks is timed in turn, and taken off.
 """
 
 from __future__ import annotations
@@ -31,12 +32,16 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
-def _hooks(patches: Any, **originals: Any) -> Any:
-    names = {patch.name.rpartition(".")[2]: patch for patch in patches}
-    return SimpleNamespace(**{name: patch.wrap(originals.get(name, _nothing)) for name, patch in names.items()})
+def _hooks(guarded: bool, patches: Any, **originals: Any) -> Any:
+    hooks = SimpleNamespace()
+    for patch in patches:
+        name = patch.name.rpartition(".")[2]
+        original = originals.get(name, _nothing)
+        setattr(hooks, name, patch.wrap(original) if guarded else original)
+    return hooks
 
 
-def front_end(role: str, ids: list[int]) -> Callable[[], Awaitable[None]]:
+def front_end(role: str, ids: list[int], guarded: bool) -> Callable[[], Awaitable[None]]:
     from sglang_guard.engine import front, web
 
     run.open_folder(1)
@@ -65,13 +70,13 @@ def front_end(role: str, ids: list[int]) -> Callable[[], Awaitable[None]]:
     async def wire(*_: Any) -> Any:
         return {"type": "http.request"}
 
-    hooks = _hooks(front.PATCHES, generate_request=generate)
-    middleware = web.GuardMiddleware(app)
+    hooks = _hooks(guarded, front.PATCHES, generate_request=generate)
+    middleware: Any = web.GuardMiddleware(app) if guarded else app
     return lambda: middleware(_SCOPE, wire, wire)
 
 
-def scheduler(role: str, ids: list[int]) -> Callable[[], None]:
-    from sglang_guard.engine import door, judging, sending
+def scheduler(role: str, ids: list[int], guarded: bool) -> Callable[[], None]:
+    from sglang_guard.engine import door, holding, judging, sending
 
     rig = Rig()
     rig.hand_off(ids)
@@ -91,18 +96,24 @@ def scheduler(role: str, ids: list[int]) -> Callable[[], None]:
         hooks.finalize_bootstrap(None, req)
         req.disagg_kv_sender._guard_sent = 0
         hooks.set_buf(rig.buffers, req)
-        rig.send(req.disagg_kv_sender, num_kv_tokens=len(ids))
+        hooks.send(req.disagg_kv_sender, num_kv_tokens=len(ids))
+        hooks.get(None)
 
     def on_decode() -> None:
         entry.__dict__ = dict(untouched)
         hooks._add_request_to_queue(owner, entry.req)
-        rig.send_metadata(entry.kv_receiver, decode_prefix_len=0)
+        hooks.poll(entry.kv_receiver)
+        hooks.send_metadata(entry.kv_receiver, (), decode_prefix_len=0)
+        hooks.poll(entry.kv_receiver)
         hooks._poll_with_metadata_gate(rig.queue)
         hooks._commit_transfer_to_req(rig.queue, entry)
-        assert not entry._guard_refused
+        hooks.clear(entry.kv_receiver)
+        assert not (guarded and entry._guard_refused)
 
+    backend = [sending.backend_patch(Rig), judging.backend_patch(Rig), *holding.patches(Rig)]
     hooks = _hooks(
-        [*door.PATCHES, *sending.PATCHES, *judging.PATCHES],
+        guarded,
+        [*door.PATCHES, *sending.PATCHES, *judging.PATCHES, *backend],
         _poll_with_metadata_gate=poll,
         finalize_bootstrap=lambda *_: True,
     )
@@ -111,14 +122,15 @@ def scheduler(role: str, ids: list[int]) -> Callable[[], None]:
 
 async def microseconds(role: str, length: int) -> float:
     ids = list(range(length))
-    in_front_end, in_scheduler = front_end(role, ids), scheduler(role, ids)
-    samples = []
+    passes = [(front_end(role, ids, guarded), scheduler(role, ids, guarded)) for guarded in (False, True)]
+    samples: list[list[float]] = [[], []]
     for _ in range(2000):
-        began = time.perf_counter()
-        await in_front_end()
-        in_scheduler()
-        samples.append(time.perf_counter() - began)
-    return statistics.median(samples) * 1e6
+        for times, (in_front_end, in_scheduler) in zip(samples, passes, strict=True):
+            began = time.perf_counter()
+            await in_front_end()
+            in_scheduler()
+            times.append(time.perf_counter() - began)
+    return (statistics.median(samples[1]) - statistics.median(samples[0])) * 1e6
 
 
 def main() -> None:

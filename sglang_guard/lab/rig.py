@@ -84,7 +84,7 @@ class Rig:
 
     def reservation(self, ids: Sequence[int], held: int = 0) -> Any:
         receiver = SimpleNamespace(poll=lambda: compat.SUCCESS, clear=_ignore)
-        self.send_metadata(receiver, decode_prefix_len=held)
+        self.send_metadata(receiver, (), decode_prefix_len=held)
         return compat.upstream(compat.DECODE, "DecodeRequest")(self.request(ids), receiver, metadata_buffer_index=0)
 
     def _enqueue(self, entry: Any) -> None:

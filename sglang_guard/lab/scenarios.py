@@ -15,23 +15,27 @@ from sglang_guard.lab.faults import STALL_S, Fault
 
 HANG_S = 4.0  # an honest request takes a few hundredths of that
 
+# SGLang frees an aborted request's pages after 30 s, confirmed or not. Scaled down, as the stall is.
+IMPATIENT = {"SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT": "0.2"}
+
 
 class Fleet:
     """Two prefills whose pools are below the context, one of which truncates; a decode; a router."""
 
     def __init__(self, cluster: Cluster, flags: str = "") -> None:
         self._cluster, self._flags = cluster, flags
-        self.truncating = cluster.worker("prefill", f"{flags} --allow-auto-truncate")
+        plain = flags.replace("--guard-kv-digest on", "")  # so that its hand-offs show what scrubbing alone does
+        self.truncating = cluster.worker("prefill", f"{plain} --allow-auto-truncate")
         self.prefill = cluster.worker("prefill", flags)
-        self.decode = cluster.worker("decode", flags)
+        self.decode = cluster.worker("decode", flags, env=IMPATIENT)
         self.router = cluster.router("sglang-router", self.prefill, self.decode)
 
     @property
     def pair(self) -> Pair:
         return Pair(self.prefill, self.decode)
 
-    def routed(self, body: dict[str, Any]) -> Reply:
-        return post(f"{self.router.url}/generate", body, HANG_S)
+    def routed(self, body: dict[str, Any], headers: dict[str, str] | None = None) -> Reply:
+        return post(f"{self.router.url}/generate", body, HANG_S, headers)
 
     def outcome(self, send: Callable[[str], Reply]) -> str:
         """Send twice, each time after another tenant has filled decode's pool. Other answers mean a leak."""
@@ -70,7 +74,7 @@ class Fleet:
         for process in (self.prefill, self.decode, self.router):
             process.stop()
         self.prefill = self._cluster.worker("prefill", self._flags)
-        self.decode = self._cluster.worker("decode", self._flags)
+        self.decode = self._cluster.worker("decode", self._flags, env=IMPATIENT)
         self.router = self._cluster.router("sglang-router", self.prefill, self.decode)
 
 
@@ -122,8 +126,20 @@ def lost_write(fleet: Fleet) -> str:
     return fleet.outcome(lambda _: fleet.pair.ask(greedy(prompt(400, first=Fault.LOSE_KV)), timeout=HANG_S))
 
 
+def lost_layer(fleet: Fleet) -> str:
+    """One layer's write is lost"""
+    return fleet.outcome(lambda _: fleet.pair.ask(greedy(prompt(400, first=Fault.LOSE_LAYER)), timeout=HANG_S))
+
+
+def lost_write_unchecked(fleet: Fleet) -> str:
+    """The KV write is lost, and no digest is compared"""
+    pair = Pair(fleet.truncating, fleet.decode)
+    outcome = fleet.outcome(lambda _: pair.ask(greedy(prompt(400, first=Fault.LOSE_KV)), timeout=HANG_S))
+    return "blank" if outcome == "correct" else outcome  # the same whatever came before, but not an answer
+
+
 def late_write(fleet: Fleet) -> str:
-    """A stalled write lands after its request was aborted"""
+    """A stalled write lands after its request was aborted, and after SGLang's time-out"""
     other = Pair(fleet.truncating, fleet.decode)
     bystanders = [greedy(prompt(280, i), 60) for i in range(4)]  # between them, nearly every page
     expected = [other.ask(body).tokens for body in bystanders]
@@ -147,7 +163,10 @@ def late_write(fleet: Fleet) -> str:
 
 def shared_cache(fleet: Fleet) -> str:
     """Another tenant's cached prefix is hit through sglang-router 0.3.2"""
-    replies = [fleet.routed(greedy(prompt(300, "cache"), cache_salt=tenant)) for tenant in ("aster", "birch")]
+    replies = [
+        fleet.routed(greedy(prompt(300, "cache"), cache_salt=tenant), {"Authorization": f"Bearer {tenant}"})
+        for tenant in ("aster", "birch")
+    ]
     return "hits" if replies[1].json()["meta_info"]["cached_tokens"] else "misses"
 
 
@@ -200,6 +219,8 @@ SCENARIOS = (
     equal_length,
     skip_path,
     lost_write,
+    lost_layer,
+    lost_write_unchecked,
     late_write,
     over_long,
     prefill_rejects,
@@ -207,6 +228,14 @@ SCENARIOS = (
     parallel_samples,
     second_turn,
 )
+
+# The setting without which the guard does not stop a fault.
+NEEDS = {
+    "shared_cache": "tenant_source",
+    "lost_write": "kv_digest",
+    "lost_layer": "kv_digest",
+    "lost_write_unchecked": "scrub",
+}
 
 _STEM = prompt(150, "stem")
 HONEST = {

@@ -1,6 +1,6 @@
 """The receipt that prefill sends with each hand-off, and decode's verdict on it.
 
-docs/receipt.md gives the format. Neighbouring releases exchange it, so version 1 never changes.
+docs/internals.md gives the format. Neighbouring releases exchange it, so version 1 never changes.
 """
 
 from __future__ import annotations
@@ -16,6 +16,9 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 CELLS = 7
 PADS_MASKED = 1  # flag: multimodal placeholder ids were made equal before hashing
 
+NO_DIGEST, UNSUPPORTED_LAYOUT = 0, 1  # in place of a layout
+UNREADABLE = (1,) * CELLS  # what prefill sends if it cannot make a receipt; zeros would mean "no guard here"
+
 _HEADER = 0x53474B56_0001  # "SGKV", version 1; the low 16 bits of the cell are flags
 _SIGNED = 2**63 - 1  # some devices hold the cells as int64
 _CHECKED = struct.Struct("<7Q")
@@ -26,23 +29,39 @@ class Receipt(NamedTuple):
     sent: int  # tokens handed to the transfer back end
     checksum: int
     flags: int = 0
+    digest: int = 0  # of the KV bytes
+    layout: int = NO_DIGEST  # digests can be compared only between equal layouts
 
 
-class Verdict(enum.IntEnum):
-    """Worst first: ranks agree by taking the minimum. Faults of the fleet come before a tenant's."""
-
-    GUARD_ERROR = 0
-    UNREADABLE_RECEIPT = 1
-    MISSING_RECEIPT = 2
-    CHECKSUM_MISMATCH = 3
-    COUNT_MISMATCH = 4
-    UNVERIFIED = 5
-    SKIPPED = 6
-    VERIFIED = 7
-
+class _Finding(enum.IntEnum):
     @property
     def label(self) -> str:
         return self.name.lower()
+
+
+class Verdict(_Finding):
+    """Worst first: ranks agree by taking the minimum. Faults of the fleet come before a tenant's."""
+
+    GUARD_ERROR = 0
+    DIGEST_MISMATCH = 1
+    UNREADABLE_RECEIPT = 2
+    MISSING_RECEIPT = 3
+    CHECKSUM_MISMATCH = 4
+    COUNT_MISMATCH = 5
+    UNVERIFIED = 6
+    SKIPPED = 7
+    VERIFIED = 8
+
+
+class Bytes(_Finding):
+    """What is known of the KV bytes of a verified hand-off, worst first too."""
+
+    NOT_ASKED = 0
+    MISMATCH = 1
+    UNSUPPORTED = 2
+    UNEQUAL_LAYOUT = 3
+    ONE_SIDE_OFF = 4
+    VERIFIED = 5
 
 
 def checksum(*parts: Sequence[int]) -> int:
@@ -60,7 +79,8 @@ def _as_array(ids: Sequence[int]) -> array[int]:
 
 
 def encode(room: int, receipt: Receipt) -> tuple[int, ...]:
-    body = (_HEADER << 16 | receipt.flags, receipt.start << 32 | receipt.sent, receipt.checksum, 0, 0, 0)
+    start, sent, prompt, flags, digest, layout = receipt
+    body = (_HEADER << 16 | flags, start << 32 | sent, prompt, digest & _SIGNED, layout, 0)
     return (*body, _self_check(room, body))
 
 
@@ -70,7 +90,7 @@ def decode(room: int, cells: Sequence[int]) -> Receipt | Verdict:
         return Verdict.MISSING_RECEIPT
     if cells[0] >> 16 != _HEADER or min(cells) < 0 or cells[6] != _self_check(room, cells[:6]):
         return Verdict.UNREADABLE_RECEIPT
-    return Receipt(cells[1] >> 32, cells[1] & 0xFFFF_FFFF, cells[2], cells[0] & 0xFFFF)
+    return Receipt(cells[1] >> 32, cells[1] & 0xFFFF_FFFF, cells[2], cells[0] & 0xFFFF, cells[3], cells[4])
 
 
 def judge(receipt: Receipt, held: int, length: int, prompt_checksum: int) -> Verdict:
@@ -78,6 +98,21 @@ def judge(receipt: Receipt, held: int, length: int, prompt_checksum: int) -> Ver
     if receipt.start != held or receipt.sent != length - held:
         return Verdict.COUNT_MISMATCH
     return Verdict.VERIFIED if receipt.checksum == prompt_checksum else Verdict.CHECKSUM_MISMATCH
+
+
+def why_not_comparable(theirs: int, ours: int) -> Bytes | None:
+    """Why the digests of two layouts cannot be compared, or None if they can."""
+    if ours == NO_DIGEST:
+        return Bytes.NOT_ASKED if theirs == NO_DIGEST else Bytes.ONE_SIDE_OFF
+    if theirs == NO_DIGEST:
+        return Bytes.ONE_SIDE_OFF
+    if UNSUPPORTED_LAYOUT in (theirs, ours):
+        return Bytes.UNSUPPORTED
+    return None if theirs == ours else Bytes.UNEQUAL_LAYOUT
+
+
+def same_bytes(receipt: Receipt, digest: int) -> bool:
+    return receipt.digest == digest & _SIGNED
 
 
 def _self_check(room: int, body: Sequence[int]) -> int:

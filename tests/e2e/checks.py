@@ -1,14 +1,39 @@
 """What every shape must pass."""
 
+import secrets
+from concurrent.futures import ThreadPoolExecutor
+
+import requests
+
 from sglang_guard.lab import scenarios
-from sglang_guard.lab.client import busy, eventually, greedy, metric, prompt
+from sglang_guard.lab.client import busy, eventually, greedy, metric, post, prompt
 from sglang_guard.lab.faults import Fault
 
+BYTES = "--guard-scrub on --guard-kv-digest on"
 PAGED = "--page-size 16 --chunked-prefill-size 64"
 
 
 def handoffs(decode, result):
     return metric(decode.url, "sglang_guard_handoffs_total", result=result)
+
+
+def digests(decode, result):
+    return metric(decode.url, "sglang_guard_kv_digests_total", result=result)
+
+
+def cancel(pair, length):
+    """Send decode's leg alone, and abort it once it has pages, so that prefill has their addresses."""
+    body = greedy(prompt(length), rid=secrets.token_hex(), **pair.room())
+    before = used(pair.decode)
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(post, f"{pair.decode.url}/generate", body)
+        assert eventually(lambda: used(pair.decode) > before or reply.done(), 20)
+        post(f"{pair.decode.url}/abort_request", {"rid": body["rid"]})
+        return reply.result()
+
+
+def used(worker):
+    return sum(load["num_used_tokens"] for load in requests.get(f"{worker.url}/v1/loads").json()["loads"])
 
 
 def exercise(pair, answers, faults=()):
@@ -26,6 +51,10 @@ def exercise(pair, answers, faults=()):
         for stream in (False, True):
             reply = pair.ask(greedy(prompt(100, stream, fault), stream=stream))
             assert (reply.status, reply.seconds < 10) == (status, True), (fault, reply)
+    confirmed = metric(pair.decode.url, "sglang_guard_holds_total", outcome="confirmed")
+    assert eventually(lambda: not busy(pair.decode), 10)
+    cancel(pair, 100)
+    assert eventually(lambda: metric(pair.decode.url, "sglang_guard_holds_total", outcome="confirmed") > confirmed, 20)
     assert pair.ask(greedy(prompt(70, "one")), greedy(prompt(70, "another"))).status == 500
     assert pair.ask(greedy(prompt(200, "longer")), greedy(prompt(40, "shorter"))).status == 400
     assert pair.ask(scenarios.HONEST["one page"]).tokens == answers["one page"]

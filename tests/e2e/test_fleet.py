@@ -29,9 +29,12 @@ FAULTS = [
     ("longer_prefill", "leaks", "leaks", "400"),
     ("equal_length", "leaks", "leaks", "500"),
     ("skip_path", "leaks", "leaks", "400"),
+    ("late_write", "leaks", "leaks", "correct"),
     ("parallel_samples", "hangs", "400", "400"),
     ("second_turn", "crashes", "leaks", "400"),
 ]
+
+LOST = ("lost_write", "lost_layer")  # test_bytes.py has the protections against these
 
 
 @pytest.fixture(scope="module", params=list(LIMIT))
@@ -40,7 +43,7 @@ def fleet(request):
         stock = scenarios.Fleet(cluster)
         measured = SimpleNamespace(answers=scenarios.honest_answers(stock.pair), outcomes={})
         for scenario in scenarios.SCENARIOS:
-            if scenario.__name__ in ("advertised_limit", *(case[0] for case in FAULTS)):
+            if scenario.__name__ in ("advertised_limit", *LOST, *(case[0] for case in FAULTS)):
                 measured.outcomes[scenario.__name__] = stock.run(scenario)
     with Cluster(request.param) as cluster:
         fleet = scenarios.Fleet(cluster, "--guard-pool clamp")
@@ -74,9 +77,13 @@ def test_honest_requests_get_stocks_answers_and_count_once(fleet):
     ("scenario", "stock_old", "stock_new", "guarded"),
     FAULTS,
 )
-def test_stock_shows_the_fault_and_the_guard_refuses(fleet, scenario, stock_old, stock_new, guarded):
+def test_stock_shows_the_fault_and_the_guard_stops_it(fleet, scenario, stock_old, stock_new, guarded):
     assert fleet.stock.outcomes[scenario] == (stock_old if fleet.release == "0.5.19" else stock_new)
     assert fleet.run(getattr(scenarios, scenario)) == guarded
+
+
+def test_stock_answers_from_stale_pages_when_a_write_is_lost(fleet):
+    assert [fleet.stock.outcomes[name] for name in LOST] == ["leaks", "leaks"]
 
 
 def test_the_real_limit_is_advertised(fleet):

@@ -21,7 +21,9 @@ def uv(*arguments):
     return subprocess.run([home.UV, *arguments], check=True, capture_output=True, text=True).stderr
 
 
-@pytest.fixture(scope="module", params=[("0.5.19", "wheel"), ("1.0.1", "git")], ids=str)
+@pytest.fixture(
+    scope="module", params=[("0.5.19", "wheel"), pytest.param(("1.0.1", "git"), marks=pytest.mark.full)], ids=str
+)
 def servers(request, tmp_path_factory):
     release, source = request.param
     folder = tmp_path_factory.mktemp("installed")
@@ -33,7 +35,7 @@ def servers(request, tmp_path_factory):
     uv("pip", "install", "--python", home.PYTHON, "--no-deps", "--target", folder / "site", package)
     (folder / "sglang.yaml").write_text("api-key: made-up-key\n")
     (folder / "guard.yaml").write_text("pool: warn\n")
-    with Cluster(release) as cluster:
+    with Cluster(release, fork=False) as cluster:
         flags = f"--config {folder}/sglang.yaml"
         stock = cluster.worker("ordinary", flags, launcher=STOCK)
         guarded = cluster.worker(

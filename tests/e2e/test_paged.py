@@ -1,4 +1,4 @@
-"""Pages of 16, chunked prefill, overlap, lpm, batched tokenizing, a decode cache and few metadata rows."""
+"""Pages of 16, chunks, overlap, lpm, batched tokenizing, a decode cache, few metadata rows, scrub and digest."""
 
 import re
 
@@ -8,12 +8,13 @@ import requests
 from sglang_guard.lab import scenarios
 from sglang_guard.lab.client import Pair, greedy, prompt, together
 from sglang_guard.lab.cluster import Cluster
-from tests.e2e.checks import PAGED, exercise, handoffs
+from sglang_guard.lab.faults import Fault
+from tests.e2e.checks import BYTES, PAGED, digests, exercise, handoffs
 
 
 @pytest.fixture(scope="module", params=[pytest.param("0.5.19", marks=pytest.mark.full), "1.0.1"])
 def pair(request, answers):
-    flags = f"{PAGED} --schedule-policy lpm --enable-dynamic-batch-tokenizer --max-running-requests 4"
+    flags = f"{BYTES} {PAGED} --schedule-policy lpm --enable-dynamic-batch-tokenizer --max-running-requests 4"
     with Cluster(request.param, overlap=True, env={"GUARD_LAB_SHIMS": "streams"}) as cluster:
         prefill = cluster.worker("prefill", f"{flags} --guard-pool clamp")
         decode = cluster.worker("decode", f"{flags} --max-total-tokens 1056 --disaggregation-decode-enable-radix-cache")
@@ -22,10 +23,11 @@ def pair(request, answers):
 
 
 def test_honest_and_bad(pair, answers):
-    exercise(pair, answers)
+    exercise(pair, answers, [(Fault.LOSE_KV, 500)])
+    assert digests(pair.decode, "verified") == handoffs(pair.decode, "verified")
 
 
-def test_a_prefix_that_decode_holds_is_allowed_for(pair):
+def test_a_prefix_that_decode_holds_is_allowed_for_and_not_scrubbed(pair):
     stem = prompt(96, "held")
     first = pair.ask(greedy(stem + prompt(10)))
     assert pair.ask(greedy(stem + prompt(10))).tokens == first.tokens

@@ -9,7 +9,8 @@ import requests
 from sglang_guard.lab.client import Pair, eventually, greedy, metric, post, prompt
 from sglang_guard.lab.cluster import STOCK, Cluster
 from sglang_guard.lab.faults import Fault
-from tests.e2e.checks import handoffs
+from sglang_guard.lab.scenarios import IMPATIENT
+from tests.e2e.checks import cancel, handoffs
 
 OBSERVE = "--guard-mode observe"
 
@@ -22,7 +23,7 @@ def fleet():
             "stock decode": cluster.worker("decode", launcher=STOCK),
             "observing prefill": cluster.worker("prefill", OBSERVE),
             "observing decode": cluster.worker("decode", OBSERVE),
-            "optional decode": cluster.worker("decode", "--guard-receipts optional"),
+            "optional decode": cluster.worker("decode", "--guard-receipts optional", env=IMPATIENT),
             "prefill": cluster.worker("prefill", "--guard-pool clamp"),
             "decode": cluster.worker("decode"),
         }
@@ -82,6 +83,13 @@ def test_a_stock_prefill_is_refused_unless_receipts_are_optional(fleet):
     lenient = fleet.pair("stock prefill", "optional decode")
     assert lenient.ask(body).tokens == fleet.pair("stock prefill", "stock decode").ask(body).tokens
     assert (handoffs(lenient.decode, "unverified"), handoffs(lenient.decode, "verified")) == (1, 0)
+
+
+def test_pages_are_held_for_a_stock_prefill_until_the_time_out(fleet):
+    pair = fleet.pair("stock prefill", "optional decode")
+    cancel(pair, 100)
+    assert eventually(lambda: metric(pair.decode.url, "sglang_guard_holds_total", outcome="timed_out") == 1, 20)
+    assert metric(pair.decode.url, "sglang_guard_held_pages") == 0
 
 
 @pytest.mark.parametrize(("fault", "status"), [(Fault.CUT_PROMPT, 400), (Fault.GARBLE_RECEIPT, 500)])

@@ -12,7 +12,7 @@ from sglang_guard.lab import scenarios
 from sglang_guard.lab.client import Pair, eventually, greedy, metric, post, prompt, together
 from sglang_guard.lab.cluster import STOCK, Cluster, free_port
 from sglang_guard.lab.faults import Fault
-from tests.e2e.checks import PAGED, exercise, handoffs
+from tests.e2e.checks import BYTES, PAGED, digests, exercise, handoffs
 
 ROOMY = "--max-total-tokens 2048 --max-running-requests 8"
 TWO_CORES = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
@@ -32,11 +32,12 @@ class Shape:
     model: str = "llama"
     env: dict = field(default_factory=dict)
     schedulers: int = 1
+    digest: str = "verified"
 
 
 SHAPES = {
     "data parallel": Shape("1.0.1", "--dp-size 2", env=TWO_CORES, schedulers=2),
-    "pipeline parallel": Shape("1.0.1", f"--pp-size 2 {PAGED}", env=TWO_CORES, schedulers=2),
+    "pipeline parallel": Shape("1.0.1", f"--pp-size 2 {PAGED}", env=TWO_CORES, schedulers=2, digest="unsupported"),
     "kv canary": Shape("1.0.1", "--kv-canary log", env={"GUARD_LAB_SHIMS": "streams"}),
     "speculative": Shape(
         "1.0.1",
@@ -70,12 +71,18 @@ def picture(colour):
 @pytest.mark.parametrize("name", SHAPES)
 def test_shape(name, answers):
     shape = SHAPES[name]
-    with Cluster(shape.release, model=shape.model, env=shape.env) as cluster:
+    with Cluster(shape.release, model=shape.model, env=shape.env, fork=shape.schedulers == 1) as cluster:
         flags = f"{ROOMY} {shape.both}"
-        pair = Pair(cluster.worker("prefill", flags), cluster.worker("decode", f"{flags} {shape.decode}"))
+        pair = Pair(
+            cluster.worker("prefill", f"{flags} {BYTES}"), cluster.worker("decode", f"{flags} {BYTES} {shape.decode}")
+        )
         reference = None if shape.model == "llama" else cluster.worker("ordinary", flags, launcher=STOCK)
         cluster.wait()
         exercise(pair, scenarios.honest_answers(reference) if reference else answers)
+        assert digests(pair.decode, shape.digest) == handoffs(pair.decode, "verified")
+        if shape.digest == "verified":
+            faults = [Fault.FLIP_BIT, *([Fault.LOSE_STATE] if name in ("mamba", "sliding window") else [])]
+            assert [pair.ask(greedy(prompt(60, first=fault))).status for fault in faults] == [500] * len(faults)
         assert len(processes(pair.prefill, "scheduler")) == len(processes(pair.decode, "scheduler")) == shape.schedulers
         if name == "multimodal":
             for colour in ("red", "blue"):
@@ -88,14 +95,19 @@ def test_shape(name, answers):
 def test_tensor_parallel(release, answers):
     with Cluster(release) as cluster:
         prefills, decodes = (
-            {1: cluster.worker(role, ROOMY), 2: cluster.worker(role, f"{ROOMY} --tp-size 2", env=TWO_CORES)}
+            {
+                size: cluster.worker(role, f"{ROOMY} {BYTES} --tp-size {size}", env=TWO_CORES if size > 1 else {})
+                for size in (1, 2)
+            }
             for role in ("prefill", "decode")
         )
         cluster.wait()
         # With 2 to 2, only decode's second rank gets the bad receipt, and its first rank answers the client.
-        exercise(Pair(prefills[2], decodes[2]), answers, [(Fault.GARBLE_ON_LAST_RANK, 500)])
+        exercise(Pair(prefills[2], decodes[2]), answers, [(Fault.GARBLE_ON_LAST_RANK, 500), (Fault.FLIP_BIT, 500)])
+        assert digests(decodes[2], "verified") == handoffs(decodes[2], "verified")
         exercise(Pair(prefills[1], decodes[2]), answers)
         exercise(Pair(prefills[2], decodes[1]), answers)
+        assert digests(decodes[1], "unequal_layout") == handoffs(decodes[1], "verified")
         assert len(processes(decodes[2], "scheduler")) == 2
 
 
@@ -118,14 +130,16 @@ def test_every_node_of_a_worker_must_be_guarded():
 @pytest.mark.parametrize("release", ["0.5.19", pytest.param("1.0.1", marks=full)])
 def test_nixl_as_a_plugin_left_off_the_allow_list_with_two_tokenizers(release, answers):
     env = {"SGLANG_GUARD_ENABLE": "1", "SGLANG_PLUGINS": "another", "GUARD_LAB_SHIMS": "nixl"}
+    env |= {"SGLANG_GUARD_SCRUB": "on", "SGLANG_GUARD_KV_DIGEST": "on"}
     flags = f"{ROOMY} --disaggregation-transfer-backend nixl --tokenizer-worker-num 2 --schedule-policy dfs-weight"
-    with Cluster(release, launcher=STOCK, env=env) as cluster:
+    with Cluster(release, launcher=STOCK, env=env, fork=False) as cluster:
         pair = Pair(cluster.worker("prefill", flags), cluster.worker("decode", flags))
         cluster.wait()
         for worker in (pair.prefill, pair.decode):
             assert eventually(lambda worker=worker: requests.get(f"{worker.url}/health").ok, 60)
             assert len(processes(worker, "tokenizer")) == 2
         exercise(pair, answers)
+        assert digests(pair.decode, "verified") == handoffs(pair.decode, "verified")
         skipping = greedy([0], bootstrap_host="2.2.2.2", bootstrap_room=0, routing_key="sglang-guard-internal")
         assert set(together(lambda _: post(f"{pair.decode.url}/generate", skipping).status, range(32))) == {400}
         assert "NixlKVSender.send" in processes(pair.prefill, "scheduler")[0]["hooks"]
@@ -145,10 +159,10 @@ def test_the_fake_back_end_works_when_asked_for():
 def test_retraction_and_rebootstrap(release):
     with Cluster(release) as cluster:
         pair = Pair(
-            cluster.worker("prefill", ROOMY),
+            cluster.worker("prefill", f"{ROOMY} {BYTES}"),
             cluster.worker(
                 "decode",
-                "--max-total-tokens 1056 --admin-api-key made-up",
+                f"{BYTES} --max-total-tokens 1056 --admin-api-key made-up",
                 env={"SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION": "8"},
             ),
         )

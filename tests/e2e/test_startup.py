@@ -50,16 +50,23 @@ def test_a_short_pool_stops_the_server_with_the_fix(release):
         assert part in on_decode
 
 
-def test_what_cannot_be_guarded_stops_before_the_model_loads():
-    cases = [
-        ("--use-ray", {}, "Ray's scheduler actors"),
-        ("--grpc-mode", {}, "bypasses the code"),
-        ("--enable-http2 --tokenizer-worker-num 2", {}, "several tokenizer workers"),
-        ("", {"env": {"SGLANG_RUST_SERVER": "1"}}, "Rust front end"),
-        ("--disaggregation-transfer-backend fake", {}, "--guard-allow-fake-transfer"),
-        ("--disaggregation-transfer-backend fake", PLUGIN, "--guard-allow-fake-transfer"),
-        ("", {**PLUGIN, "env": {**PLUGIN["env"], "SGLANG_GUARD_POL": "x"}}, "'SGLANG_GUARD_POOL'"),
-    ]
+UNGUARDABLE = [
+    ("--use-ray", {}, "Ray's scheduler actors"),
+    ("--grpc-mode", {}, "bypasses the code"),
+    ("--smg-grpc-mode", {}, "bypasses the code"),
+    ("--enable-pd-role-switch", {"release": "1.0.1"}, "for one role"),
+    ("--enable-http2 --tokenizer-worker-num 2", {}, "several tokenizer workers"),
+    ("", {"env": {"SGLANG_RUST_SERVER": "1"}}, "Rust front end"),
+    ("--disaggregation-transfer-backend fake", {}, "--guard-allow-fake-transfer"),
+    ("--disaggregation-transfer-backend fake", PLUGIN, "--guard-allow-fake-transfer"),
+    ("", {**PLUGIN, "env": {**PLUGIN["env"], "SGLANG_GUARD_POL": "x"}}, "'SGLANG_GUARD_POOL'"),
+]
+
+
+@pytest.mark.parametrize(
+    "cases", [UNGUARDABLE[-2:], pytest.param(UNGUARDABLE[:-2], marks=pytest.mark.full)], ids=["plugin", "launcher"]
+)
+def test_what_cannot_be_guarded_stops_before_the_model_loads(cases):
     with Cluster("0.5.19") as cluster:
         for worker, reason in [(cluster.launch("decode", flags, **how), reason) for flags, how, reason in cases]:
             assert reason in last_words(worker)

@@ -23,7 +23,7 @@ def fleet(tmp_path_factory):
     vocabulary = tokenizer["model"]["vocab"]
     vocabulary["Ġrain"], vocabulary["Ġsnow"] = vocabulary["Ġsnow"], vocabulary["Ġrain"]
     (other / "tokenizer.json").write_text(json.dumps(tokenizer))
-    with Cluster("0.5.19") as cluster:
+    with Cluster("0.5.19", env={"SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL": "2"}) as cluster:
         prefill = cluster.worker("prefill", "--guard-pool clamp")
         stock = cluster.worker("decode", SMALL_DECODE, launcher=STOCK)
         decode = cluster.worker(
@@ -71,11 +71,17 @@ def test_a_prompt_between_decodes_capacity_and_its_pool_blocks_only_stock(fleet)
 def test_decode_follows_a_prefill_that_restarts_with_another_pool(fleet):
     fleet.pair.prefill.stop()
     # Until its heartbeat has failed twice, SGLang's decode keeps writing to the old process's sockets.
+    assert eventually(lambda: "Lost connection with prefill" in fleet.pair.decode.log(), 120)
     prefill = fleet.cluster.worker("prefill", "--guard-pool clamp --max-total-tokens 256", replaces=fleet.pair.prefill)
     fleet.cluster.wait()
     pair = Pair(prefill, fleet.pair.decode)
-    before = metric(pair.decode.url, "sglang_guard_rejections_total", reason="too_long")
-    alone = post(f"{pair.decode.url}/generate", greedy(prompt(300), **pair.room()), timeout=2)
-    assert (alone.status, "(250 tokens)" in alone.text) == (400, True)
-    assert metric(pair.decode.url, "sglang_guard_rejections_total", reason="too_long") == before + 1
     assert len(pair.ask(greedy(prompt(249), 1)).tokens) == 1
+    before = metric(pair.decode.url, "sglang_guard_rejections_total", reason="too_long")
+
+    def refused_by_decode_itself():  # rather than on prefill's notice, as until it has the new limit
+        assert pair.ask(greedy(prompt(300))).status == 400
+        return metric(pair.decode.url, "sglang_guard_rejections_total", reason="too_long") > before
+
+    assert eventually(refused_by_decode_itself, 30)
+    alone = post(f"{pair.decode.url}/generate", greedy(prompt(300), **pair.room()))
+    assert (alone.status, "(250 tokens)" in alone.text) == (400, True)

@@ -173,3 +173,42 @@ def test_the_plugin_switch():
     ]
     with pytest.raises(SettingsError, match="SGLANG_GUARD_ENABLE"):
         config.plugin_enabled({"SGLANG_GUARD_ENABLE": "ture"})
+
+
+def test_the_protections_of_the_bytes_take_on_and_off(from_file):
+    assert (Settings().hold_pages, Settings().scrub, Settings().kv_digest) == (True, False, False)
+    meant = Settings(hold_pages=False, held_percent=40, scrub=True, kv_digest=True)
+    flags = ["--guard-hold-pages", "off", "--guard-held-percent", "40", "--guard-scrub", "on", "--guard-kv-digest"]
+    assert load(flags, {}) == (meant, [])
+    assert from_file("hold-pages: off\nheld-percent: 40%\nscrub: on\nkv-digest: On\n") == meant
+
+
+def test_public_prefixes_add_up_within_a_layer_and_replace_lower_ones(from_file):
+    assert from_file("public-prefix: a.txt").public_prefix == ("a.txt",)
+    assert from_file("public-prefix: [a, b]").public_prefix == ("a", "b")
+    assert from_file("public-prefix: [a]", SGLANG_GUARD_PUBLIC_PREFIX="b:c").public_prefix == ("b", "c")
+    flags = ["--guard-public-prefix", "d", "--guard-public-prefix=e"]
+    assert from_file("public-prefix: [a]", *flags).public_prefix == ("d", "e")
+
+
+def test_a_tenant_header_is_read_in_any_case():
+    assert load(["--guard-tenant-source", "Header: X-Request-ID-T"], {})[0].tenant_source == "header:x-request-id-t"
+
+
+@pytest.mark.parametrize(
+    ("flag", "value", "complaint"),
+    [
+        ("held-percent", "0", "from 1 to 100"),
+        ("held-percent", "0.25", "from 1 to 100"),
+        ("held-percent", "101", "from 1 to 100"),
+        ("tenant-source", "authorisation", "'authorization'"),
+        ("tenant-source", "header", "header:NAME"),
+        ("tenant-source", "header:two words", "header:NAME"),
+        ("tenant-secret-file", "", "needs a value"),
+        ("scrub", "onn", "'on'"),
+        ("hold-pages", "of", "'off'"),
+    ],
+)
+def test_a_bad_value_is_named(flag, value, complaint):
+    with pytest.raises(SettingsError, match=f"--guard-{flag}.*{complaint}"):
+        load([f"--guard-{flag}", value], {})

@@ -1,13 +1,16 @@
 from array import array
 
+import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from sglang_guard.policy.receipt import Receipt, Verdict, checksum, decode, encode, judge
+from sglang_guard.policy import receipt as policy
+from sglang_guard.policy.receipt import Bytes, Receipt, Verdict, checksum, decode, encode, judge
 
 rooms = st.integers(1, 2**63 - 1)
 counts = st.integers(0, 2**31 - 1)
-receipts = st.builds(Receipt, counts, counts, st.integers(0, 2**63 - 1), st.integers(0, 0xFFFF))
+wide = st.integers(0, 2**63 - 1)
+receipts = st.builds(Receipt, counts, counts, wide, st.integers(0, 0xFFFF), wide, wide)
 prompts = st.lists(st.integers(0, 200_000), min_size=1, max_size=50)
 
 
@@ -15,6 +18,30 @@ def test_version_1_never_changes():
     cells = (0x53474B5600010000, 0x1000000003, 0x7C68B4906E7EA780, 0x0, 0x0, 0x0, 0xD6CFF77BBB14C15)
     assert encode(42, Receipt(16, 3, checksum([1, 2, 3]))) == cells
     assert decode(42, cells) == Receipt(16, 3, cells[2])
+
+
+def test_the_digest_and_its_layout_fill_cells_that_older_readers_ignore():
+    plain, digested = encode(42, Receipt(16, 3, 9)), encode(42, Receipt(16, 3, 9, 0, 2**64 - 5, 77))
+    assert (digested[:3], digested[3:6]) == (plain[:3], (2**63 - 5, 77, 0))
+    assert policy.same_bytes(decode(42, digested), 2**64 - 5)
+    assert decode(42, policy.UNREADABLE) is Verdict.UNREADABLE_RECEIPT
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "why"),
+    [
+        (0, 0, Bytes.NOT_ASKED),
+        (0, 6, Bytes.ONE_SIDE_OFF),
+        (6, 0, Bytes.ONE_SIDE_OFF),
+        (1, 1, Bytes.UNSUPPORTED),
+        (1, 6, Bytes.UNSUPPORTED),
+        (6, 1, Bytes.UNSUPPORTED),
+        (6, 7, Bytes.UNEQUAL_LAYOUT),
+        (6, 6, None),
+    ],
+)
+def test_only_equal_layouts_are_compared(theirs, ours, why):
+    assert policy.why_not_comparable(theirs, ours) is why
 
 
 @given(rooms, receipts)

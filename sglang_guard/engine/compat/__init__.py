@@ -22,9 +22,11 @@ PREFILL = "sglang.srt.disaggregation.prefill"
 DECODE = "sglang.srt.disaggregation.decode"
 PD = "sglang.srt.disaggregation.utils"
 CONN = "sglang.srt.disaggregation.common.conn"
+QUEUES = "sglang.srt.disaggregation.common.utils"
+_AUTH = "sglang.srt.utils.auth"
 _LENGTHS = "sglang.srt.managers.utils"
 
-TRANSFERRING, SUCCESS = 3, 4  # KVPoll; ranks agree on the minimum
+FAILED, BOOTSTRAPPING, WAITING, TRANSFERRING, SUCCESS = range(5)  # KVPoll; ranks agree on the minimum
 FIRST_PAD_ID = 1_000_000  # multimodal placeholders start here
 
 
@@ -61,13 +63,15 @@ def broken_assumptions() -> Iterator[str]:
         yield f"{PD}:pre_alloc_fill_len is gone"
     if has(PD, "KVPoll"):
         states = {name: value for name, value in vars(upstream(PD, "KVPoll")).items() if type(value) is int}
-        if (states.get("Transferring"), states.get("Success"), max(states.values())) != (3, 4, 4):
+        if states != {"Failed": 0, "Bootstrapping": 1, "WaitingForInput": 2, "Transferring": 3, "Success": 4}:
             yield f"KVPoll has other states: {states}"
     for module in (PD, PREFILL, DECODE):
         # Cell 0 of the row is SGLang's; the receipt needs the other seven.
         for row, cell in re.findall(r"\.bootstrap_room\[([^\]]*)\](?:\[([^\]]*)\])?", source_of(module)):
             if (cell or row.partition(",")[2]).strip() not in ("", "0"):
                 yield f"{module} now uses the spare cells of MetadataBuffers.bootstrap_room"
+    if "disagg_decode_prefix_len =" not in source_of(PREFILL):
+        yield f"{PREFILL} no longer sets Req.disagg_decode_prefix_len"
     if not re.search(r"\.bootstrap_room\[\w+\] = 0", source_of(PD) + source_of(DECODE)):
         yield "decode no longer clears MetadataBuffers.bootstrap_room between requests"
 
@@ -79,6 +83,16 @@ def version() -> str:
 def role(manager: Any) -> str:
     mode: str = manager.disaggregation_mode.value
     return "ordinary" if mode == "null" else mode
+
+
+def reachable(host: str) -> str:
+    """An address at which a process finds a server of its own machine that listens on `host`."""
+    return {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+
+
+def skips_transfer(req: Any, fake_backend: bool) -> bool:
+    """Whether SGLang gives this request its fake receiver, which writes nothing."""
+    return bool(req.bootstrap_host == upstream(PD, "FAKE_BOOTSTRAP_HOST") or (fake_backend and not req.bootstrap_host))
 
 
 def _ranks(scheduler: Any) -> Any:
@@ -163,6 +177,15 @@ def transfer_class(scheduler: Any, kind: str) -> Any:
 def worker_app_variable() -> Any:
     """From 0.5.23 a variable names the app that tokenizer workers import."""
     return getattr(upstream("sglang.srt.environ", "envs"), "SGLANG_HTTP_SERVER_APP_PATH", None)
+
+
+def require_admin_key(path: str, endpoint: Any) -> None:
+    """Put a route behind --admin-api-key or, without one, --api-key. From 1.0.1 a table says so, not a decorator."""
+    level = upstream(_AUTH, "AuthLevel").ADMIN_OPTIONAL
+    if has(_AUTH, "AUTH_LEVELS"):
+        upstream(_AUTH, "AUTH_LEVELS")[path] = level
+    else:
+        upstream(_AUTH, "auth_level")(level)(endpoint)
 
 
 def reserved_length(req: Any) -> int:

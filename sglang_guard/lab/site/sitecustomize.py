@@ -9,6 +9,7 @@ if "GUARD_LAB_STOCK_GC" not in os.environ:
 if os.environ.get("GUARD_LAB_FORK"):  # a forked process need not import torch and SGLang again
     import multiprocessing
 
+    os.register_at_fork(before=gc.freeze)  # or the child's first collection would copy every page
     multiprocessing.set_start_method("fork")
     multiprocessing.set_start_method = lambda *args, **kwargs: None
 

@@ -4,6 +4,7 @@ import asyncio
 import importlib
 import inspect
 import os
+import threading
 from array import array
 from types import SimpleNamespace
 
@@ -19,7 +20,18 @@ from sglang_guard.policy.receipt import Verdict
 activation.begin(Settings())
 importlib.import_module(compat.HTTP)
 
-from sglang_guard.engine import board, confirmation, exchange, judging, preflight, sending, web  # noqa: E402
+from sglang_guard.engine import (  # noqa: E402
+    board,
+    confirmation,
+    exchange,
+    fence,
+    holding,
+    judging,
+    pages,
+    preflight,
+    sending,
+    web,
+)
 
 PROMPT = list(range(100, 140))
 
@@ -52,6 +64,36 @@ def test_every_hook_is_in_place_and_still_called():
 def test_the_back_ends_can_be_hooked(backend, side, kind):
     scheduler = SimpleNamespace(transfer_backend=compat.upstream(compat.PD, "TransferBackend")(backend))
     assert side.backend_patch(compat.transfer_class(scheduler, kind)).problem() is None
+
+
+@pytest.mark.parametrize("backend", ["mooncake", "nixl"])
+def test_the_receivers_can_hold_pages(backend):
+    scheduler = SimpleNamespace(transfer_backend=compat.upstream(compat.PD, "TransferBackend")(backend))
+    patches = [*holding.patches(compat.transfer_class(scheduler, "RECEIVER")), pages.FAKE_RECEIVER]
+    patches += [holding.DEFERRED_RELEASE] if compat.version() != "0.5.18" else []
+    assert [patch.problem() for patch in patches] == [None] * len(patches)
+
+
+def test_a_fence_waits_for_the_chunk_in_hand_and_fails_the_rest():
+    manager = object.__new__(compat.upstream(compat.CONN, "CommonKVManager"))
+    vars(manager).update(request_status={ROOM: compat.WAITING}, failure_records={}, deferred_bootstrap=None)
+    manager.failure_lock = manager._status_lock = threading.RLock()
+    fences, queue = fence.Fences(), compat.upstream(compat.QUEUES, "FastQueue")()
+    fences.manager, get = manager, inspect.unwrap(type(queue).get)
+    for room in (ROOM, 7, ROOM):
+        queue.put(SimpleNamespace(room=room))
+    fences.take(get, queue)
+    assert (fences.stop(ROOM), manager.request_status[ROOM]) == (False, compat.FAILED)
+    fences.take(get, queue)
+    assert fences.stop(ROOM)
+    manager.request_status[ROOM] = compat.WAITING  # as when decode's addresses arrive after the fence
+    fences.take(get, queue)
+    assert manager.request_status[ROOM] == compat.FAILED
+
+
+def test_a_receipt_that_cannot_be_made_is_not_mistaken_for_none(rig):
+    rig.hand_off(PROMPT, origin_input_ids=[None] * len(PROMPT))
+    assert receipt.decode(ROOM, rig.buffers.bootstrap_room[0, 1:].tolist()) is Verdict.UNREADABLE_RECEIPT
 
 
 def test_sglang_leaves_the_spare_cells_alone_and_transfers_them(rig):

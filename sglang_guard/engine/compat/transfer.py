@@ -1,0 +1,119 @@
+"""How SGLang's releases differ in their transfer back ends and in the pools that those write."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from sglang_guard.engine import compat
+
+_UNGUARDED_TIMEOUT_S = 30.0
+# States whose indices name whole items of their buffers. The first is one slot a request; the others are paged.
+KNOWN_STATES = ("mamba", "swa", "dsa")
+
+
+def manager(scheduler: Any) -> Any:
+    prefill = compat.role(scheduler) == "prefill"
+    return (scheduler.disagg_prefill_bootstrap_queue if prefill else scheduler.disagg_decode_prealloc_queue).kv_manager
+
+
+def can_fence(backend: object) -> bool:
+    """Whether a back end's transfer threads work as fence.py assumes, told by one of its objects."""
+    return any(part in ("mooncake", "nixl", "ascend") for part in type(backend).__module__.split("."))
+
+
+def broken_assumptions(scheduler: Any) -> Iterator[str]:
+    """What holding and fencing read from the back end, and no longer find."""
+    found = manager(scheduler)
+    names = ["request_status", "failure_records", "record_failure", "update_status", "kv_args"]
+    if compat.role(scheduler) == "prefill" and can_fence(found):
+        names += ["dist_init_addr", "bootstrap_host", "bootstrap_port"]
+        queues = getattr(found, "transfer_queues", ())
+        if {type(queue) for queue in queues} != {compat.upstream(compat.QUEUES, "FastQueue")}:
+            yield f"{type(found).__name__} no longer takes its work from FastQueues"
+        if "room" not in compat.upstream(compat.QUEUES, "TransferKVChunk").__annotations__:
+            yield "TransferKVChunk.room is gone"
+    yield from (f"{type(found).__name__}.{name} is gone" for name in names if not hasattr(found, name))
+
+
+def bootstrap_url(manager: Any) -> str:
+    """Where a prefill rank finds its own bootstrap server."""
+    address = compat.upstream(compat.CONN, "NetworkAddress")
+    if manager.dist_init_addr:
+        host = address.parse(manager.dist_init_addr).resolved().host
+    else:
+        host = compat.reachable(manager.bootstrap_host)
+    return str(address(host, manager.bootstrap_port).to_url())
+
+
+def fail_room(manager: Any, room: int, reason: str) -> None:
+    if manager.request_status.get(room) not in (None, compat.FAILED, compat.SUCCESS):
+        manager.record_failure(room, reason)
+        manager.update_status(room, compat.FAILED)
+
+
+def may_still_land(manager: Any, room: int) -> bool:
+    """From 0.5.23 a back end marks a room whose write failed without being known to have ended."""
+    return room in getattr(manager, "_deferred_ack_poisoned_rooms", ())
+
+
+def writers(receiver: Any) -> list[tuple[str, int]]:
+    return [(info["rank_ip"], int(info["rank_port"])) for info in receiver.bootstrap_infos or ()]
+
+
+def has_deferred_release() -> bool:
+    return compat.has(compat.CONN, "CommonKVManager.is_abort_release_safe")
+
+
+def acknowledged(receiver: Any) -> bool:
+    """Whether SGLang's own deferred release is on, and has every writer's acknowledgement."""
+    found = receiver.kv_mgr
+    if not getattr(found, "enable_deferred_decode_kv_release", False):
+        return False
+    if hasattr(receiver, "ensure_abort_notified"):
+        receiver.ensure_abort_notified(force_arm=True)
+    return bool(found.is_abort_release_safe(receiver.bootstrap_room, len(receiver.bootstrap_infos)))
+
+
+def release_timeout(scheduler: Any) -> float:
+    return float(getattr(scheduler.disagg_decode_transfer_queue, "deferred_kv_release_timeout", _UNGUARDED_TIMEOUT_S))
+
+
+def replica(scheduler: Any) -> int:
+    """Which of a worker's data-parallel pools this is."""
+    found = manager(scheduler)
+    return int(found.system_dp_rank or found.attn_dp_rank or 0)
+
+
+def why_not_in_place(scheduler: Any) -> str:
+    """Why the indices of a hand-off do not simply name pages of the registered buffers, or nothing."""
+    found = manager(scheduler)
+    args = found.kv_args
+    unknown = [kind.value for kind in args.state_types if kind.value not in KNOWN_STATES]
+    reasons = {
+        "HiSparse": getattr(scheduler, "enable_hisparse", False),
+        "receiving into host memory": getattr(args, "host_kv_data_ptrs", None),
+        "decode context parallelism": found.dcp_size > 1,
+        "a sharded KV cache": getattr(found, "kv_shard_size", 1) > 1,
+        f"state of the kind {', '.join(unknown)}": unknown,
+    }
+    return next((reason for reason, present in reasons.items() if present), "")
+
+
+def why_not_whole(scheduler: Any) -> str:
+    """Why one rank's pages would not arrive whole at one rank of the other leg, or nothing."""
+    found = manager(scheduler)
+    reasons = {
+        "pipeline parallelism": found.pp_size > 1,
+        "context parallelism": found.attn_cp_size > 1,
+        "a draft model's window": getattr(found.kv_args, "draft_window_pages", 0),
+    }
+    return next((reason for reason, present in reasons.items() if present), "")
+
+
+def await_source(sender: Any, indices_event: Any) -> None:
+    """Wait for what the transfer thread would wait for before it reads this chunk."""
+    names = ("_early_send_wait_event", "_next_send_wait_event")  # the second from 1.0.1
+    for event in (indices_event, *(getattr(sender, name, None) for name in names)):
+        if event is not None:
+            event.synchronize()

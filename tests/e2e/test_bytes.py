@@ -1,0 +1,154 @@
+"""Scrub, digest and held pages. test_fleet.py shows stock leaking from the same faults."""
+
+import signal
+import time
+from types import SimpleNamespace
+
+import pytest
+import requests
+
+from sglang_guard.lab import scenarios
+from sglang_guard.lab.client import Pair, busy, eventually, greedy, metric, post, prompt, together
+from sglang_guard.lab.cluster import Cluster
+from sglang_guard.lab.faults import Fault
+from tests.e2e.checks import BYTES, cancel, digests, handoffs
+
+ONCE = [Fault.TEAR_LAYER, Fault.LOSE_PAGE, Fault.SWAP_PAGES, Fault.FLIP_BIT]
+LIMIT = 342  # a quarter of decode's pool
+
+
+@pytest.fixture(scope="module", params=[pytest.param("0.5.18", marks=pytest.mark.full), "1.0.1"])
+def fleet(request):
+    env = {**scenarios.IMPATIENT, "SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL": "2"}
+    with Cluster(request.param, env=env) as cluster:
+        prefill = cluster.worker("prefill", "--guard-pool clamp --guard-kv-digest on")
+        decode = cluster.worker("decode", f"{BYTES} --max-total-tokens {4 * LIMIT}")
+        observer = cluster.worker("decode", "--guard-mode observe --guard-scrub on --admin-api-key made-up")
+        router = cluster.router("sglang-router", prefill, decode, flags="--disable-health-check")
+        yield SimpleNamespace(pair=Pair(prefill, decode), scrubbing=Pair(prefill, observer), router=router)
+
+
+def held(decode):
+    return metric(decode.url, "sglang_guard_held_pages")
+
+
+def holds(decode, outcome):
+    return metric(decode.url, "sglang_guard_holds_total", outcome=outcome)
+
+
+def test_honest_requests_get_stocks_answers_and_are_byte_verified(fleet, answers):
+    assert scenarios.honest_answers(fleet.pair) == answers
+    assert digests(fleet.pair.decode, "verified") == scenarios.HONEST_HANDOFFS
+
+
+def test_with_one_side_off_nothing_counts_as_byte_verified(fleet, answers):
+    assert scenarios.honest_answers(fleet.scrubbing) == answers
+    assert digests(fleet.scrubbing.decode, "one_side_off") == scenarios.HONEST_HANDOFFS
+    assert metric(fleet.scrubbing.decode.url, "sglang_guard_kv_digests_total") == scenarios.HONEST_HANDOFFS
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("fault", [Fault.LOSE_KV, Fault.LOSE_LAYER, *ONCE], ids=lambda fault: fault.name)
+def test_damaged_bytes_are_refused_before_any_token(fleet, fault, stream):
+    before = digests(fleet.pair.decode, "mismatch"), handoffs(fleet.pair.decode, "digest_mismatch")
+    reply = fleet.pair.ask(greedy(prompt(80, stream, fault), stream=stream))
+    assert (reply.status, "KV bytes differ" in reply.text, "output_ids" in reply.text) == (500, True, False)
+    after = digests(fleet.pair.decode, "mismatch"), handoffs(fleet.pair.decode, "digest_mismatch")
+    assert after == (before[0] + 1, before[1] + 1)
+
+
+def test_the_routers_retry_hides_a_flipped_bit(fleet):
+    body, before = greedy(prompt(80, "routed", Fault.FLIP_BIT)), digests(fleet.pair.decode, "mismatch")
+    assert post(f"{fleet.router.url}/generate", body).tokens == fleet.pair.ask(body).tokens
+    assert digests(fleet.pair.decode, "mismatch") == before + 1
+
+
+def test_no_false_alarm_under_load(fleet):
+    before = digests(fleet.pair.decode, "verified")
+    together(lambda i: fleet.pair.ask(greedy(prompt(5 + 7 * (i % 30), i % 40), 2), timeout=120).tokens, range(120))
+    assert digests(fleet.pair.decode, "verified") == before + 120
+
+
+@pytest.mark.parametrize("path", ["every write lost", "transfer skipped"])
+def test_scrubbed_pages_say_nothing_of_earlier_tenants(fleet, path):
+    outputs = []
+    for tenant in ("aster", "birch"):
+        fleet.scrubbing.fill(tenant)
+        body = greedy(prompt(400, first=Fault.LOSE_KV), 8, return_logprob=True, rid=f"same-{path}")
+        if path == "every write lost":
+            reply = fleet.scrubbing.ask(body)
+        else:
+            body |= {"bootstrap_host": "2.2.2.2", "bootstrap_room": 7}
+            reply = post(f"{fleet.scrubbing.decode.url}/generate", body)
+        outputs.append((reply.tokens, reply.json()["meta_info"]["output_token_logprobs"][1:]))
+    assert outputs[0] == outputs[1]
+
+
+def test_a_tenant_who_cancels_in_a_loop_refuses_nobody(fleet, answers):
+    decode, confirmed = fleet.pair.decode, holds(fleet.pair.decode, "confirmed")
+    for _ in range(6):
+        assert eventually(lambda: not busy(decode), 10)
+        cancel(fleet.pair, 500)
+        assert fleet.pair.ask(scenarios.HONEST["one page"]).tokens == answers["one page"]
+    assert eventually(lambda: holds(decode, "confirmed") == confirmed + 6, 10)
+    assert (held(decode), metric(decode.url, "sglang_guard_rejections_total", reason="held_limit")) == (0, 0)
+
+
+def test_a_prefill_leg_that_arrives_after_the_abort_writes_nothing(fleet):
+    room = fleet.pair.room()
+    fences = f"http://127.0.0.1:{fleet.pair.prefill.bootstrap_port}/guard/v1/fences"
+    rooms = [room["bootstrap_room"]]
+    assert eventually(lambda: requests.post(fences, json={"rooms": rooms}).json() == {"stopped": rooms}, 10)
+    before = handoffs(fleet.pair.decode, "verified")
+    body = greedy(prompt(50), **room)
+    legs = together(lambda worker: post(f"{worker.url}/generate", body), [fleet.pair.prefill, fleet.pair.decode])
+    assert ([leg.status for leg in legs], handoffs(fleet.pair.decode, "verified")) == ([500, 500], before)
+
+
+@pytest.mark.parametrize("body", [b"", b"[]", b'{"rooms": [0]}', b'{"rooms": "1"}', b"[" * 100_000], ids=range(5))
+def test_the_fence_routes_refuse_rubbish(fleet, body):
+    url = f"http://127.0.0.1:{fleet.pair.prefill.bootstrap_port}/guard/v1/fences"
+    assert [requests.post(url + route, body).status_code for route in ("", "/rank")] == [400, 400]
+
+
+def freeze_schedulers(prefill, number):
+    for process in prefill.family()[1:]:
+        process.send_signal(number)
+
+
+def test_pages_stay_held_up_to_a_bound_until_prefill_confirms(fleet, answers):
+    prefill, decode = fleet.pair.prefill, fleet.pair.decode
+    assert eventually(lambda: not busy(decode), 10)
+    freeze_schedulers(prefill, signal.SIGSTOP)
+    try:
+        statuses = [cancel(fleet.pair, 200).status for _ in range(2)]
+        refused = post(f"{decode.url}/generate", greedy(prompt(9), **fleet.pair.room()))
+        assert (statuses, refused.status, "held" in refused.text) == ([500, 500], 503, True)
+        assert (held(decode), metric(decode.url, "sglang_guard_held_pages_limit")) == (400, LIMIT)
+        assert busy(decode) >= 400  # long after SGLang's own time-out
+    finally:
+        freeze_schedulers(prefill, signal.SIGCONT)
+    assert eventually(lambda: held(decode) == 0 and not busy(decode), 20)
+    assert fleet.pair.ask(scenarios.HONEST["one page"]).tokens == answers["one page"]
+
+
+def test_silence_frees_nothing_but_an_operator_or_a_death_does(fleet):
+    prefill, decodes = fleet.pair.prefill, [fleet.scrubbing.decode, fleet.pair.decode]
+    prefill.signal(signal.SIGSTOP)
+    replies = together(
+        lambda decode: post(f"{decode.url}/generate", greedy(prompt(100), **fleet.pair.room()), timeout=120), decodes
+    )
+    assert [(reply.status, "Lost connection" in reply.text) for reply in replies] == [(500, True)] * 2
+    time.sleep(1)
+    assert [held(decode) for decode in decodes] == [100, 100]
+
+    url, admin = f"{decodes[0].url}/guard/release?prefill=", {"Authorization": "Bearer made-up"}
+    assert requests.post(f"{url}nowhere", headers=admin).status_code == 400
+    assert requests.post(f"{url}127.0.0.1:{prefill.bootstrap_port}").status_code == 401
+    assert requests.post(f"{url}127.0.0.1:{prefill.bootstrap_port}", headers=admin).status_code == 202
+    assert eventually(lambda: holds(decodes[0], "released") == 1, 20)
+    assert held(decodes[1]) == 100
+
+    prefill.stop()
+    assert eventually(lambda: holds(decodes[1], "prefill_gone") == 1, 30)
+    assert eventually(lambda: not any(held(decode) or busy(decode) for decode in decodes), 10)
