@@ -3,13 +3,16 @@ export GUARD_LAB
 unexport PYTHONDONTWRITEBYTECODE
 BIN := $(GUARD_LAB)/base/bin
 
-.PHONY: test lab lint demo full matrix soak bench hooks
+.PHONY: test lab tools lint demo full matrix soak bench tenant-bench probe-trials hooks
 
-test: lint
+test: lint tools
 	$(BIN)/python -m pytest -m "not full" $(ARGS)
 
 lab:
 	@python3 -m sglang_guard.lab.install
+
+tools:
+	@python3 -m sglang_guard.lab.deploy_tools
 
 lint: lab
 	$(BIN)/ruff check .
@@ -21,8 +24,8 @@ demo:
 	@python3 -m sglang_guard.lab.install 0.5.19
 	@exec $(BIN)/python -m sglang_guard.lab.demo
 
-full: lab
+full: lab tools
 	$(BIN)/python -m pytest -m full $(ARGS)
 
-matrix soak bench hooks: lab
-	$(BIN)/python -m sglang_guard.lab.$@ $(ARGS)
+matrix soak bench tenant-bench probe-trials hooks: lab
+	$(BIN)/python -m sglang_guard.lab.$(subst -,_,$@) $(ARGS)

@@ -130,14 +130,25 @@ def own_time(release: str) -> str:
     return figures.table(["The guard's own time per request, µs", "1,000 tokens", "1,048,576 tokens"], rows)
 
 
+def kv_speeds() -> str:
+    command = [str(home.PYTHON), "-m", "sglang_guard.kv.bench"]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--release", choices=TESTED, default=TESTED[-1])
     parser.add_argument("--starts", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=25)
+    parser.add_argument("--only", nargs="+", choices=("own-time", "kv", "end-to-end"))
     args = parser.parse_args()
-    parts = [own_time(args.release), end_to_end(args.release, args.starts, args.rounds)]
-    figures.publish("figures.md", "bench", "\n\n".join([f"SGLang {args.release}; {figures.machine()}.", *parts]))
+    parts = {
+        "own-time": lambda: f"SGLang {args.release}; {figures.machine()}.\n\n{own_time(args.release)}",
+        "kv": kv_speeds,
+        "end-to-end": lambda: end_to_end(args.release, args.starts, args.rounds),
+    }
+    for name in args.only or parts:
+        figures.publish("figures.md", name, parts[name]())
 
 
 if __name__ == "__main__":
