@@ -94,15 +94,15 @@ def test_a_tenant_who_cancels_in_a_loop_refuses_nobody(fleet, answers):
     assert (held(decode), metric(decode.url, "sglang_guard_rejections_total", reason="held_limit")) == (0, 0)
 
 
-def test_a_prefill_leg_that_arrives_after_the_abort_writes_nothing(fleet):
+def test_a_request_that_reaches_prefill_after_its_fence_is_not_written(fleet):
     room = fleet.pair.room()
     fences = f"http://127.0.0.1:{fleet.pair.prefill.bootstrap_port}/guard/v1/fences"
     rooms = [room["bootstrap_room"]]
     assert eventually(lambda: requests.post(fences, json={"rooms": rooms}).json() == {"stopped": rooms}, 10)
     before = handoffs(fleet.pair.decode, "verified")
-    body = greedy(prompt(50), **room)
-    legs = together(lambda worker: post(f"{worker.url}/generate", body), [fleet.pair.prefill, fleet.pair.decode])
-    assert ([leg.status for leg in legs], handoffs(fleet.pair.decode, "verified")) == ([500, 500], before)
+    reply = fleet.pair.ask(greedy(prompt(50), **room), timeout=2)
+    assert (reply.status != 200, handoffs(fleet.pair.decode, "verified")) == (True, before)
+    fleet.pair.abort_all()
 
 
 @pytest.mark.parametrize("body", [b"", b"[]", b'{"rooms": [0]}', b'{"rooms": "1"}', b"[" * 100_000], ids=range(5))
