@@ -14,7 +14,7 @@ import signal
 import statistics
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import aiohttp
 from scipy import stats
@@ -142,7 +142,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=25)
     parser.add_argument("--only", nargs="+", choices=("own-time", "kv", "end-to-end"))
     args = parser.parse_args()
-    parts = {
+    parts: dict[str, Callable[[], str]] = {
         "own-time": lambda: f"SGLang {args.release}; {figures.machine()}.\n\n{own_time(args.release)}",
         "kv": kv_speeds,
         "end-to-end": lambda: end_to_end(args.release, args.starts, args.rounds),
