@@ -50,9 +50,9 @@ class Rig:
 
         args = _runtime()
         buffers = compat.upstream(compat.PD, "MetadataBuffers")
-        masks = {"max_sampling_mask_tokens": 0}.items()
+        later = {"max_sampling_mask_tokens": 0, "kv_checksum_enabled": True}.items()
         known = inspect.signature(buffers).parameters
-        self.buffers = buffers(2, 8, torch.float32, **{name: value for name, value in masks if name in known})
+        self.buffers = buffers(2, 8, torch.float32, **{name: value for name, value in later if name in known})
         self.send = sending.backend_patch(Rig).wrap(_ignore)
         self.send_metadata = judging.backend_patch(Rig).wrap(_ignore)
         scheduler = SimpleNamespace(

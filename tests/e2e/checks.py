@@ -1,6 +1,7 @@
 """What every shape must pass."""
 
 import secrets
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import requests
@@ -27,9 +28,17 @@ def cancel(pair, length):
     before = used(pair.decode)
     with ThreadPoolExecutor(1) as pool:
         reply = pool.submit(post, f"{pair.decode.url}/generate", body)
-        assert eventually(lambda: used(pair.decode) > before or reply.done(), 20)
+        if shows_load(pair.decode):
+            assert eventually(lambda: used(pair.decode) > before or reply.done(), 20)
+        else:
+            time.sleep(1)
         post(f"{pair.decode.url}/abort_request", {"rid": body["rid"]})
         return reply.result()
+
+
+def shows_load(worker):
+    """0.5.18 does not update its load while it only waits for transfers."""
+    return not worker.name.startswith("0.5.18")
 
 
 def used(worker):

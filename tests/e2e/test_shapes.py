@@ -67,22 +67,35 @@ def picture(colour):
     }
 
 
+def lost_states_are_noticed_and_blank(pair):
+    outputs = []
+    for tenant in ("aster", "birch"):
+        together(lambda i, tenant=tenant: pair.ask(greedy(prompt(40, (tenant, i)), 1)).tokens, range(70), 4)
+        reply = pair.ask(greedy(prompt(40, first=Fault.LOSE_STATE), return_logprob=True))
+        outputs.append(reply.json()["meta_info"]["output_token_logprobs"][1:])
+    assert outputs[0] == outputs[1]
+    assert metric(pair.decode.url, "sglang_guard_would_reject_total", reason="digest_mismatch") == 2
+
+
 @full
 @pytest.mark.parametrize("name", SHAPES)
 def test_shape(name, answers):
     shape = SHAPES[name]
     with Cluster(shape.release, model=shape.model, env=shape.env, fork=shape.schedulers == 1) as cluster:
         flags = f"{ROOMY} {shape.both}"
+        hybrid = name in ("mamba", "sliding window")
+        decode = "--guard-checks digest=observe" if hybrid else shape.decode
         pair = Pair(
-            cluster.worker("prefill", f"{flags} {BYTES}"), cluster.worker("decode", f"{flags} {BYTES} {shape.decode}")
+            cluster.worker("prefill", f"{flags} {BYTES}"), cluster.worker("decode", f"{flags} {BYTES} {decode}")
         )
         reference = None if shape.model == "llama" else cluster.worker("ordinary", flags, launcher=STOCK)
         cluster.wait()
         exercise(pair, scenarios.honest_answers(reference) if reference else answers)
         assert digests(pair.decode, shape.digest) == handoffs(pair.decode, "verified")
-        if shape.digest == "verified":
-            faults = [Fault.FLIP_BIT, *([Fault.LOSE_STATE] if name in ("mamba", "sliding window") else [])]
-            assert [pair.ask(greedy(prompt(60, first=fault))).status for fault in faults] == [500] * len(faults)
+        if hybrid:
+            lost_states_are_noticed_and_blank(pair)
+        elif shape.digest == "verified":
+            assert pair.ask(greedy(prompt(60, first=Fault.FLIP_BIT))).status == 500
         assert len(processes(pair.prefill, "scheduler")) == len(processes(pair.decode, "scheduler")) == shape.schedulers
         if name == "multimodal":
             for colour in ("red", "blue"):

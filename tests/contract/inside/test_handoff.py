@@ -16,6 +16,7 @@ from sglang_guard.lab.rig import ROOM, Rig
 from sglang_guard.policy import receipt
 from sglang_guard.policy.notice import is_length_error
 from sglang_guard.policy.receipt import Verdict
+from sglang_guard.policy.releases import TESTED
 
 activation.begin(Settings())
 importlib.import_module(compat.HTTP)
@@ -102,6 +103,17 @@ def test_sglang_leaves_the_spare_cells_alone_and_transfers_them(rig):
     assert rig.buffers.bootstrap_room[0].tolist() == [ROOM, *[7] * receipt.CELLS]
     pointers, _, row_sizes = rig.buffers.get_buf_infos()
     assert row_sizes[pointers.index(rig.buffers.bootstrap_room.data_ptr())] == 64
+
+
+def test_sglangs_own_checksum_and_the_receipt_leave_each_other_alone(rig):
+    assert hasattr(rig.buffers, "kv_checksum") == (TESTED.index(compat.version()) >= TESTED.index("0.5.21"))
+    if hasattr(rig.buffers, "kv_checksum"):
+        rig.buffers.kv_checksum[0] = 5
+        rig.hand_off(PROMPT)
+        assert rig.buffers.kv_checksum[0].tolist() == [5] * 8
+        numbers = [9] * (len(inspect.signature(rig.buffers.set_kv_checksum).parameters) - 1)
+        rig.buffers.set_kv_checksum(rig.prefill_request(PROMPT), *numbers)
+        assert rig.reduce(rig.reservation(PROMPT)) == [compat.SUCCESS + Verdict.VERIFIED]
 
 
 def test_decode_clears_the_whole_row_on_release(rig):
