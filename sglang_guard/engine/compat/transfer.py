@@ -91,6 +91,7 @@ def why_not_in_place(scheduler: Any) -> str:
     args = found.kv_args
     unknown = [kind.value for kind in args.state_types if kind.value not in KNOWN_STATES]
     reasons = {
+        "a pool without KV pages": not any(args.kv_item_lens),
         "HiSparse": getattr(scheduler, "enable_hisparse", False),
         "receiving into host memory": getattr(args, "host_kv_data_ptrs", None),
         "decode context parallelism": found.dcp_size > 1,
