@@ -65,6 +65,8 @@ def _system_packages(tools: dict[str, str]) -> None:
     root = [] if os.geteuid() == 0 else ["sudo"]
     run(*root, "apt-get", "update", "-qq")
     run(*root, "apt-get", "install", "-y", "-qq", "--no-install-recommends", *missing)
+    if "prometheus" in missing and Path("/run/systemd/system").exists():  # the tests start their own
+        run(*root, "systemctl", "disable", "--now", "prometheus")
 
 
 def _install_uv() -> None:
