@@ -223,7 +223,7 @@ def test_from_observing_to_enforcing_under_traffic_no_request_fails(plane):
         traffic = threading.Thread(target=send, args=[fleet.node.newest("router").url])
         traffic.start()
         try:
-            observing = {**PAIR["prefill"], "guard": {"mode": "observe"}}
+            observing = {**PAIR["prefill"], "guard": {**PAIR["prefill"]["guard"], "mode": "observe"}}
             for role, values in {"decode": {**PAIR, "prefill": observing}, "prefill": PAIR}.items():
                 old = fleet.node.newest(role)
                 fleet.upgrade(**values)
