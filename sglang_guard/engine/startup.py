@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import replace
+import json
+from dataclasses import asdict, replace
 from typing import Any
 
 from sglang_guard import __version__, events, metrics
@@ -79,9 +80,9 @@ def accept() -> None:
         logger.warning("sglang-guard: %s", shortfall)
     _publish_metrics(limits)
     logger.info(
-        "sglang-guard %s is active: mode=%s role=%s schedulers=%d pool=%d context=%d input_limit=%d",
+        "sglang-guard %s is active: mode=%s role=%s schedulers=%d pool=%d context=%d input_limit=%d settings=%s",
         *(__version__, settings.mode, limits.role, len(schedulers)),
-        *(limits.pool, limits.context, limits.input_limit),
+        *(limits.pool, limits.context, limits.input_limit, json.dumps(asdict(settings))),
     )
 
 
