@@ -36,7 +36,7 @@ def servers(request, tmp_path_factory):
     (folder / "sglang.yaml").write_text("api-key: made-up-key\n")
     (folder / "guard.yaml").write_text("pool: warn\n")
     with Cluster(release, fork=False) as cluster:
-        flags = f"--config {folder}/sglang.yaml"
+        flags = f"--config {folder}/sglang.yaml --abort-on-priority-when-disabled"
         stock = cluster.worker("ordinary", flags, launcher=STOCK)
         guarded = cluster.worker(
             "ordinary",
@@ -104,6 +104,12 @@ def test_stock_opens_a_stream_and_then_refuses(servers):
     body = greedy(prompt(700), stream=True)
     assert post(f"{servers.stock.url}/generate", body, headers=KEY).status == 200
     assert post(f"{servers.guarded.url}/generate", body, headers=KEY).status == 400
+
+
+def test_a_refusal_that_a_tenant_can_repeat_is_no_503(servers):
+    body = greedy(prompt(9), priority=1)
+    replies = [post(f"{server.url}/generate", body, headers=KEY) for server in (servers.stock, servers.guarded)]
+    assert [(reply.status, "priority" in reply.text) for reply in replies] == [(503, True), (400, True)]
 
 
 def test_sigterm_ends_it_as_it_ends_stock(servers):
