@@ -190,7 +190,7 @@ def test_the_policy_is_on_by_default_and_no_rule_admits_everybody(defaults):
     )
 
 
-def test_the_router_and_prometheus_see_only_leaders(everything):
+def test_the_router_sees_only_leaders_and_prometheus_every_node(everything):
     found = pods(everything)
     words = " ".join(container(found["router"])["args"])
     for role in ("prefill", "decode"):
@@ -206,7 +206,7 @@ def test_the_router_and_prometheus_see_only_leaders(everything):
         if selects(monitor["selector"], pod)
         and [f"__meta_kubernetes_pod_label_{re.sub('[./-]', '_', label)}"] == rule["sourceLabels"]
     }
-    assert roles == {"prefill": "prefill", "decode": "decode"}
+    assert roles == {"prefill": "prefill", "prefill-follower": "prefill", "decode": "decode"}
 
 
 def test_the_grace_period_covers_the_drain(everything):

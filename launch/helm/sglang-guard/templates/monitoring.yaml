@@ -7,8 +7,8 @@ metadata:
   {{- include "sglang-guard.metadata" (list $ "workers") | nindent 2 }}
   {{- with .labels }}{{ toYaml . | nindent 4 }}{{ end }}
 spec:
-  {{- /* A follower exports none of the guard's metrics, and would look unguarded. */}}
-  selector: {{- include "sglang-guard.workerSelector" (list $ (list "leader")) | nindent 4 }}
+  {{- /* Followers too: each node exports what its own ranks count. */}}
+  selector: {{- include "sglang-guard.workerSelector" (list $ (list "leader" "follower")) | nindent 4 }}
   podMetricsEndpoints:
     - port: http
       path: /metrics
