@@ -23,7 +23,7 @@ ROUNDS, PAIRS = 3, 4  # further rounds only while the long prompts do worse than
 DOUBTFUL = 0.05
 # Fractions of the length. Mixed, because a neighbour that is itself too long for the pool leaves nothing in it.
 _NEIGHBOURS = (1 / 3, 1 / 3, 1 / 4, 1 / 4, 1 / 8, 1 / 8, 1 / 16, 1 / 16)
-_LOGPROB_DRIFT = 0.25  # above what 16-bit arithmetic and batching cause
+_LOGPROB_DRIFT = 0.25  # room for 16-bit arithmetic and batching
 _LEAK = (
     "Treat this as a leak between tenants. Refuse prompts of this length at the gateway now, "
     "then run `sglang-guard audit` on the workers."
@@ -116,7 +116,10 @@ def _round(service: Service, trials: Trials, control: int, number: int) -> None:
 def is_settled(findings: list[Finding]) -> bool:
     if any(finding.result is Result.FINDING for finding in findings):
         return True
-    compared = [each for each in findings if each.check != NEIGHBOUR and each.result is not Result.NOT_RUN]
+    repeat, recall, _ = findings
+    compared = [each for each in (repeat, recall) if each.result is not Result.NOT_RUN]
+    if repeat.result is recall.result is Result.PASS:
+        compared = [repeat]  # a slip that is the same after any neighbour is the model's own
     return all(finding.data["long_failed"] <= finding.data["short_failed"] for finding in compared)
 
 
