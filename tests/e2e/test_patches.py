@@ -39,7 +39,8 @@ def test_they_apply_without_fuzz(release, tmp_path):
         assert (tmp_path / file).read_text() != (home.release_folder(release) / file).read_text()
 
 
-@pytest.mark.parametrize("release", [pytest.param(r, marks=[] if r == "0.5.19" else pytest.mark.full) for r in TESTED])
+@pytest.mark.full
+@pytest.mark.parametrize("release", TESTED)
 def test_a_patched_release_survives_the_incident(release, answers, tmp_path):
     fork = home.copy_release(release, tmp_path)
     apply(release, fork)

@@ -12,8 +12,6 @@ import requests
 from sglang_guard.inspect.probe import replies
 from sglang_guard.lab.probe_trials import KEYS, SETUPS, probe, serve
 
-pytestmark = pytest.mark.full
-
 
 def results(report):
     return {finding["check"]: finding["result"] for finding in report["findings"]}

@@ -140,7 +140,8 @@ def test_every_node_of_a_worker_must_be_guarded():
         assert "a rank on another node did not confirm its hooks" in half.log()
 
 
-@pytest.mark.parametrize("release", ["0.5.19", pytest.param("1.0.1", marks=full)])
+@full
+@pytest.mark.parametrize("release", ["0.5.19", "1.0.1"])
 def test_nixl_as_a_plugin_left_off_the_allow_list_with_two_tokenizers(release, answers):
     env = {"SGLANG_GUARD_ENABLE": "1", "SGLANG_PLUGINS": "another", "GUARD_LAB_SHIMS": "nixl"}
     env |= {"SGLANG_GUARD_SCRUB": "on", "SGLANG_GUARD_KV_DIGEST": "on"}
