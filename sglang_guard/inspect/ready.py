@@ -27,7 +27,7 @@ class Caller:
             raise Failure("API_KEY cannot be sent in a header. Does its Secret end with a line break?")
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
 
-    def call(self, url: str, body: object = None, headers: Mapping[str, str] | None = None) -> requests.Response:
+    def call(self, url: str, body: Any = None, headers: Mapping[str, str] | None = None) -> requests.Response:
         with requests.Session() as session:
             session.trust_env = False
             try:
