@@ -49,7 +49,7 @@ class Fleet:
         return "correct" if answers[0] == answers[1] else "leaks"
 
     def failure(self, reply: Reply) -> str:
-        if reply.status == HUNG:
+        if reply.status == HUNG and not self._crashed():
             self.pair.abort_all()
             eventually(lambda: self._crashed() or not busy(self.decode), 35)
         return "hangs" if reply.status == HUNG else str(reply.status)
