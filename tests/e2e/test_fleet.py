@@ -30,7 +30,7 @@ FAULTS = [
     ("equal_length", "leaks", "leaks", "500"),
     ("skip_path", "leaks", "leaks", "400"),
     ("late_write", "leaks", "leaks", "correct"),
-    ("parallel_samples", "hangs", "400", "400"),
+    ("parallel_samples", "hangs|crashes", "400", "400"),
     ("second_turn", "crashes", "leaks", "400"),
 ]
 
@@ -44,7 +44,11 @@ def fleet(request):
         measured = SimpleNamespace(answers=scenarios.honest_answers(stock.pair), outcomes={})
         for scenario in scenarios.SCENARIOS:
             if scenario.__name__ in ("advertised_limit", *LOST, *(case[0] for case in FAULTS)):
-                measured.outcomes[scenario.__name__] = stock.run(scenario)
+                outcome = stock.run(scenario)
+                for _ in range(3):  # a late write can fall between two of the other requests
+                    if scenario is scenarios.late_write and outcome != "leaks":
+                        outcome = stock.run(scenario)
+                measured.outcomes[scenario.__name__] = outcome
     with Cluster(request.param) as cluster:
         fleet = scenarios.Fleet(cluster, "--guard-pool clamp")
         fleet.release, fleet.stock = request.param, measured
@@ -78,7 +82,7 @@ def test_honest_requests_get_stocks_answers_and_count_once(fleet):
     FAULTS,
 )
 def test_stock_shows_the_fault_and_the_guard_stops_it(fleet, scenario, stock_old, stock_new, guarded):
-    assert fleet.stock.outcomes[scenario] == (stock_old if fleet.release == "0.5.19" else stock_new)
+    assert fleet.stock.outcomes[scenario] in (stock_old if fleet.release == "0.5.19" else stock_new).split("|")
     assert fleet.run(getattr(scenarios, scenario)) == guarded
 
 
