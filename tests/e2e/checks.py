@@ -37,8 +37,8 @@ def cancel(pair, length):
 
 
 def shows_load(worker):
-    """0.5.18 does not update its load while it only waits for transfers."""
-    return not worker.name.startswith("0.5.18")
+    """0.5.18 and a pipeline do not update their load while they only wait for transfers."""
+    return not (worker.name.startswith("0.5.18") or "--pp-size" in worker.child.args)
 
 
 def used(worker):
