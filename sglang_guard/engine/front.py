@@ -38,7 +38,7 @@ class Front:
         own = next(report for report in run.reports("tokenizer") if report.pid == os.getpid())
         self.peers = Peers(self.role, own.traits)
         args = manager.server_args
-        self._own_host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(args.host, args.host)
+        self._own_host = compat.reachable(args.host)
         self._own_port = args.disaggregation_bootstrap_port
         self._fake_host = compat.upstream(compat.PD, "FAKE_BOOTSTRAP_HOST")
         self._transfers = self.role != "ordinary" and args.disaggregation_transfer_backend != "fake"
