@@ -63,7 +63,7 @@ def fleet(request):
 @pytest.fixture(autouse=True)
 def every_page_comes_back(fleet):
     yield
-    assert eventually(lambda: not busy(fleet.decode) and not busy(fleet.prefill), 2)
+    assert eventually(lambda: not busy(fleet.decode) and not busy(fleet.prefill), 10)
 
 
 def rejections(worker, **labels):

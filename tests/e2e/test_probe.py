@@ -1,6 +1,7 @@
 """`sglang-guard probe` against real clusters behind the real router."""
 
 import json
+import random
 import threading
 import time
 from contextlib import contextmanager
@@ -9,8 +10,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import requests
 
-from sglang_guard.inspect.probe import replies
+from sglang_guard.inspect.probe import prompts, replies
 from sglang_guard.lab.probe_trials import KEYS, SETUPS, probe, serve
+
+
+@pytest.fixture(autouse=True)
+def seeded_prompts(request, monkeypatch):
+    """A seed for each test, since those that share a cluster must not find each other's prompts cached."""
+    monkeypatch.setattr(prompts, "_random", random.Random(request.node.name))
 
 
 def results(report):
@@ -59,13 +66,15 @@ def test_the_incident_is_found_without_quoting_an_answer(tmp_path):
     answers = [
         replies.parse(reply.status_code, reply.content, 0).text for reply in passed if b'"choices"' in reply.content
     ]
-    assert len(long := [answer.strip()[:30] for answer in answers if len(answer) > 40]) > 10
+    # A random model also writes runs of one character, such as spaces, which any page may hold.
+    assert len(long := [start for answer in answers if len(set(start := answer.strip()[:30])) > 6]) > 10
     assert [text for text in (*long, *KEYS[1::2]) if text in written] == []
 
 
 class TestGuarded:
     @pytest.fixture(scope="class")
-    def router(self):
+    @classmethod
+    def router(cls):
         with serve(SETUPS["guarded"]) as router:
             yield router
 

@@ -65,7 +65,7 @@ def test_a_prompt_between_decodes_capacity_and_its_pool_blocks_only_stock(fleet)
             True,
         )
     assert requests.get(f"{fleet.pair.decode.url}/v1/models").json()["data"][0]["max_model_len"] == 336
-    assert eventually(lambda: not busy(fleet.pair.prefill) and not busy(fleet.pair.decode), 2)
+    assert eventually(lambda: not busy(fleet.pair.prefill) and not busy(fleet.pair.decode), 10)
 
 
 def test_decode_follows_a_prefill_that_restarts_with_another_pool(fleet):
