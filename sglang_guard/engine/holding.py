@@ -46,6 +46,19 @@ class Keeper:
 
     def keeps(self, receiver: Any) -> bool:
         """Whether the pages of this failed transfer must stay out of use."""
+        try:
+            return self._keeps(receiver)
+        except Exception:  # it would kill the scheduler, so hold for as long as SGLang's own release would
+            if not hasattr(receiver, "_guard_blind_until"):
+                logger.exception("sglang-guard: cannot ask about a request's pages; holding them until the time-out")
+                receiver._guard_blind_until = time.monotonic() + self._timeout
+            if time.monotonic() < receiver._guard_blind_until:
+                return True
+            if hold := getattr(receiver, "_guard_hold", None):
+                hold.outcome = hold.outcome or "timed_out"
+            return False
+
+    def _keeps(self, receiver: Any) -> bool:
         pages = getattr(receiver, "_guard_pages", None)
         if pages is None:  # prefill was never told of any
             return False
@@ -58,6 +71,7 @@ class Keeper:
             self.prefills[address].add(hold)
             self._show()
         if not hold.outcome:
+            self.prefills[address].keep_asking()
             age = time.monotonic() - hold.since
             if age > _CLIENT_PATIENCE_S and not hasattr(receiver, "_guard_answered"):
                 receiver._guard_answered = True
@@ -140,13 +154,13 @@ keeper: Keeper | None = None
 def _hold(original: Function) -> Function:
     def poll(self: Any) -> Any:
         state = original(self)
-        try:
-            if state == FAILED:
-                return TRANSFERRING if keeper and keeper.keeps(self) else state
-            if keeper and keeper.prefills and state == WAITING and getattr(self, "_guard_pages", None) is None:
+        if state == FAILED:
+            return TRANSFERRING if keeper and keeper.keeps(self) else state
+        if keeper and keeper.prefills and state == WAITING and getattr(self, "_guard_pages", None) is None:
+            try:
                 return keeper.gate(self)
-        except Exception:  # it would kill the scheduler; SGLang's own release applies
-            logger.exception("sglang-guard: cannot hold a request's pages")
+            except Exception:  # it would kill the scheduler
+                logger.exception("sglang-guard: cannot apply the bound on held pages")
         return state
 
     return poll

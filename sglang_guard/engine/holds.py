@@ -54,9 +54,11 @@ class Holds:
     def add(self, hold: Hold) -> None:
         self._holds[hold] = None
         self.pages += hold.pages
+
+    def keep_asking(self) -> None:
         if not self._asking:
-            self._asking = True
             threading.Thread(target=self._ask_until_done, name="sglang-guard-holds", daemon=True).start()
+            self._asking = True
 
     def remove(self, hold: Hold) -> None:
         del self._holds[hold]
