@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
-from starlette.types import Message, Receive, Send
+from fastapi import HTTPException, Request
+from starlette.types import Message, Receive, Scope, Send
 
 # A batch's stream waits for the verdict on every item, but only while this much output has piled up.
 MAX_HELD_BYTES = 1 << 20
@@ -24,13 +25,15 @@ class Refused(ValueError):
 
 
 class Exchange:
-    def __init__(self, receive: Receive, send: Send, refuse: Callable[[Refused], Awaitable[None]], hold: bool) -> None:
+    def __init__(
+        self, scope: Scope, receive: Receive, send: Send, on_error: Callable[[Exchange, int], None], hold: bool
+    ) -> None:
         self.body: list[bytes] | None = []  # kept only until the request reaches the engine
         self.status = 0
         self.cleared = not hold
         self.refusal: Refused | None = None
         self.replaced = self.hung_up = False
-        self._receive, self._send, self._refuse = receive, send, refuse
+        self._scope, self._receive, self._send, self._on_error = scope, receive, send, on_error
         self._held: list[Message] | None = []
         self._held_bytes = 0
 
@@ -51,15 +54,20 @@ class Exchange:
             await self.answer_refusal()
             return
         self._held.append(message)
-        self._held_bytes += len(message.get("body", b""))
-        last = message["type"] != "http.response.start" and not message.get("more_body")
-        if self.cleared or last or self._held_bytes > MAX_HELD_BYTES:
-            held, self._held = self._held, None
-            for item in held:
-                await self._send(item)
+        if not self.cleared and (message["type"] == "http.response.start" or message.get("more_body")):
+            self._held_bytes += len(message.get("body", b""))
+            if self._held_bytes <= MAX_HELD_BYTES:
+                return
+        held, self._held = self._held, None
+        if self.status >= 400:
+            self._on_error(self, self.status)
+        for item in held:
+            await self._send(item)
 
     async def answer_refusal(self) -> None:
         """Send the refusal in place of the handler's response, unless that is already on its way."""
         if self.refusal is not None and self._held is not None:
             self._held, self.replaced = None, True
-            await self._refuse(self.refusal)
+            render = self._scope["app"].exception_handlers[HTTPException]  # it knows each route's error format
+            response = await render(Request(self._scope), HTTPException(self.refusal.status_code, str(self.refusal)))
+            await response(self._scope, self._receive, self._send)

@@ -93,22 +93,24 @@ class Front:
             elif not self.settings.allow_fake_transfer:
                 self.refuse(obj, "skip_transfer", door.SKIP_MESSAGE, check="skip")
             return
-        size = 1 if obj.is_single else obj.batch_size
-        rooms, ports = _each(obj.bootstrap_room)[:size], _each(obj.bootstrap_port)
-        if rooms[0] is None or (self.role == "prefill" and hosts[0] is None and compat.prefill_answers_alone()):
+        size, rooms = 1 if obj.is_single else obj.batch_size, _each(obj.bootstrap_room)
+        if rooms[0] is None or (hosts[0] is None and self.role == "prefill" and compat.prefill_answers_alone()):
             return  # SGLang answers or refuses it without a peer
-        links = list(map(self._link, hosts[:size], ports))
-        if len(rooms) < size or len(links) < size or None in links or not all(map(is_room, rooms)):
-            self.refuse(obj, "unpaired", door.UNPAIRED_MESSAGE)
-            return
-        paired: dict[int, Any] = dict(zip(rooms, links))  # noqa: B905 - the lengths were just compared
-        if len(paired) < size or not self.peers.listeners.keys().isdisjoint(rooms):
+        ports = _each(obj.bootstrap_port)
+        if min(len(rooms), len(hosts), len(ports)) < size:
+            return self.refuse(obj, "unpaired", door.UNPAIRED_MESSAGE)
+        paired: dict[int, Link] = {}
+        for i in range(size):
+            link = self._link(hosts[i], ports[i])
+            if link is None or not is_room(rooms[i]):
+                return self.refuse(obj, "unpaired", door.UNPAIRED_MESSAGE)
+            paired[rooms[i]] = link
+        if len(paired) < size or not self.peers.listeners.keys().isdisjoint(paired):
             # The peer is not told: it would end the request that had the room first.
-            self.refuse(obj, "duplicate_room", "This bootstrap_room is already in use.")
-        else:
-            ticket.pair(paired)
-            if obj.parallel_sample_num > 1:  # SGLang gives all samples one room
-                self.refuse(obj, "parallel_sampling", _PARALLEL_MESSAGE)
+            return self.refuse(obj, "duplicate_room", "This bootstrap_room is already in use.")
+        ticket.pair(paired)
+        if obj.parallel_sample_num > 1:  # SGLang gives all samples one room
+            self.refuse(obj, "parallel_sampling", _PARALLEL_MESSAGE)
 
     def check_length(self, obj: Any, length: int) -> None:
         limit = self.limits.input_limit
@@ -135,9 +137,9 @@ class Front:
                     if link is not None:
                         self.peers.tell(link, [room], status, "")
 
-    def guarded(self, obj: Any, check: Function, *args: Any) -> Any:
+    def guarded(self, obj: Any, check: Function, argument: Any) -> Any:
         try:
-            return check(obj, *args)
+            return check(obj, argument)
         except Refused:
             raise
         except Exception:

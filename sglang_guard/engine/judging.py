@@ -97,11 +97,10 @@ class _Judge:
             return found if not self._enforced or _waited(entry, TORN_ROW_S) else None
         entry._guard_receipt = found
         held, length, outputs = _reserved(entry)
-        parts = (req.origin_input_ids, outputs) if outputs else (req.origin_input_ids,)
-        verdict = receipt.judge(found, held, length, prompt_checksum(found.flags, *parts))
+        verdict = receipt.judge(found, held, length, prompt_checksum(found.flags, req.origin_input_ids, outputs))
         if next(self._seen) % _TIMED_ONE_IN == 0:
             events.time_step("receipt", began)
-        if verdict is not Verdict.VERIFIED:
+        if verdict is not Verdict.VERIFIED or found.layout == pages.layout == receipt.NO_DIGEST:
             return verdict
         why_not = receipt.why_not_comparable(found.layout, pages.layout)
         return _BYTES_DECIDE if why_not is None else verdict + why_not
@@ -117,29 +116,18 @@ class _Judge:
             else:  # "done" and the bytes travel apart, so they get the time that a torn row gets
                 yield self._mismatch if _waited(entry, TORN_ROW_S) else None
 
-    def judge(self, entries: Sequence[Any], landed: Sequence[bool], buffers: Any) -> None:
-        undecided = []
-        for entry, has_row in zip(entries, landed, strict=True):
-            if getattr(entry, "_guard_own_verdict", None) is None:
-                try:
-                    entry._guard_own_verdict = self.of_receipt(entry, buffers, has_row)
-                except Exception:  # it would kill the scheduler
-                    logger.exception("sglang-guard: cannot check a receipt")
-                    entry._guard_own_verdict = Verdict.GUARD_ERROR
-                if entry._guard_own_verdict == _BYTES_DECIDE:
-                    undecided.append(entry)
-        if undecided:
-            try:
-                findings = list(self.of_bytes(undecided))
-            except Exception:
-                logger.exception("sglang-guard: cannot digest the KV bytes")
-                findings = [Verdict.GUARD_ERROR] * len(undecided)
-            for entry, finding in zip(undecided, findings, strict=True):
-                entry._guard_own_verdict = finding
+    def decide_by_bytes(self, entries: Sequence[Any]) -> None:
+        try:
+            findings = list(self.of_bytes(entries))
+        except Exception:
+            logger.exception("sglang-guard: cannot digest the KV bytes")
+            findings = [Verdict.GUARD_ERROR] * len(entries)
+        for entry, finding in zip(entries, findings, strict=True):
+            entry._guard_own_verdict = finding
 
 
 def _judge(original: Function) -> Function:
-    judge = _Judge().judge
+    judge = _Judge()
 
     def _apply_metadata_gate(polls: list[int], decode_reqs: Any, metadata_buffers: Any, *args: Any) -> None:
         if FAILED in polls:
@@ -147,11 +135,22 @@ def _judge(original: Function) -> Function:
         if SUCCESS not in polls:
             original(polls, decode_reqs, metadata_buffers, *args)
             return
-        done = [i for i, poll in enumerate(polls) if poll == SUCCESS]
+        done = [(i, decode_reqs[i]) for i, poll in enumerate(polls) if poll == SUCCESS]
         original(polls, decode_reqs, metadata_buffers, *args)
-        judge([decode_reqs[i] for i in done], [polls[i] == SUCCESS for i in done], metadata_buffers)
-        for i in done:
-            finding = decode_reqs[i]._guard_own_verdict
+        undecided = []
+        for i, entry in done:
+            if getattr(entry, "_guard_own_verdict", None) is None:
+                try:
+                    entry._guard_own_verdict = judge.of_receipt(entry, metadata_buffers, polls[i] == SUCCESS)
+                except Exception:  # it would kill the scheduler
+                    logger.exception("sglang-guard: cannot check a receipt")
+                    entry._guard_own_verdict = Verdict.GUARD_ERROR
+                if entry._guard_own_verdict == _BYTES_DECIDE:
+                    undecided.append(entry)
+        if undecided:
+            judge.decide_by_bytes(undecided)
+        for i, entry in done:
+            finding = entry._guard_own_verdict
             polls[i] = TRANSFERRING if finding is None else SUCCESS + finding
 
     return _apply_metadata_gate

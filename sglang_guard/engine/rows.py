@@ -51,10 +51,10 @@ def rows_of(buffers: Any) -> Rows:
     return rows
 
 
-def prompt_checksum(flags: int, *parts: Sequence[int]) -> int:
+def prompt_checksum(flags: int, prompt: Sequence[int], outputs: Sequence[int] = ()) -> int:
     if flags & receipt.PADS_MASKED:  # each node derives its own placeholder ids from the media
         import numpy
 
-        masked = [numpy.minimum(numpy.asarray(ids, dtype="int64"), compat.FIRST_PAD_ID) for ids in parts]
+        masked = [numpy.minimum(numpy.asarray(ids, dtype="int64"), compat.FIRST_PAD_ID) for ids in (prompt, outputs)]
         return receipt.checksum(*(array("q", ids.tobytes()) for ids in masked))
-    return receipt.checksum(*parts)
+    return receipt.checksum(prompt, outputs) if outputs else receipt.checksum(prompt)

@@ -103,20 +103,16 @@ class Ticket:
         if self._interrupted:  # the output and the notice crossed
             _uncancel(task)
             raise await self._end(None)
-        return await self._inspect(output) if getattr(self._obj, "stream", False) else self._clear(output)
-
-    async def _inspect(self, output: Any) -> Any:
-        """A stream reports an abort as an output, where a plain request raises."""
-        finish = output.get("meta_info", {}).get("finish_reason") or {}
-        if finish.get("type") == "abort" and (finish.get("status_code") or 0) >= 400:
-            error = await self._end(Refused(finish["message"], int(finish["status_code"])))
-            if self._exchange is not None and not self._exchange.cleared:
-                raise error
-            return output
-        self._answered.add(output.get("index", 0))
-        return output if len(self._answered) < len(self._rooms) else self._clear(output)
-
-    def _clear(self, output: Any) -> Any:
+        if getattr(self._obj, "stream", False):  # it reports an abort as an output, where a plain request raises
+            finish = output.get("meta_info", {}).get("finish_reason")
+            if finish and finish.get("type") == "abort" and (finish.get("status_code") or 0) >= 400:
+                refusal = await self._end(Refused(finish["message"], int(finish["status_code"])))
+                if self._exchange is not None and not self._exchange.cleared:
+                    raise refusal
+                return output
+            self._answered.add(output.get("index", 0))
+            if len(self._answered) < len(self._rooms):
+                return output
         self.close()
         if self._exchange is not None:
             self._exchange.cleared = True

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 import psutil
-from fastapi import FastAPI, HTTPException, Request
+from fastapi import FastAPI
 from fastapi.responses import JSONResponse
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from sglang_guard import __version__
 from sglang_guard.config import CHECKS
 from sglang_guard.engine import compat, exchange, patching, run, startup, tenant_setup, warmup
-from sglang_guard.engine.exchange import Exchange, Refused
+from sglang_guard.engine.exchange import Exchange
 from sglang_guard.engine.front import Front
 from sglang_guard.engine.patching import Function, Patch
 from sglang_guard.events import logger
@@ -75,12 +75,15 @@ class GuardMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope.get("path", "").removeprefix(scope.get("root_path", "")) if scope["type"] == "http" else ""
+        current = Exchange(scope, receive, send, _tell_peer, self._hold) if path in _GENERATING else None
         # Set for every request, since a server may hand one request's context on to the next on a connection.
         # The health handler builds its own request and reads no body.
-        marks = exchange.current.set(None), exchange.internal.set(path in _HEALTH or warmup.is_signed(scope))
+        marks = exchange.current.set(current), exchange.internal.set(path in _HEALTH or warmup.is_signed(scope))
         try:
-            if path in _GENERATING:
-                await self._generate(scope, receive, send)
+            if current is not None:
+                await self._app(scope, current.receive, current.send)
+                if current.hung_up:
+                    _tell_peer(current, 400)
             elif path in _HEALTH and not self._is_ready():
                 waiting = {"error": "a tokenizer worker has not confirmed its hooks"}
                 await JSONResponse(waiting, 503)(scope, receive, send)
@@ -88,6 +91,9 @@ class GuardMiddleware:
                 await self._app(scope, receive, _advertising(run.limits().input_limit, send))
             else:
                 await self._app(scope, receive, send)
+        except Exception:
+            if current is None or not await _answer_failure(current):
+                raise
         finally:
             exchange.current.reset(marks[0])
             exchange.internal.reset(marks[1])
@@ -99,31 +105,13 @@ class GuardMiddleware:
         self._ready = self._ready or len(_tokenizers()) >= run.current().tokenizers
         return self._ready
 
-    async def _generate(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def refuse(refusal: Refused) -> None:
-            # SGLang's own handler knows each route's error format.
-            render = scope["app"].exception_handlers[HTTPException]
-            response = await render(Request(scope), HTTPException(refusal.status_code, str(refusal)))
-            await response(scope, receive, send)
 
-        async def watch(message: Message) -> None:
-            if message.get("status", 0) >= 400:
-                _tell_peer(current, message["status"])
-            await send(message)
-
-        current = Exchange(receive, watch, refuse, self._hold)
-        exchange.current.set(current)
-        try:
-            await self._app(scope, current.receive, current.send)
-            if current.hung_up:
-                _tell_peer(current, 400)
-        except Exception:
-            if current.refusal is None:
-                _tell_peer(current, 500)
-                raise
-            await current.answer_refusal()
-            if not current.replaced:
-                raise
+async def _answer_failure(failed: Exchange) -> bool:
+    """Say whether a refusal has gone out in place of the handler's exception."""
+    if failed.refusal is None:
+        _tell_peer(failed, 500)
+    await failed.answer_refusal()
+    return failed.replaced
 
 
 def _tell_peer(refused: Exchange, status: int) -> None:
