@@ -14,6 +14,7 @@ from xxhash import xxh3_64_hexdigest
 from sglang_guard.engine import (
     compat,
     door,
+    fence,
     front,
     judging,
     pages,
@@ -149,6 +150,7 @@ SCHEDULER_PATCHES = [
         called_in=compat.SCHEDULER,
     ),
     *door.PATCHES,
+    *fence.PATCHES,
     *sending.PATCHES,
     *judging.PATCHES,
 ]

@@ -79,6 +79,11 @@ def apply(patches: Sequence[Patch]) -> None:
         _active[patch.target] = patch, wrapper
 
 
+def active() -> list[tuple[Patch, Function]]:
+    """Each patch of this process, with its wrapper."""
+    return list(_active.values())
+
+
 def confirm(patches: Iterable[Patch]) -> list[str]:
     """Name the patches, having checked that nothing (another plugin, say) has displaced one."""
     names = []

@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from sglang_guard import events
-from sglang_guard.engine import compat, fence, pages, run
+from sglang_guard.engine import compat, pages, run
 from sglang_guard.engine.compat import transfer
 from sglang_guard.engine.patching import Function, Patch
 from sglang_guard.engine.rows import Part, prompt_checksum, rows_of
@@ -98,7 +98,6 @@ def backend_patch(sender: type) -> Patch:
 
 
 PATCHES = [
-    *fence.PATCHES,
     Patch(
         f"{compat.PREFILL}:PrefillBootstrapQueue.finalize_bootstrap",
         _check_held,

@@ -46,9 +46,14 @@ def free_port() -> int:
 
 
 class Process:
-    """A command in a process group of its own, with its output in a file."""
+    """A command in a process group of its own, with its output in a file.
 
-    def __init__(self, name: str, port: int, command: Sequence[str | Path], env: Mapping[str, str]) -> None:
+    Linux may share the cores evenly between sessions, so priorities count only among processes without `own_session`.
+    """
+
+    def __init__(
+        self, name: str, port: int, command: Sequence[str | Path], env: Mapping[str, str], own_session: bool = True
+    ) -> None:
         self.name, self.port, self.url = name, port, f"http://127.0.0.1:{port}"
         self.log_file = home.HOME / "logs" / f"{name}-{port}.log"
         self.log_file.parent.mkdir(parents=True, exist_ok=True)
@@ -60,7 +65,8 @@ class Process:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,
-                start_new_session=True,
+                start_new_session=own_session,
+                process_group=None if own_session else 0,
             )
 
     def log(self) -> str:
@@ -109,6 +115,7 @@ class Worker(Process):
         overlap: bool = False,
         fork: bool = True,
         replaces: Worker | None = None,
+        own_session: bool = True,
     ) -> None:
         self.role = role
         port = replaces.port if replaces else free_port()
@@ -126,7 +133,8 @@ class Worker(Process):
             others = (home.release_folder(release) / "sglang/srt/models").glob("*.py")
             variables["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(file.stem for file in others if file.stem != "llama")
         name = f"{release}-{'stock' if launcher == STOCK else 'guarded'}-{role}"
-        super().__init__(name, port, command, {key: value for key, value in variables.items() if value is not None})
+        variables = {key: value for key, value in variables.items() if value is not None}
+        super().__init__(name, port, command, variables, own_session)
 
     def is_ready(self) -> bool:
         return "The server is fired up" in self.log()
@@ -135,7 +143,7 @@ class Worker(Process):
 class Router(Process):
     """`kind` is sglang-router (0.3.2, which waits for both legs) or smg."""
 
-    def __init__(self, kind: str, *workers: Worker, flags: str = "") -> None:
+    def __init__(self, kind: str, *workers: Worker, flags: str = "", own_session: bool = True) -> None:
         port = free_port()
         self._workers = len(workers)
         command: list[str | Path] = [home.SMG, "launch"] if kind == "smg" else [home.PYTHON, "-m", _OLD_ROUTER]
@@ -145,7 +153,7 @@ class Router(Process):
             command += [f"--{worker.role}", worker.url]
             command += [str(worker.bootstrap_port)] if worker.role == "prefill" else []
         self.metrics_url = f"http://127.0.0.1:{metrics_port}"
-        super().__init__(kind, port, command, {**os.environ, "HF_HUB_OFFLINE": "1"})
+        super().__init__(kind, port, command, {**os.environ, "HF_HUB_OFFLINE": "1"}, own_session)
 
     def is_ready(self) -> bool:
         try:
@@ -162,9 +170,9 @@ _P = TypeVar("_P", bound=Process)
 class Cluster:
     """Stops whatever it started on leaving the `with` block, also after Ctrl-C or SIGTERM."""
 
-    def __init__(self, release: str, **defaults: Any) -> None:
+    def __init__(self, release: str, own_sessions: bool = True, **defaults: Any) -> None:
         self.release = release
-        self._defaults = {"release": release, **defaults}
+        self._defaults = {"release": release, "own_session": own_sessions, **defaults}
         self._exits = contextlib.ExitStack()
         self._starting: list[Process] = []
 
@@ -196,7 +204,7 @@ class Cluster:
 
     def router(self, kind: str, *workers: Worker, flags: str = "") -> Router:
         self.wait()
-        router = self._own(Router(kind, *workers, flags=flags))
+        router = self._own(Router(kind, *workers, flags=flags, own_session=self._defaults["own_session"]))
         router.wait()
         return router
 

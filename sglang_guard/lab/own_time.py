@@ -76,7 +76,7 @@ def front_end(role: str, ids: list[int], guarded: bool) -> Callable[[], Awaitabl
 
 
 def scheduler(role: str, ids: list[int], guarded: bool) -> Callable[[], None]:
-    from sglang_guard.engine import door, holding, judging, sending
+    from sglang_guard.engine import door, fence, holding, judging, sending
 
     rig = Rig()
     rig.hand_off(ids)
@@ -113,7 +113,7 @@ def scheduler(role: str, ids: list[int], guarded: bool) -> Callable[[], None]:
     backend = [sending.backend_patch(Rig), judging.backend_patch(Rig), *holding.patches(Rig)]
     hooks = _hooks(
         guarded,
-        [*door.PATCHES, *sending.PATCHES, *judging.PATCHES, *backend],
+        [*door.PATCHES, *fence.PATCHES, *sending.PATCHES, *judging.PATCHES, *backend],
         _poll_with_metadata_gate=poll,
         finalize_bootstrap=lambda *_: True,
     )
@@ -139,7 +139,7 @@ def main() -> None:
         activation.begin(Settings())
         importlib.import_module(compat.HTTP)
         timings = {
-            role.capitalize(): [asyncio.run(microseconds(role, length)) for length in LENGTHS]
+            role.capitalize(): [min(asyncio.run(microseconds(role, length)) for _ in range(5)) for length in LENGTHS]
             for role in ("prefill", "decode")
         }
     print(json.dumps(timings))

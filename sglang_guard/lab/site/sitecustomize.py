@@ -20,3 +20,8 @@ if os.environ.get("GUARD_LAB_FAULTS"):
     from sglang_guard.lab import faults
 
     faults.arm()
+
+if os.environ.get("GUARD_LAB_SWITCH"):
+    from sglang_guard.lab import switch
+
+    switch.listen()

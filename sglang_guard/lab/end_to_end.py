@@ -1,0 +1,148 @@
+"""Stock against guarded, taking turns in one cluster, on the tiny model, where the guard's share is largest.
+
+Two starts of the same stock cluster differ by several per cent for as long as they run, which would hide a cost of one.
+So the guard is switched in and out of the same processes.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import itertools
+import math
+import os
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import aiohttp
+import requests
+from scipy.stats import mstats
+from tqdm import tqdm
+
+from sglang_guard.lab import figures, switch
+from sglang_guard.lab.client import Pair, greedy, prompt
+from sglang_guard.lab.cluster import Cluster, Worker
+from sglang_guard.lab.switch import Mode
+
+PROMPT_TOKENS, NEW_TOKENS, AT_ONCE, LOAD, ONE_BY_ONE = 64, 4, 16, 32, 5
+_FIRST_TOKEN_ROUNDS = 2  # for each round of throughput
+_TRIMMED = 0.2  # at each end: other users of the machine slow single turns by a quarter
+_PLAIN = {"GUARD_LAB_FAULTS": "", "GUARD_LAB_STOCK_GC": "1"}
+ARMS = {
+    "Stock": Mode.STOCK,
+    "Stock again": Mode.STOCK,
+    "Guarded": Mode.GUARDED,
+    "With scrub": Mode.SCRUB,
+    "With digest": Mode.DIGEST,
+}
+COMPARISONS = [("Stock again", "Stock"), ("Guarded", "Stock"), ("With scrub", "Guarded"), ("With digest", "Guarded")]
+Turns = dict[str, list[float]]
+_seeds = itertools.count()
+
+
+class Bench(NamedTuple):
+    pair: Pair
+    url: str
+    set_mode: Callable[[Mode], None]
+
+
+def _processes(worker: Worker) -> list[tuple[str, int]]:
+    listed = requests.get(f"{worker.url}/guard/status", timeout=30).json()["processes"]
+    return [(process["kind"], process["pid"]) for process in listed]
+
+
+def _place(worker: Worker, core: int) -> None:
+    """Give a worker one core, on which its scheduler, which spins while it waits, gives way to all else."""
+    for process in worker.family():
+        for thread in process.threads():
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(thread.id, {core})
+    for kind, pid in _processes(worker):
+        if kind == "scheduler":
+            os.sched_setscheduler(pid, os.SCHED_IDLE, os.sched_param(0))
+
+
+@contextlib.contextmanager
+def serve(release: str, router: str = "sglang-router") -> Iterator[Bench]:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Cluster(release, own_sessions=False, fork=False, env={**_PLAIN, switch.VARIABLE: folder}) as cluster,
+    ):
+        workers = [cluster.worker(role, f"--max-total-tokens 4096 {switch.FLAGS}") for role in ("prefill", "decode")]
+        url = cluster.router(router, *workers, flags="--disable-health-check").url
+        asyncio.run(throughput(url))  # some threads start with the first request
+        for worker, core in zip(workers, itertools.cycle(sorted(os.sched_getaffinity(0)))):
+            _place(worker, core)
+        pids = [pid for worker in workers for _, pid in _processes(worker)]
+        yield Bench(Pair(*workers), url, functools.partial(switch.set_mode, folder, pids))
+
+
+def _session() -> aiohttp.ClientSession:
+    # On a connection that is used again, sglang-router's first chunk waits 40 ms for an ACK, which would hide any cost.
+    connector = aiohttp.TCPConnector(limit=AT_ONCE, force_close=True)
+    return aiohttp.ClientSession(connector=connector, raise_for_status=True, timeout=aiohttp.ClientTimeout(30))
+
+
+async def _ask(session: aiohttp.ClientSession, url: str, new_tokens: int) -> float:
+    body = greedy(prompt(PROMPT_TOKENS, next(_seeds)), new_tokens, stream=True)
+    began = time.perf_counter()
+    async with session.post(f"{url}/generate", json=body) as response:
+        if b"output_ids" not in (line := await response.content.readline()):
+            raise RuntimeError(f"not a token: {line!r}")
+        waited = time.perf_counter() - began
+        await response.read()
+        return waited
+
+
+async def first_token(url: str) -> float:
+    """The median wait, in seconds. The first request after a switch is left out."""
+    async with _session() as session:
+        return statistics.median([await _ask(session, url, 1) for _ in range(1 + ONE_BY_ONE)][1:])
+
+
+async def throughput(url: str) -> float:
+    """Requests a second."""
+    async with _session() as session:
+        began = time.perf_counter()
+        await asyncio.gather(*(_ask(session, url, NEW_TOKENS) for _ in range(LOAD)))
+        return LOAD / (time.perf_counter() - began)
+
+
+def take_turns(bench: Bench, turn: Callable[[str], Awaitable[float]], rounds: int) -> Turns:
+    shuffle = random.Random(0)
+    turns: Turns = {name: [] for name in ARMS}
+
+    async def all_rounds() -> None:
+        for _ in tqdm(range(rounds), desc=turn.__name__, disable=None):
+            for name in shuffle.sample(list(ARMS), len(ARMS)):
+                bench.set_mode(ARMS[name])
+                turns[name].append(await turn(bench.url))
+
+    asyncio.run(all_rounds())
+    return turns
+
+
+def ratio(base: Sequence[float], other: Sequence[float]) -> str:
+    """The trimmed geometric mean of other / base over paired turns, with its 95% confidence interval."""
+    logs = [math.log(ours / theirs) for theirs, ours in zip(base, other, strict=True)]
+    low, high = mstats.trimmed_mean_ci(logs, limits=(_TRIMMED, _TRIMMED))
+    return f"{math.exp((low + high) / 2):.3f} ({math.exp(low):.3f} to {math.exp(high):.3f})"
+
+
+def report(release: str, router: str, rounds: int) -> str:
+    with serve(release, router) as bench:
+        rates = take_turns(bench, throughput, rounds)
+        waits = take_turns(bench, first_token, _FIRST_TOKEN_ROUNDS * rounds)
+    rows = [
+        [f"{name}, against {base.lower()}", *(ratio(turns[base], turns[name]) for turns in (rates, waits))]
+        for name, base in COMPARISONS
+    ]
+    rate, wait = (statistics.median(turns["Stock"]) for turns in (rates, waits))
+    table = figures.table(["Ratio (95% interval)", "Throughput", "Median time to first token"], rows)
+    stock = f"Stock served {rate:.1f} requests a second, and its first token took {wait * 1e3:.1f} ms"
+    return f"{table}\n\n{stock} ({release} behind {router}; {rounds} and {len(waits['Stock'])} rounds)."
