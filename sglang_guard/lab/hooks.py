@@ -17,6 +17,7 @@ from sglang_guard.engine import (
     warmup,
     web,
 )
+from sglang_guard.engine.compat import cache
 from sglang_guard.lab import figures
 
 
@@ -24,7 +25,7 @@ def render() -> str:
     receiver = type("KVReceiver", (), {})
     backend = [sending.backend_patch(type("KVSender", (), {})), judging.backend_patch(receiver)]
     backend += [*holding.patches(receiver), holding.DEFERRED_RELEASE, pages.FAKE_RECEIVER]
-    trees = [sharing.fork_patch(f":RadixCache.{method}") for method in ("match_prefix", "insert", "touch_prefix")]
+    trees = [sharing.fork_patch(f":RadixCache.{method}") for method in cache.FORKED]
     tenants = [*sharing.REQUEST_PATCHES, sharing.STORAGE_PATCH, *trees]
     processes = {
         "launcher": [*preflight.PATCHES, startup.patch(activation.run_scheduler), *board.PATCHES],

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.resources
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,8 +14,11 @@ RADIX = "sglang.srt.mem_cache.radix_cache"
 UNIFIED = "sglang.srt.mem_cache.unified_radix_cache"
 CHAT = "sglang.srt.entrypoints.openai.protocol"
 
-# These reach their nodes only through the methods of tree_methods(). The Python and Rust cores sit below the last.
+# These reach their nodes only through the methods of FORKED. The Python and Rust cores sit below the last.
 _FORKABLE = ("RadixCache", "PureSWARadixCache", "UnifiedRadixCache")
+_IN_EVERY_TREE = ("match_prefix", "insert")
+FORKED = (*_IN_EVERY_TREE, "touch_prefix", "_match_tree")  # the last two came with 0.5.22
+_WALK = re.compile(r"\.(tree_core\.(match_prefix|begin_insert)|_(match_prefix|insert)_helper)\(")
 # Besides its tokens and its adapter, what changes a prompt's KV or says something of its sender. A tenant could
 # otherwise put KV of its own making under a public prefix.
 _NOT_PLAIN = (
@@ -23,11 +27,15 @@ _NOT_PLAIN = (
 )
 
 
-@functools.cache
-def _mentions(path: str, word: str) -> bool:
+def _source(path: str) -> str:
     """Reads the file, since the launcher asks before SGLang is ready to import it."""
     source = importlib.resources.files("sglang").joinpath(f"srt/mem_cache/{path}")
-    return source.is_file() and word in source.read_text(encoding="utf-8")
+    return source.read_text(encoding="utf-8") if source.is_file() else ""
+
+
+@functools.cache
+def _mentions(path: str, word: str) -> bool:
+    return word in _source(path)
 
 
 def storage_keeps_salt() -> bool:
@@ -71,17 +79,28 @@ def sharing_obstacle(scheduler: Any) -> str:
     ):
         return f"{flag} can take cache keys out of this process"
     name = type(tree(scheduler)).__name__
-    return "" if name in _FORKABLE else f"the prefix cache is a {name}"
+    if name not in _FORKABLE:
+        return f"the prefix cache is a {name}"
+    for method in _unforked_walks("unified_radix_cache.py" if name == "UnifiedRadixCache" else "radix_cache.py"):
+        return f"the prefix cache is also searched by {method}, which the guard does not know"
+    return ""
+
+
+def _unforked_walks(path: str) -> Iterator[str]:
+    """Such a method would miss what a forked one has just inserted, and SGLang's scheduler exits on that."""
+    for method in _source(path).split("\n    def ")[1:]:
+        if (name := method.partition("(")[0]) not in FORKED and _WALK.search(method):
+            yield name
 
 
 def tree_methods() -> list[str]:
-    """Each method through which a request's key enters a tree. touch_prefix came with 0.5.22."""
-    methods = [
-        (module, f"{owner}.{method}")
+    """Each method through which a request's key enters a tree."""
+    return [
+        f"{module}:{owner}.{method}"
         for module, owner in [(RADIX, "RadixCache"), (UNIFIED, "UnifiedRadixCache")]
-        for method in ("match_prefix", "insert", "touch_prefix")
+        for method in FORKED
+        if method in _IN_EVERY_TREE or compat.has(module, f"{owner}.{method}")
     ]
-    return [f"{module}:{name}" for module, name in methods if "touch" not in name or compat.has(module, name)]
 
 
 def is_plain(tokenized: Any) -> bool:

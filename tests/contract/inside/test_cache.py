@@ -57,7 +57,7 @@ def request(ids, salt=None, custom_params=None):
 def test_every_target_is_there(secret):
     patches = [*sharing.patches(), *tenancy.PATCHES, *warmup.TENANT_PATCHES]
     assert [patch.problem() for patch in patches if patch.problem()] == []
-    assert len(cache.tree_methods()) == (6 if since("0.5.22") else 4)
+    assert len(cache.tree_methods()) == (7 if since("0.5.22") else 4)
     assert "target=_wait_and_warmup" in patching.source_of(compat.HTTP)
 
 
@@ -127,15 +127,24 @@ def test_a_tree_shares_the_public_prefix_and_nothing_after_it(secret, monkeypatc
             ]
             expected = max(0, max(reach, default=0) - eagle) // page * page
             key = compat.upstream(cache.RADIX, "RadixKey")(array("q", ids[:end]), is_bigram=eagle, cache_salt=salt)
-            match = tree.match_prefix(compat.upstream(PARAMS, "MatchPrefixParams")(key))
+            match = tree.match_prefix(lookup := compat.upstream(PARAMS, "MatchPrefixParams")(key))
             found = match.device_prefix_len if hasattr(match, "device_prefix_len") else len(match.device_indices)
             assert found == expected
+            assert getattr(tree, "_match_tree", tree.match_prefix)(lookup).last_device_node == match.last_device_node
             getattr(tree, "touch_prefix", len)(key)
             if len(whole := key.page_aligned(page)):
                 insert = compat.upstream(PARAMS, "InsertParams")(whole, torch.arange(len(whole)), prev_prefix_len=found)
                 assert (tree.insert(insert).prefix_len, insert.key) == (found, whole)
             assert (list(key.token_ids), key.cache_salt) == (ids[:end], salt)
             entered.append((tenant, boundary, ids[:end]))
+
+
+def test_a_tree_with_a_walk_that_is_not_forked_turns_sharing_off(secret, monkeypatch):
+    """0.5.22 inserts a chunk and looks it up again through _match_tree. If only one is forked, its scheduler exits."""
+    scheduler = SimpleNamespace(tree_cache=make_tree("python", 1, False, monkeypatch), server_args=None)
+    walk = "_match_tree" if since("0.5.22") else "match_prefix"
+    monkeypatch.setattr(cache, "FORKED", tuple(name for name in cache.FORKED if name != walk))
+    assert f"also searched by {walk}," in cache.sharing_obstacle(scheduler)
 
 
 def refusal(**arguments):
