@@ -54,7 +54,7 @@ def environment(release: str, *first: Path) -> dict[str, str]:
         # Without cached bytecode a worker takes twice as long to start.
         if name != "PYTHONDONTWRITEBYTECODE" and not name.lstrip("_").startswith("SGLANG_")
     }
-    shims = {"GUARD_LAB_SHIMS": "plain_indices"} if release == "0.5.23" else {}
+    shims = {"GUARD_LAB_RELEASE_SHIMS": "plain_indices"} if release == "0.5.23" else {}
     return {**inherited, **_CPU, **shims, "PYTHONPATH": os.pathsep.join(map(str, path))}
 
 

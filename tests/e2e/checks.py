@@ -4,14 +4,17 @@ import secrets
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import requests
 
 from sglang_guard.lab import scenarios
 from sglang_guard.lab.client import busy, eventually, greedy, metric, post, prompt
 from sglang_guard.lab.faults import Fault
+from sglang_guard.policy.releases import TESTED
 
 BYTES = "--guard-scrub on --guard-kv-digest on"
 PAGED = "--page-size 16 --chunked-prefill-size 64"
+EVERY_RELEASE = [*(pytest.param(release, marks=pytest.mark.full) for release in TESTED[:-1]), TESTED[-1]]
 
 
 def handoffs(decode, result):

@@ -9,10 +9,10 @@ from sglang_guard.lab import scenarios
 from sglang_guard.lab.client import Pair, greedy, prompt, together
 from sglang_guard.lab.cluster import Cluster
 from sglang_guard.lab.faults import Fault
-from tests.e2e.checks import BYTES, PAGED, digests, exercise, handoffs
+from tests.e2e.checks import BYTES, EVERY_RELEASE, PAGED, digests, exercise, handoffs
 
 
-@pytest.fixture(scope="module", params=[pytest.param("0.5.19", marks=pytest.mark.full), "1.0.1"])
+@pytest.fixture(scope="module", params=EVERY_RELEASE)
 def pair(request, answers):
     flags = f"{BYTES} {PAGED} --schedule-policy lpm --enable-dynamic-batch-tokenizer --max-running-requests 4"
     with Cluster(request.param, overlap=True, env={"GUARD_LAB_SHIMS": "streams"}) as cluster:
@@ -66,6 +66,6 @@ def test_a_first_turn_is_served_or_refused_at_once(pair, answers):
     session = scenarios.open_session(pair.prefill, pair.decode)
     reply = pair.ask(scenarios.HONEST["one page"] | {"session_params": {"id": session}})
     if "cannot disaggregate sessions" in reply.text:
-        assert (reply.status, pair.decode.name[:6]) == (400, "0.5.19")
+        assert (reply.status, pair.decode.name.startswith(("0.5.18", "0.5.19"))) == (400, True)
     else:
         assert reply.tokens == answers["one page"]

@@ -10,13 +10,13 @@ import requests
 from sglang_guard.lab.client import Pair, busy, eventually, greedy, metric, post, prompt, together
 from sglang_guard.lab.cluster import STOCK, Cluster
 from tests.e2e import tenants
-from tests.e2e.checks import PAGED, handoffs
+from tests.e2e.checks import EVERY_RELEASE, PAGED, handoffs
 from tests.e2e.tenants import LONGER, PUBLIC, SYSTEM, TEXT, bearer, body_for, cached
 
 ROUTES = ["/generate", "/v1/completions", "/v1/chat/completions"]
 
 
-@pytest.fixture(scope="module", params=[pytest.param("0.5.19", marks=pytest.mark.full), "1.0.1"])
+@pytest.fixture(scope="module", params=EVERY_RELEASE)
 def fleet(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tenants")
     digests = [hashlib.sha256(key).hexdigest() for key in (b"made-up-key-1", b"made-up-key-2")]
@@ -25,8 +25,8 @@ def fleet(request, tmp_path_factory):
         f"{PAGED} {tenants.files(folder)} --guard-tenant-source authorization --guard-tenant-missing reject "
         f"--guard-tenant-groups-file {folder}/groups --log-requests --log-requests-level 2"
     )
-    # On a re-bootstrap, 0.5.19's decode cache releases a lock that it never took, and the scheduler exits.
-    decode_cache = "" if request.param == "0.5.19" else "--disaggregation-decode-enable-radix-cache"
+    # Before 0.5.21, a re-bootstrap with a decode cache ends the scheduler, on stock too.
+    decode_cache = "" if request.param in ("0.5.18", "0.5.19", "0.5.20") else "--disaggregation-decode-enable-radix-cache"
     with Cluster(request.param) as cluster:
         prefill = cluster.worker("prefill", f"{flags} --guard-pool clamp --schedule-policy lpm")
         decode = cluster.worker("decode", f"{flags} {decode_cache} --admin-api-key made-up")

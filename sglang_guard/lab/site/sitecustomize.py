@@ -13,8 +13,9 @@ if os.environ.get("GUARD_LAB_FORK"):  # a forked process need not import torch a
     multiprocessing.set_start_method("fork")
     multiprocessing.set_start_method = lambda *args, **kwargs: None
 
-for shim in os.environ.get("GUARD_LAB_SHIMS", "").split():
-    getattr(__import__("cpu_shims"), shim)()
+for variable in ("GUARD_LAB_RELEASE_SHIMS", "GUARD_LAB_SHIMS"):  # what the release needs, and what the shape does
+    for shim in os.environ.get(variable, "").split():
+        getattr(__import__("cpu_shims"), shim)()
 
 if os.environ.get("GUARD_LAB_FAULTS"):
     from sglang_guard.lab import faults
