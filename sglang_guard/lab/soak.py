@@ -36,6 +36,7 @@ from sglang_guard.policy.releases import TESTED
 AT_ONCE = 32
 HANG_S = 60
 MAX_GROWTH_MB = 10
+_FLEETS = [("0.5.19", "sglang-router", ""), ("1.0.1", "smg", "--guard-scrub on --guard-kv-digest on")]
 _HONEST = [prompt(length, "soak") for length in range(4, 124, 2)]
 _MIX = {"honest": 84, "hang-up": 5, "over-long": 4, "one leg rejects": 3, "cut prompt": 3, "wrong token": 1}
 
@@ -111,7 +112,7 @@ def breaker_openings(router: Router) -> int:
     return sum(map(int, re.findall(r'^smg_worker_cb_transitions_total\{.*to="open".*\} (\d+)', text, re.M)))
 
 
-def soak(release: str, router_kind: str, count: int, seed: int) -> tuple[dict[str, object], bool]:
+def soak(release: str, router_kind: str, flags: str, count: int, seed: int) -> tuple[dict[str, object], bool]:
     """The figures, and whether they pass."""
     jobs = plan(count, seed)
     answers = stock_answers(release, jobs)
@@ -119,8 +120,8 @@ def soak(release: str, router_kind: str, count: int, seed: int) -> tuple[dict[st
     memory = []
     with Cluster(release, env={"GUARD_LAB_STOCK_GC": "1"}) as cluster:
         workers = (
-            cluster.worker("prefill", "--guard-pool clamp"),
-            cluster.worker("decode", "--max-total-tokens 4096"),
+            cluster.worker("prefill", f"{flags} --guard-pool clamp"),
+            cluster.worker("decode", f"{flags} --max-total-tokens 4096"),
         )
         router = cluster.router(router_kind, *workers)
         for tenth in range(10):
@@ -161,10 +162,10 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--release", choices=TESTED, help="soak only this one, and leave the docs alone")
     args = parser.parse_args()
-    fleets = [(args.release, "sglang-router")] if args.release else [("0.5.19", "sglang-router"), ("1.0.1", "smg")]
-    results, passed = zip(*(soak(release, router, args.requests, args.seed) for release, router in fleets), strict=True)
+    fleets = [(args.release, "sglang-router", "")] if args.release else _FLEETS
+    results, passed = zip(*(soak(*fleet, args.requests, args.seed) for fleet in fleets), strict=True)
     text = figures.table(
-        [f"Seed {args.seed}; {figures.machine()}", *(" behind ".join(fleet) for fleet in fleets)],
+        [f"Seed {args.seed}; {figures.machine()}", *(f"{release} behind {router}" for release, router, _ in fleets)],
         [[name, *(result[name] for result in results)] for name in results[0]],
     )
     if args.release:
