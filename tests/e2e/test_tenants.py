@@ -26,7 +26,9 @@ def fleet(request, tmp_path_factory):
         f"--guard-tenant-groups-file {folder}/groups --log-requests --log-requests-level 2"
     )
     # Before 0.5.21, a re-bootstrap with a decode cache ends the scheduler, on stock too.
-    decode_cache = "" if request.param in ("0.5.18", "0.5.19", "0.5.20") else "--disaggregation-decode-enable-radix-cache"
+    decode_cache = (
+        "" if request.param in ("0.5.18", "0.5.19", "0.5.20") else "--disaggregation-decode-enable-radix-cache"
+    )
     with Cluster(request.param) as cluster:
         prefill = cluster.worker("prefill", f"{flags} --guard-pool clamp --schedule-policy lpm")
         decode = cluster.worker("decode", f"{flags} {decode_cache} --admin-api-key made-up")
