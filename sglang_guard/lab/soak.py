@@ -163,7 +163,8 @@ def main() -> None:
     parser.add_argument("--release", choices=TESTED, help="soak only this one, and leave the docs alone")
     args = parser.parse_args()
     fleets = [(args.release, "sglang-router", "")] if args.release else _FLEETS
-    results, passed = zip(*(soak(*fleet, args.requests, args.seed) for fleet in fleets), strict=True)
+    runs = [soak(release, router, flags, args.requests, args.seed) for release, router, flags in fleets]
+    results, passed = zip(*runs, strict=True)
     text = figures.table(
         [f"Seed {args.seed}; {figures.machine()}", *(f"{release} behind {router}" for release, router, _ in fleets)],
         [[name, *(result[name] for result in results)] for name in results[0]],
