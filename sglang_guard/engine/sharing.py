@@ -3,7 +3,8 @@
 A request with a public prefix has the salt NAMESPACE/BOUNDARY/NUMBER for its whole life. Each time one of its keys
 enters a tree, a copy goes in its place: under the one public salt, with NUMBER tagged onto the first private token.
 To the tree, two tenants are then two prompts that differ at that token, so eviction, locks and chunks are SGLang's
-own. A tree that can be entered by some other way shares nothing (see compat.cache).
+own. A cache class with a method that is not forked shares nothing (see compat.cache), and a key that entered a tree
+from elsewhere would still have its tenant's salt.
 """
 
 from __future__ import annotations
