@@ -9,10 +9,10 @@ test: lint tools
 	$(BIN)/python -m pytest -m "not full" $(ARGS)
 
 lab:
-	@python3 -m sglang_guard.lab.install
+	@python3 -m tests.lab.install
 
 tools:
-	@python3 -m sglang_guard.lab.deploy_tools
+	@python3 -m tests.lab.deploy_tools
 
 lint: lab
 	$(BIN)/ruff check .
@@ -21,11 +21,11 @@ lint: lab
 	$(BIN)/lint-imports
 
 demo:
-	@python3 -m sglang_guard.lab.install 0.5.19
-	@exec $(BIN)/python -m sglang_guard.lab.demo
+	@python3 -m tests.lab.install 0.5.19
+	@exec $(BIN)/python -m tests.lab.demo
 
 full: lab tools
 	$(BIN)/python -m pytest -m full $(ARGS)
 
 matrix soak bench tenant-bench probe-trials hooks: lab
-	$(BIN)/python -m sglang_guard.lab.$(subst -,_,$@) $(ARGS)
+	$(BIN)/python -m tests.lab.$(subst -,_,$@) $(ARGS)

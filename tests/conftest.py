@@ -1,8 +1,8 @@
 import pytest
 from hypothesis import settings
 
-from sglang_guard.lab import scenarios
-from sglang_guard.lab.cluster import STOCK, Cluster
+from tests.lab import scenarios
+from tests.lab.cluster import STOCK, Cluster
 
 pytest.register_assert_rewrite("tests.e2e.checks")
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from sglang_guard.lab import home
 from sglang_guard.policy.releases import TESTED
+from tests.lab import home
 
 CONTRACT = Path(__file__).with_name("inside")
 

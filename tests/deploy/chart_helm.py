@@ -6,8 +6,8 @@ import subprocess
 
 import yaml
 
-from sglang_guard.lab.deploy_tools import BIN
-from sglang_guard.lab.home import CHECKOUT
+from tests.lab.deploy_tools import BIN
+from tests.lab.home import CHECKOUT
 
 CHART = CHECKOUT / "launch/helm/sglang-guard"
 EXAMPLES = sorted((CHART / "examples").glob("*.yaml"))

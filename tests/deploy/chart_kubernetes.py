@@ -9,9 +9,9 @@ import signal
 import requests
 from Cryptodome.PublicKey import RSA
 
-from sglang_guard.lab.cluster import Process, free_port
-from sglang_guard.lab.deploy_tools import BIN
 from tests.deploy.chart_helm import helm
+from tests.lab.cluster import Process, free_port
+from tests.lab.deploy_tools import BIN
 
 _CONTROLLERS = "deployment,replicaset,serviceaccount,disruption,job"
 

@@ -16,9 +16,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import requests
 
-from sglang_guard.lab import home
-from sglang_guard.lab.cluster import Process
 from tests.deploy.chart_helm import container, selects
+from tests.lab import home
+from tests.lab.cluster import Process
 
 _addresses = itertools.count(2)
 _NETWORK = f"127.{random.randrange(1, 255)}.{random.randrange(255)}"

@@ -7,9 +7,9 @@ import time
 import requests
 import yaml
 
-from sglang_guard.lab.client import eventually
-from sglang_guard.lab.cluster import Process, free_port
-from sglang_guard.lab.home import CHECKOUT
+from tests.lab.client import eventually
+from tests.lab.cluster import Process, free_port
+from tests.lab.home import CHECKOUT
 
 RULE_FILE = CHECKOUT / "launch/alerts/rules.yaml"
 RULES = [rule for group in yaml.safe_load(RULE_FILE.read_text())["groups"] for rule in group["rules"]]

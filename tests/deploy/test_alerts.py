@@ -5,9 +5,9 @@ import pytest
 import yaml
 
 from sglang_guard import events, metrics
-from sglang_guard.lab.home import CHECKOUT
 from sglang_guard.policy.receipt import Verdict
 from tests.deploy.prometheus import RULE_FILE, RULES, promtool
+from tests.lab.home import CHECKOUT
 
 CASE_FILE = Path(__file__).with_name("alert_cases.yaml")
 ALERTS = list(dict.fromkeys(rule["alert"] for rule in RULES))

@@ -10,9 +10,9 @@ import pytest
 import yaml
 
 from sglang_guard import __version__, config
-from sglang_guard.lab import home
-from sglang_guard.lab.home import CHECKOUT
 from tests.deploy.chart_helm import CHART, EVERYTHING, EXAMPLES, Refused, container, helm, pods, render, selects
+from tests.lab import home
+from tests.lab.home import CHECKOUT
 
 SCHEMA = json.loads((CHART / "values.schema.json").read_text())
 SECRET = {"name": "made-up", "key": "made-up"}

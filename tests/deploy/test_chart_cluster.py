@@ -10,12 +10,12 @@ import requests
 
 from sglang_guard.inspect import ready, smoke
 from sglang_guard.inspect.findings import Result
-from sglang_guard.lab import home
-from sglang_guard.lab.client import eventually, greedy, metric, post, prompt
-from sglang_guard.lab.cluster import free_port
 from tests.deploy.chart_helm import CHART, EVERYTHING, EXAMPLES, Refused, container, pods, render
 from tests.deploy.chart_kubernetes import ControlPlane
 from tests.deploy.chart_node import Node
+from tests.lab import home
+from tests.lab.client import eventually, greedy, metric, post, prompt
+from tests.lab.cluster import free_port
 
 CPU = EVERYTHING.with_name("chart_cpu.yaml")
 CUSTOM_KINDS = {"LeaderWorkerSet", "PodMonitor", "PrometheusRule"}  # their operators define them

@@ -3,7 +3,7 @@
 import pytest
 
 from sglang_guard.inspect import ready, smoke
-from sglang_guard.lab.cluster import free_port
+from tests.lab.cluster import free_port
 
 KEY = "made-up-" * 5
 

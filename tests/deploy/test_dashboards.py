@@ -11,12 +11,12 @@ import pytest
 import requests
 import yaml
 
-from sglang_guard.lab.client import Pair, busy, eventually, greedy, metric, prompt
-from sglang_guard.lab.cluster import STOCK, Cluster
-from sglang_guard.lab.faults import Fault
-from sglang_guard.lab.home import CHECKOUT
 from tests.deploy.prometheus import PATIENCE_S, RULES, Prometheus, promtool
 from tests.e2e.checks import cancel
+from tests.lab.client import Pair, busy, eventually, greedy, metric, prompt
+from tests.lab.cluster import STOCK, Cluster
+from tests.lab.faults import Fault
+from tests.lab.home import CHECKOUT
 
 FOLDER = CHECKOUT / "launch/dashboards"
 DASHBOARD = json.loads((FOLDER / "sglang-guard.json").read_text())

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import requests
 
-from sglang_guard.lab import scenarios
-from sglang_guard.lab.client import busy, eventually, greedy, metric, post, prompt
-from sglang_guard.lab.faults import Fault
 from sglang_guard.policy.releases import TESTED
+from tests.lab import scenarios
+from tests.lab.client import busy, eventually, greedy, metric, post, prompt
+from tests.lab.faults import Fault
 
 BYTES = "--guard-scrub on --guard-kv-digest on"
 PAGED = "--page-size 16 --chunked-prefill-size 64"

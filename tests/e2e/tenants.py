@@ -5,7 +5,7 @@ import secrets
 
 import requests
 
-from sglang_guard.lab.client import busy, eventually, greedy, post, prompt, together
+from tests.lab.client import busy, eventually, greedy, post, prompt, together
 
 SECRET = "made-up-secret-0123456789abcdef-0123456789"
 PUBLIC = prompt(100, "public")

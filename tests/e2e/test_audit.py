@@ -9,9 +9,9 @@ import requests
 from sglang_guard.inspect import audit, exposure
 from sglang_guard.inspect.audit import live
 from sglang_guard.inspect.audit.worker import Worker
-from sglang_guard.lab.client import PATIENCE_S, eventually, greedy, post, prompt
-from sglang_guard.lab.cluster import STOCK, Cluster
 from sglang_guard.policy.releases import TESTED
+from tests.lab.client import PATIENCE_S, eventually, greedy, post, prompt
+from tests.lab.cluster import STOCK, Cluster
 
 KEY = "made-up-key"
 AUTHORISED = {"Authorization": f"Bearer {KEY}"}

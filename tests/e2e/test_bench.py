@@ -2,9 +2,9 @@
 
 import pytest
 
-from sglang_guard.lab import end_to_end
-from sglang_guard.lab.client import greedy, metric, post, prompt
-from sglang_guard.lab.switch import Mode
+from tests.lab import end_to_end
+from tests.lab.client import greedy, metric, post, prompt
+from tests.lab.switch import Mode
 
 
 def test_a_ratio_finds_a_small_cost_among_slow_turns():

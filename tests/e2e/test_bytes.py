@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import pytest
 import requests
 
-from sglang_guard.lab import scenarios
-from sglang_guard.lab.client import Pair, busy, eventually, greedy, metric, post, prompt, together
-from sglang_guard.lab.cluster import Cluster
-from sglang_guard.lab.faults import Fault
 from tests.e2e.checks import BYTES, cancel, digests, handoffs, shows_load
+from tests.lab import scenarios
+from tests.lab.client import Pair, busy, eventually, greedy, metric, post, prompt, together
+from tests.lab.cluster import Cluster
+from tests.lab.faults import Fault
 
 ONCE = [Fault.TEAR_LAYER, Fault.LOSE_PAGE, Fault.SWAP_PAGES, Fault.FLIP_BIT]
 LIMIT = 342  # a quarter of decode's pool

@@ -4,10 +4,10 @@ import subprocess
 import psutil
 import pytest
 
-from sglang_guard.lab import home
-from sglang_guard.lab.client import eventually
+from tests.lab import home
+from tests.lab.client import eventually
 
-DEMO = [home.PYTHON, "-m", "sglang_guard.lab.demo"]
+DEMO = [home.PYTHON, "-m", "tests.lab.demo"]
 
 
 @pytest.mark.full

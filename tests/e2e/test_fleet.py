@@ -9,11 +9,11 @@ import pytest
 import requests
 
 from sglang_guard import __version__
-from sglang_guard.lab import scenarios
-from sglang_guard.lab.client import Pair, busy, eventually, greedy, metric, post, prompt, together
-from sglang_guard.lab.cluster import STOCK, Cluster
-from sglang_guard.lab.faults import Fault
 from tests.e2e.checks import handoffs
+from tests.lab import scenarios
+from tests.lab.client import Pair, busy, eventually, greedy, metric, post, prompt, together
+from tests.lab.cluster import STOCK, Cluster
+from tests.lab.faults import Fault
 
 LIMIT = {"0.5.19": 505, "1.0.1": 506}
 ROUTERS = ["sglang-router", "smg"]

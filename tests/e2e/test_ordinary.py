@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import pytest
 import requests
 
-from sglang_guard.lab import home
-from sglang_guard.lab.client import greedy, metric, post, prompt
-from sglang_guard.lab.cluster import STOCK, Cluster
+from tests.lab import home
+from tests.lab.client import greedy, metric, post, prompt
+from tests.lab.cluster import STOCK, Cluster
 
 KEY = {"Authorization": "Bearer made-up-key"}
 LONG_TEXT = "rain " * 700

@@ -5,11 +5,11 @@ import re
 import pytest
 import requests
 
-from sglang_guard.lab import scenarios
-from sglang_guard.lab.client import Pair, greedy, prompt, together
-from sglang_guard.lab.cluster import Cluster
-from sglang_guard.lab.faults import Fault
 from tests.e2e.checks import BYTES, EVERY_RELEASE, PAGED, digests, exercise, handoffs
+from tests.lab import scenarios
+from tests.lab.client import Pair, greedy, prompt, together
+from tests.lab.cluster import Cluster
+from tests.lab.faults import Fault
 
 
 @pytest.fixture(scope="module", params=EVERY_RELEASE)

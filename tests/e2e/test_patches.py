@@ -9,11 +9,11 @@ import subprocess
 import pytest
 import requests
 
-from sglang_guard.lab import home, scenarios
-from sglang_guard.lab.client import Pair, greedy, metric, prompt
-from sglang_guard.lab.cluster import STOCK, Cluster
-from sglang_guard.lab.faults import Fault
 from sglang_guard.policy.releases import TESTED
+from tests.lab import home, scenarios
+from tests.lab.client import Pair, greedy, metric, prompt
+from tests.lab.cluster import STOCK, Cluster
+from tests.lab.faults import Fault
 
 FOLDER = home.CHECKOUT / "patches"
 SERIES = json.loads((FOLDER / "series.json").read_text())

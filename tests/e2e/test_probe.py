@@ -11,7 +11,7 @@ import pytest
 import requests
 
 from sglang_guard.inspect.probe import prompts, replies
-from sglang_guard.lab.probe_trials import KEYS, SETUPS, probe, serve
+from tests.lab.probe_trials import KEYS, SETUPS, probe, serve
 
 
 @pytest.fixture(autouse=True)

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 import requests
 
-from sglang_guard.lab.client import Pair, eventually, greedy, metric, post, prompt
-from sglang_guard.lab.cluster import STOCK, Cluster
-from sglang_guard.lab.faults import Fault
-from sglang_guard.lab.scenarios import IMPATIENT
 from tests.e2e.checks import cancel, handoffs
+from tests.lab.client import Pair, eventually, greedy, metric, post, prompt
+from tests.lab.cluster import STOCK, Cluster
+from tests.lab.faults import Fault
+from tests.lab.scenarios import IMPATIENT
 
 OBSERVE = "--guard-mode observe"
 

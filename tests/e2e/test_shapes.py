@@ -8,11 +8,11 @@ import pytest
 import requests
 from PIL import Image
 
-from sglang_guard.lab import scenarios
-from sglang_guard.lab.client import Pair, eventually, greedy, metric, post, prompt, together
-from sglang_guard.lab.cluster import STOCK, Cluster, free_port
-from sglang_guard.lab.faults import Fault
 from tests.e2e.checks import BYTES, PAGED, digests, exercise, handoffs
+from tests.lab import scenarios
+from tests.lab.client import Pair, eventually, greedy, metric, post, prompt, together
+from tests.lab.cluster import STOCK, Cluster, free_port
+from tests.lab.faults import Fault
 
 ROOMY = "--max-total-tokens 2048 --max-running-requests 8"
 TWO_CORES = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}

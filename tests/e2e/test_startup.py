@@ -4,9 +4,9 @@ import subprocess
 
 import pytest
 
-from sglang_guard.lab import home
-from sglang_guard.lab.client import together
-from sglang_guard.lab.cluster import GUARD, STOCK, Cluster
+from tests.lab import home
+from tests.lab.client import together
+from tests.lab.cluster import GUARD, STOCK, Cluster
 
 PLUGIN = {"launcher": STOCK, "env": {"SGLANG_GUARD_ENABLE": "1"}}
 

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import pytest
 import requests
 
-from sglang_guard.lab.client import Pair, busy, eventually, greedy, metric, post, prompt, together
-from sglang_guard.lab.cluster import STOCK, Cluster
 from tests.e2e import tenants
 from tests.e2e.checks import EVERY_RELEASE, PAGED, handoffs
 from tests.e2e.tenants import LONGER, PUBLIC, SYSTEM, TEXT, bearer, body_for, cached
+from tests.lab.client import Pair, busy, eventually, greedy, metric, post, prompt, together
+from tests.lab.cluster import STOCK, Cluster
 
 ROUTES = ["/generate", "/v1/completions", "/v1/chat/completions"]
 

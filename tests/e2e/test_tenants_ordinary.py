@@ -7,12 +7,12 @@ import secrets
 import pytest
 import requests
 
-from sglang_guard.lab.client import eventually, greedy, metric, post, prompt
-from sglang_guard.lab.cluster import STOCK, Cluster, free_port
 from sglang_guard.policy.releases import TESTED
 from tests.e2e import tenants
 from tests.e2e.tenants import PUBLIC, SYSTEM, TEXT, body_for, cached
 from tests.e2e.test_shapes import SHAPES, TWO_CORES, picture
+from tests.lab.client import eventually, greedy, metric, post, prompt
+from tests.lab.cluster import STOCK, Cluster, free_port
 
 pytestmark = pytest.mark.full
 

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 import requests
 
-from sglang_guard.lab import home
-from sglang_guard.lab.client import HUNG, Pair, busy, eventually, greedy, metric, post, prompt
-from sglang_guard.lab.cluster import STOCK, Cluster
+from tests.lab import home
+from tests.lab.client import HUNG, Pair, busy, eventually, greedy, metric, post, prompt
+from tests.lab.cluster import STOCK, Cluster
 
 # Admits 336 tokens, while SGLang's own check passes 393.
 SMALL_DECODE = "--max-total-tokens 400 --num-reserved-decode-tokens 64"

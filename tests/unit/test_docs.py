@@ -4,9 +4,9 @@ from dataclasses import fields
 import pytest
 
 from sglang_guard import config, events, metrics
-from sglang_guard.lab import hooks
-from sglang_guard.lab.home import CHECKOUT
 from sglang_guard.policy.receipt import Verdict
+from tests.lab import hooks
+from tests.lab.home import CHECKOUT
 
 
 def page(name):

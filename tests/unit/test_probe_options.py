@@ -2,7 +2,7 @@ import pytest
 
 from sglang_guard.inspect.findings import BadInput
 from sglang_guard.inspect.probe import options
-from sglang_guard.lab.home import CHECKOUT
+from tests.lab.home import CHECKOUT
 
 URL = "http://127.0.0.1:1"
 

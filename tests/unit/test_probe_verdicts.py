@@ -19,7 +19,7 @@ from sglang_guard.inspect.probe.ownership import Pair, Trials
 from sglang_guard.inspect.probe.prompts import Prompt, Ruler
 from sglang_guard.inspect.probe.replies import Reply
 from sglang_guard.inspect.probe.service import Service, Stopped
-from sglang_guard.lab.home import CHECKOUT
+from tests.lab.home import CHECKOUT
 
 PASS, FOUND, DOUBT, NOT_RUN = "pass", "finding", "inconclusive", "not run"
 TOO_LONG = Reply(400, 0.1, text="The prompt is too long.")

@@ -10,7 +10,7 @@ import pytest
 from sglang_guard.config import Settings
 from sglang_guard.engine import run, tenant_setup
 from sglang_guard.engine.patching import StartupRefused
-from sglang_guard.lab.home import CHECKOUT
+from tests.lab.home import CHECKOUT
 
 SECRET = "made-up-secret-0123456789abcdef-0123456789"
 CONTENTS = {

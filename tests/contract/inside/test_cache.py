@@ -16,10 +16,10 @@ import pytest
 from sglang_guard.config import Settings
 from sglang_guard.engine import compat, patching, run, sharing, tenancy, tenant_setup, warmup
 from sglang_guard.engine.compat import cache
-from sglang_guard.lab.rig import ROOM, Rig
 from sglang_guard.policy import namespace
 from sglang_guard.policy.prefixes import Boundaries
 from sglang_guard.policy.releases import TESTED
+from tests.lab.rig import ROOM, Rig
 
 RELEASE = os.environ["GUARD_LAB_RELEASE"]
 PARAMS = "sglang.srt.mem_cache.base_prefix_cache"

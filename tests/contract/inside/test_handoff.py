@@ -12,11 +12,11 @@ import pytest
 
 from sglang_guard.config import Settings
 from sglang_guard.engine import activation, compat, patching
-from sglang_guard.lab.rig import ROOM, Rig
 from sglang_guard.policy import receipt
 from sglang_guard.policy.notice import is_length_error
 from sglang_guard.policy.receipt import Verdict
 from sglang_guard.policy.releases import TESTED
+from tests.lab.rig import ROOM, Rig
 
 activation.begin(Settings())
 importlib.import_module(compat.HTTP)

@@ -10,8 +10,8 @@ from sglang_guard.config import Settings
 from sglang_guard.engine import activation, compat
 from sglang_guard.engine.compat import transfer
 from sglang_guard.engine.patching import StartupRefused
-from sglang_guard.lab.cluster import free_port
-from sglang_guard.lab.rig import ROOM
+from tests.lab.cluster import free_port
+from tests.lab.rig import ROOM
 
 activation.begin(Settings())
 importlib.import_module(compat.HTTP)

@@ -9,9 +9,9 @@ from typing import Any
 
 import requests
 
-from sglang_guard.lab.client import HUNG, Pair, Reply, busy, eventually, greedy, post, prompt, together
-from sglang_guard.lab.cluster import Cluster, Worker
-from sglang_guard.lab.faults import STALL_S, Fault
+from tests.lab.client import HUNG, Pair, Reply, busy, eventually, greedy, post, prompt, together
+from tests.lab.cluster import Cluster, Worker
+from tests.lab.faults import STALL_S, Fault
 
 HANG_S = 4.0  # an honest request takes a few hundredths of that
 

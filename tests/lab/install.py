@@ -1,4 +1,4 @@
-"""`python3 -m sglang_guard.lab.install [RELEASE...]`: set the lab up. Needs only the standard library."""
+"""`python3 -m tests.lab.install [RELEASE...]`: set the lab up. Needs only the standard library."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from sglang_guard.lab import home
-from sglang_guard.lab.home import HOME, PYTHON
 from sglang_guard.policy.releases import TESTED
+from tests.lab import home
+from tests.lab.home import HOME, PYTHON
 
 _REQUIREMENTS = Path(__file__).with_name("requirements.txt")
 _NEWER = (
@@ -107,7 +107,7 @@ def main(releases: list[str]) -> None:
         step("libraries for later releases", str(_NEWER), home.NEWER, partial(_folder, home.NEWER, *_NEWER))
         step("smg", "1.13.0", home.SMG, partial(_environment, "smg", "-q", "smg==1.13.0"))
     models = Path(__file__).with_name("models.py")
-    build = partial(run, PYTHON, "-m", "sglang_guard.lab.models")
+    build = partial(run, PYTHON, "-m", "tests.lab.models")
     step("the models", models.read_text(), home.model_folder("smollm"), build)
 
 

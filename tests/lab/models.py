@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 from huggingface_hub import snapshot_download
 
-from sglang_guard.lab.home import model_folder
+from tests.lab.home import model_folder
 
 _TINY = {
     "vocab_size": 49152,

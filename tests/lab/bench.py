@@ -7,12 +7,12 @@ import json
 import subprocess
 from collections.abc import Callable
 
-from sglang_guard.lab import end_to_end, figures, home
 from sglang_guard.policy.releases import TESTED
+from tests.lab import end_to_end, figures, home
 
 
 def own_time(release: str) -> str:
-    command = [str(home.PYTHON), "-m", "sglang_guard.lab.own_time"]
+    command = [str(home.PYTHON), "-m", "tests.lab.own_time"]
     output = subprocess.run(command, env=home.environment(release), check=True, stdout=subprocess.PIPE).stdout
     timings = json.loads(output.splitlines()[-1])
     rows = [[name, *(f"{value:.1f}" for value in values)] for name, values in timings.items()]

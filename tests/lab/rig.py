@@ -13,7 +13,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from sglang_guard.engine import compat, judging, sending
-from sglang_guard.lab import home
+from tests.lab import home
 
 ROOM = 4242
 

@@ -16,8 +16,9 @@ import aiohttp
 import psutil
 import requests
 
-from sglang_guard.lab import figures
-from sglang_guard.lab.client import (
+from sglang_guard.policy.releases import TESTED
+from tests.lab import figures
+from tests.lab.client import (
     HUNG,
     Body,
     Pair,
@@ -29,9 +30,8 @@ from sglang_guard.lab.client import (
     prompt,
     together,
 )
-from sglang_guard.lab.cluster import STOCK, Cluster, Router, Worker
-from sglang_guard.lab.faults import Fault
-from sglang_guard.policy.releases import TESTED
+from tests.lab.cluster import STOCK, Cluster, Router, Worker
+from tests.lab.faults import Fault
 
 AT_ONCE = 32
 HANG_S = 60

@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 import psutil
 import requests
 
-from sglang_guard.lab import home
+from tests.lab import home
 
 GUARD = ("-m", "sglang_guard.launch")
 STOCK = ("-m", "sglang.launch_server")

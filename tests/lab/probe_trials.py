@@ -17,8 +17,8 @@ from unittest import mock
 
 from sglang_guard.inspect import probe as command
 from sglang_guard.inspect.probe.options import KEY_VARIABLES
-from sglang_guard.lab import figures, home
-from sglang_guard.lab.cluster import GUARD, STOCK, Cluster, Router
+from tests.lab import figures, home
+from tests.lab.cluster import GUARD, STOCK, Cluster, Router
 
 KEYS = ("--api-key", "made-up-aster", "--api-key", "made-up-birch")
 _HEADER = ("Cluster", "Model", "Keys", "Verdicts", "Checks with a finding (runs)", "Slowest run", "Most tokens")

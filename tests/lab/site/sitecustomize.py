@@ -18,11 +18,11 @@ for variable in ("GUARD_LAB_RELEASE_SHIMS", "GUARD_LAB_SHIMS"):  # what the rele
         getattr(__import__("cpu_shims"), shim)()
 
 if os.environ.get("GUARD_LAB_FAULTS"):
-    from sglang_guard.lab import faults
+    from tests.lab import faults
 
     faults.arm()
 
 if os.environ.get("GUARD_LAB_SWITCH"):
-    from sglang_guard.lab import switch
+    from tests.lab import switch
 
     switch.listen()

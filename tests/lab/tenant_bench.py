@@ -22,12 +22,12 @@ from typing import Any, NamedTuple
 import requests
 from scipy import stats
 
-from sglang_guard.lab import figures
-from sglang_guard.lab.client import greedy, prompt
-from sglang_guard.lab.cluster import GUARD, STOCK, Cluster, Process
 from sglang_guard.policy.identity import Identifier
 from sglang_guard.policy.namespace import Secret
 from sglang_guard.policy.releases import TESTED
+from tests.lab import figures
+from tests.lab.client import greedy, prompt
+from tests.lab.cluster import GUARD, STOCK, Cluster, Process
 
 # A worker that wakes from its freeze must not close a connection as idle just when the router uses it.
 _PLAIN = {"GUARD_LAB_FAULTS": "", "SGLANG_TIMEOUT_KEEP_ALIVE": "3600"}

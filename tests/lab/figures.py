@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from sglang_guard.lab.home import CHECKOUT
+from tests.lab.home import CHECKOUT
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from sglang_guard import inspect
-from sglang_guard.lab import figures
-from sglang_guard.lab.cluster import GUARD, STOCK, Cluster
-from sglang_guard.lab.scenarios import NEEDS, SCENARIOS, Fleet, honest_answers
 from sglang_guard.policy.releases import TESTED
+from tests.lab import figures
+from tests.lab.cluster import GUARD, STOCK, Cluster
+from tests.lab.scenarios import NEEDS, SCENARIOS, Fleet, honest_answers
 
 _RESULTS = Path(inspect.__file__).with_name("coverage.json")  # `sglang-guard audit` reads it
 _BAD = ("leaks", "hangs", "crashes", "hits", "says 1024", "differ")

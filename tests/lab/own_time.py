@@ -19,9 +19,9 @@ from typing import Any
 
 from sglang_guard.config import Settings
 from sglang_guard.engine import activation, compat, run
-from sglang_guard.lab.cluster import free_port
-from sglang_guard.lab.rig import ROOM, Rig
 from sglang_guard.policy.capacity import Limits
+from tests.lab.cluster import free_port
+from tests.lab.rig import ROOM, Rig
 
 LENGTHS = (1000, 1_048_576)
 _ROOMY = 2 * LENGTHS[-1]

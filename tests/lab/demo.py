@@ -5,8 +5,8 @@ from __future__ import annotations
 import textwrap
 import time
 
-from sglang_guard.lab.client import Reply, post
-from sglang_guard.lab.cluster import STOCK, Cluster, Router
+from tests.lab.client import Reply, post
+from tests.lab.cluster import STOCK, Cluster, Router
 
 RELEASE = "0.5.19"
 SECRET = "My bank password is tulip-4471.\n"

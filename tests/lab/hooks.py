@@ -18,7 +18,7 @@ from sglang_guard.engine import (
     web,
 )
 from sglang_guard.engine.compat import cache
-from sglang_guard.lab import figures
+from tests.lab import figures
 
 
 def render() -> str:

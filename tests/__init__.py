@@ -1,0 +1,1 @@
+"""The tests, and in lab/ the CPU cluster that they run on."""
