@@ -1,11 +1,6 @@
-"""The `sglang.srt.plugins` entry point, for stacks that own the launcher."""
+"""The `sglang.srt.plugins` entry point, for stacks that own the launcher. Importing it loads nothing else."""
 
-from __future__ import annotations
-
-import contextlib
 import os
-
-from sglang_guard import config
 
 _NAME = "sglang_guard"
 
@@ -15,7 +10,11 @@ def register() -> None:
 
     SGLang logs a plugin's Exception and serves anyway, so every failure leaves as SystemExit.
     """
+    if not os.environ.get("SGLANG_GUARD_ENABLE"):
+        return
     try:
+        from sglang_guard import config
+
         if config.plugin_enabled(os.environ):
             from sglang_guard.engine import activation
 
@@ -28,11 +27,9 @@ def register() -> None:
 def _stay_listed() -> None:
     """Keep the allow-list SGLANG_PLUGINS from silently overruling SGLANG_GUARD_ENABLE.
 
-    sglang_guard.pth calls this when Python starts: a plugin that is left out has no later chance.
+    sglang_guard.pth calls this when Python starts with both variables set: a plugin that is left out has no later
+    chance. Other packages may not be importable yet, so reading the switch is left to register().
     """
-    with contextlib.suppress(config.SettingsError):  # register() reports a bad value
-        if not config.plugin_enabled(os.environ):
-            return
     listed = [name.strip() for name in os.environ["SGLANG_PLUGINS"].split(",")]
     if os.environ["SGLANG_PLUGINS"] and _NAME not in listed:
         os.environ["SGLANG_PLUGINS"] += f",{_NAME}"

@@ -9,6 +9,7 @@ from http import HTTPStatus
 from typing import Any, NamedTuple
 
 from sglang_guard import events
+from sglang_guard.config import Check
 from sglang_guard.engine import compat, holding, run
 from sglang_guard.engine.patching import Function, Patch
 from sglang_guard.events import logger
@@ -28,7 +29,7 @@ UNPAIRED_MESSAGE = (
 
 class _Objection(NamedTuple):
     reason: str
-    check: str
+    check: Check
     message: str = ""  # empty if SGLang has already aborted the request
     status: int = 400
 

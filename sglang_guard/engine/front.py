@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator, Iterable
 from typing import Any
 
 from sglang_guard import events
+from sglang_guard.config import Check
 from sglang_guard.engine import compat, door, exchange, run, tenancy, tenant_setup
 from sglang_guard.engine.exchange import Refused
 from sglang_guard.engine.patching import Function, Patch
@@ -57,7 +58,7 @@ class Front:
         reason: str,
         message: str,
         *,
-        check: str = "admission",
+        check: Check = "admission",
         status: int = 400,
         **counts: int,
     ) -> None:

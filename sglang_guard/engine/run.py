@@ -60,15 +60,14 @@ _reports: dict[str, Report] = {}
 def start(run: Run) -> None:
     global _current
     _current = run
-    os.environ[_VARIABLE] = json.dumps(asdict(run))
+    os.environ[_VARIABLE] = json.dumps({**vars(run), "settings": run.settings.model_dump(mode="json")})
 
 
 def resume() -> bool:
     """Join the run of this process or its parent, if there is one."""
     if _current is None and _VARIABLE in os.environ:
         data = json.loads(os.environ[_VARIABLE])
-        values = {**data["settings"], "public_prefix": tuple(data["settings"]["public_prefix"])}
-        start(Run(**{**data, "settings": Settings(**values)}))
+        start(Run(**{**data, "settings": Settings.model_validate(data["settings"])}))
     return _current is not None
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from sglang_guard import __version__, events, metrics
@@ -82,7 +82,7 @@ def accept() -> None:
     logger.info(
         "sglang-guard %s is active: mode=%s role=%s schedulers=%d pool=%d context=%d input_limit=%d settings=%s",
         *(__version__, settings.mode, limits.role, len(schedulers)),
-        *(limits.pool, limits.context, limits.input_limit, json.dumps(asdict(settings))),
+        *(limits.pool, limits.context, limits.input_limit, json.dumps(settings.model_dump(mode="json"))),
     )
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict
 from typing import Any
 
 import psutil
@@ -51,7 +50,7 @@ async def status() -> dict[str, Any]:
         "sglang_version": compat.version(),
         "sglang_tested": compat.version() in TESTED,
         "role": limits.role,
-        "settings": asdict(settings),
+        "settings": settings.model_dump(mode="json"),
         "enforcing": {check: settings.enforces(check) for check in CHECKS},
         "pool_tokens": limits.pool,
         "capacity_tokens": limits.capacity,

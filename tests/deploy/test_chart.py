@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 import subprocess
-from dataclasses import asdict, fields
 
 import pytest
 import yaml
@@ -52,16 +51,16 @@ def test_the_defaults_need_no_operator_and_are_the_guards_own(defaults):
 
 def test_every_guard_setting_is_a_value(everything):
     rendered = settings(pods(everything)["prefill"])
-    assert [name for name, value in asdict(config.Settings()).items() if getattr(rendered, name) == value] == []
+    assert [name for name, value in config.Settings() if getattr(rendered, name) == value] == []
     assert rendered.checks == {"skip": "enforce", "pool": "enforce"}
     assert (rendered.held_percent, rendered.tenant_source) == (40, "header:x-request-id-tenant")
 
 
 def test_the_schema_has_the_guards_choices():
     guard = SCHEMA["properties"]["guard"]["properties"]
-    for setting in fields(config.Settings):
-        if choices := setting.metadata.get("choices"):
-            key = re.sub("_(.)", lambda match: match[1].upper(), setting.name)
+    for name, setting in config.Settings.model_json_schema()["properties"].items():
+        if choices := setting.get("enum"):
+            key = re.sub("_(.)", lambda match: match[1].upper(), name)
             assert SCHEMA["definitions"].get(key, guard[key])["enum"] == list(choices)
     assert tuple(SCHEMA["definitions"]["checks"]["properties"]) == config.CHECKS
 

@@ -4,7 +4,6 @@ import gzip
 import json
 import subprocess
 import sys
-from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -32,7 +31,7 @@ def log(name, **arguments):
 
 
 def guarded(role, arguments=None, **settings):
-    shown = asdict(Settings(**{"pool": "clamp", **settings}))
+    shown = Settings(**{"pool": "clamp", **settings}).model_dump(mode="json")
     lines = log(f"guarded-{role}", **arguments or {}).splitlines()
     return "".join(f"{line} settings={json.dumps(shown)}\n" if "is active" in line else f"{line}\n" for line in lines)
 

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -212,3 +214,13 @@ def test_a_tenant_header_is_read_in_any_case():
 def test_a_bad_value_is_named(flag, value, complaint):
     with pytest.raises(SettingsError, match=f"--guard-{flag}.*{complaint}"):
         load([f"--guard-{flag}", value], {})
+
+
+def test_an_unknown_check_is_an_error():
+    with pytest.raises(ValueError, match="unknown check 'reciept'"):
+        Settings().enforces("reciept")
+
+
+@pytest.mark.parametrize("settings", [Settings(), MEANT, Settings(public_prefix=("a", "b"), held_percent=100)])
+def test_settings_survive_json(settings):
+    assert Settings.model_validate(json.loads(json.dumps(settings.model_dump(mode="json")))) == settings

@@ -1,5 +1,4 @@
 import re
-from dataclasses import fields
 
 import pytest
 
@@ -18,8 +17,8 @@ def test_the_hook_table_is_current():
 
 
 def test_every_setting_metric_and_label_is_documented():
-    for setting in fields(config.Settings):
-        assert f"--guard-{setting.name.replace('_', '-')}" in page("settings.md")
+    for name in config.Settings.model_fields:
+        assert f"--guard-{name.replace('_', '-')}" in page("settings.md")
     for name in [*metrics.ALL, *events.REASONS, *(verdict.label for verdict in Verdict)]:
         assert f"`{name}" in page("monitoring.md")
 

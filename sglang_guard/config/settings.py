@@ -1,0 +1,117 @@
+"""Every setting and its values. A new field gets its flag, variable, key in the file and help text from here."""
+
+import difflib
+import re
+from collections.abc import Collection
+from typing import Annotated, Literal, get_args, get_origin
+
+from pydantic import BaseModel, Field, ValidationInfo, field_validator
+
+Mode = Literal["enforce", "observe"]
+Check = Literal["pool", "admission", "receipt", "skip", "digest"]
+CHECKS: tuple[Check, ...] = get_args(Check)
+ON = ("on", "true", "yes", "1")
+ON_OR_OFF = (*ON, "off", "false", "no", "0")
+
+
+class Settings(BaseModel, frozen=True, extra="forbid"):
+    """None of these is a secret, so /guard/status shows them all. A field's title names its value in the help."""
+
+    mode: Mode = Field(default="enforce", description="observe counts and logs what enforce would refuse.")
+    pool: Literal["fail", "clamp", "warn"] = Field(
+        default="fail",
+        description="When the KV pool is below the context: exit; serve and advertise the real limit; "
+        "or serve and advertise the context.",
+    )
+    receipts: Literal["require", "optional"] = Field(
+        default="require", description="optional lets decode accept hand-offs from a prefill without the guard."
+    )
+    checks: dict[Check, Mode] = Field(
+        default={}, title="CHECK=MODE,...", description=f"The mode of single checks. Checks: {', '.join(CHECKS)}."
+    )
+    allow_fake_transfer: bool = Field(
+        default=False, description="For benchmarks only: allow the fake back end, and requests for it."
+    )
+    hold_pages: bool = Field(
+        default=True, description="Keep an ended request's pages out of use while prefill may still write them."
+    )
+    held_percent: int = Field(
+        default=25, title="N", description="The share of the pool held for one prefill at which its hand-offs get 503."
+    )
+    scrub: bool = Field(default=False, description="Zero decode's pages before their addresses go to prefill.")
+    kv_digest: bool = Field(
+        default=False, description="Compare a digest of the KV bytes before the first token. Set it on both legs."
+    )
+    tenant_source: str = Field(
+        default="none",
+        title="{none,authorization,header:NAME}",
+        description="What names a tenant, for a prefix cache of its own.",
+    )
+    tenant_secret_file: str = Field(default="", title="FILE", description="The secret behind cache namespaces.")
+    tenant_groups_file: str = Field(default="", title="FILE", description="Groups hashed credentials into tenants.")
+    tenant_signing_key_file: str = Field(
+        default="", title="FILE", description="The key with which the gateway signs the tenant header."
+    )
+    tenant_missing: Literal["isolate", "reject"] = Field(
+        default="isolate", description="A request without a tenant shares with nobody, or gets 400."
+    )
+    public_prefix: tuple[Annotated[str, Field(min_length=1)], ...] = Field(
+        default=(), title="FILE", description="A prefix that all tenants may share. Repeatable."
+    )
+
+    def enforces(self, check: Check) -> bool:
+        if check not in CHECKS:
+            raise ValueError(unknown("check", check, CHECKS))
+        return self.checks.get(check, self.mode) == "enforce"
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _read_text(cls, value: object, info: ValidationInfo) -> object:
+        """Read a value as people type it: in any case, and one item where a list may stand."""
+        kind = cls.model_fields[str(info.field_name)].annotation
+        if not isinstance(value, str):
+            if isinstance(value, list | dict) and get_origin(kind) not in (tuple, dict):
+                raise ValueError("expected a single value")
+            return value
+        if get_origin(kind) is Literal:
+            return one_of("value", value, get_args(kind))
+        if kind is bool:
+            return one_of("value", value, ON_OR_OFF) in ON
+        return [value] if get_origin(kind) is tuple else value
+
+    @field_validator("checks", mode="before")
+    @classmethod
+    def _read_checks(cls, value: object) -> dict[str, str]:
+        if isinstance(value, str):
+            value = dict(pair.partition("=")[::2] for pair in value.split(",") if pair.strip())
+        if not isinstance(value, dict) or not all(isinstance(mode, str) for mode in value.values()):
+            raise ValueError("expected a mode for each check, such as 'receipt: observe'")
+        return {one_of("check", check, CHECKS): one_of("mode", mode, get_args(Mode)) for check, mode in value.items()}
+
+    @field_validator("held_percent", mode="before")
+    @classmethod
+    def _read_percent(cls, value: object) -> int:
+        if not (isinstance(value, str | int) and (found := re.fullmatch(r"\s*(100|[1-9]\d?) ?%?\s*", str(value)))):
+            raise ValueError("expected a whole number from 1 to 100")
+        return int(found[1])
+
+    @field_validator("tenant_source")
+    @classmethod
+    def _read_tenant_source(cls, text: str) -> str:
+        kind, _, header = (part.strip() for part in text.lower().partition(":"))
+        if kind != "header":
+            return one_of("value", text, ("none", "authorization", "header:NAME"))
+        if not re.fullmatch(r"[a-z0-9!#$%&'*+.^_`|~-]{1,128}", header):
+            raise ValueError(f"expected header:NAME with the name of an HTTP header, not {text[:80]!r}")
+        return f"header:{header}"
+
+
+def one_of(what: str, text: str, choices: Collection[str]) -> str:
+    if (word := text.strip().lower()) not in choices:
+        raise ValueError(f"{unknown(what, word, choices)} (of {', '.join(choices)})")
+    return word
+
+
+def unknown(what: str, given: str, valid: Collection[str]) -> str:
+    (nearest,) = difflib.get_close_matches(given[:80], valid, n=1, cutoff=0)
+    return f"unknown {what} {given[:80]!r}" + (f"; the nearest valid one is {nearest!r}" if given else "")

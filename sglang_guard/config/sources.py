@@ -1,0 +1,157 @@
+"""Where settings come from: flags, variables and a YAML file."""
+
+import argparse
+import difflib
+import itertools
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, get_args
+
+import yaml
+from pydantic import ValidationError
+
+from sglang_guard import small_files
+from sglang_guard.config.settings import ON, ON_OR_OFF, Settings, one_of, unknown
+
+MAX_FILE_BYTES = 64 * 1024
+MAX_FILE_DEPTH = 8
+
+_FIELDS = Settings.model_fields
+_FLAGS = {f"--guard-{name.replace('_', '-')}": name for name in ("config", *_FIELDS)}
+_VARIABLES = {f"SGLANG_GUARD_{name.upper()}": name for name in ("config", "enable", *_FIELDS)}
+# Kubernetes sets these in every pod of a namespace that has a Service named sglang-guard-anything.
+_SERVICE_LINK = re.compile(r"_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT(_\d+_(TCP|UDP|SCTP)\w*)?)$")
+
+_Given = tuple[str, str, Any]  # where the user set it, the setting's name, and the value as typed
+
+
+class SettingsError(ValueError):
+    """A setting cannot be used. The message names it and where it came from."""
+
+
+def load(argv: Sequence[str], environ: Mapping[str, str]) -> tuple[Settings, list[str]]:
+    """Return the settings (flags over variables over the file) and the arguments left for SGLang."""
+    flags, rest = _from_flags(argv)
+    given = [*_from_variables(environ), *flags]
+    path = {name: value for _, name, value in given}.get("config")
+    values: dict[str, Any] = {}
+    for source, name, typed in [*(_from_file(path) if path else ()), *given]:
+        if typed == "" and name != "checks":
+            raise SettingsError(f"{source} needs a value")
+        if name in _FIELDS:
+            try:
+                value = getattr(Settings.model_validate({name: typed}), name)
+            except ValidationError as error:
+                raise SettingsError(f"{source}: {error.errors()[0]['msg'].removeprefix('Value error, ')}") from None
+            values[name] = values.get(name, {}) | value if isinstance(value, dict) else value
+    return Settings(**values), rest
+
+
+def plugin_enabled(environ: Mapping[str, str]) -> bool:
+    try:
+        return one_of("value", environ.get("SGLANG_GUARD_ENABLE", "").strip() or "off", ON_OR_OFF) in ON
+    except ValueError as error:
+        raise SettingsError(f"SGLANG_GUARD_ENABLE: {error}") from None
+
+
+def help_text() -> str:
+    return _parser().format_help()
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(usage=argparse.SUPPRESS, add_help=False, allow_abbrev=False, exit_on_error=False)
+    add = parser.add_argument_group("sglang-guard options (each also as a SGLANG_GUARD_* variable)").add_argument
+    for flag, name in _FLAGS.items():
+        value, text = "FILE.yaml", "A file of these settings."
+        if field := _FIELDS.get(name):
+            if field.annotation is bool:
+                value, default = "{on,off}", "on" if field.default else "off"
+            else:
+                value, default = field.title or f"{{{','.join(get_args(field.annotation))}}}", field.default
+            text = f"{field.description} Default: {default}." if default else str(field.description)
+        add(flag, dest=name, action="append", default=[], metavar=value, help=text)
+    return parser
+
+
+def _from_flags(argv: Sequence[str]) -> tuple[list[_Given], list[str]]:
+    # A switch takes the next word only if that is, or is nearly, on or off. Any other word is SGLang's.
+    switches = [flag for flag, name in _FLAGS.items() if name in _FIELDS and _FIELDS[name].annotation is bool]
+    words = [
+        f"{word}=on" if word in switches and not _resembles(following, ON_OR_OFF, 0.75) else word
+        for word, following in itertools.pairwise([*argv, ""])
+    ]
+    try:
+        parsed, rest = _parser().parse_known_args(words)
+    except argparse.ArgumentError as error:
+        raise SettingsError(f"{error.argument_name} needs a value") from None
+    for word in rest:
+        if (start := re.match(r"--([A-Za-z]+)", word)) and _resembles(start[1], ["guard"], 0.8):
+            raise SettingsError(unknown("flag", word.partition("=")[0], _FLAGS))
+    given: list[_Given] = []
+    for flag, name in _FLAGS.items():
+        values = getattr(parsed, name)
+        given += [(flag, name, value) for value in ([values] if values and _is_list(name) else values)]
+    return given, rest
+
+
+def _resembles(word: str, others: Sequence[str], cutoff: float) -> bool:
+    return bool(difflib.get_close_matches(word.lower(), others, cutoff=cutoff))
+
+
+def _is_list(name: str) -> bool:
+    return name in _FIELDS and isinstance(_FIELDS[name].default, tuple)
+
+
+def _from_variables(environ: Mapping[str, str]) -> Iterator[_Given]:
+    for variable, text in environ.items():
+        if name := _VARIABLES.get(variable):
+            if text.strip():
+                yield variable, name, [part for part in text.split(os.pathsep) if part] if _is_list(name) else text
+        elif variable.startswith("SGLANG_GUARD_") and not _SERVICE_LINK.search(variable):
+            raise SettingsError(unknown("variable", variable, _VARIABLES))
+
+
+def _from_file(path: str) -> Iterator[_Given]:
+    try:
+        data = small_files.read_bytes(path, MAX_FILE_BYTES)
+        document = _parse_yaml(small_files.to_text(data))
+    except yaml.YAMLError as error:
+        raise SettingsError(f"{path}: not valid YAML: {error}") from None
+    except ValueError as error:
+        if isinstance(error.__cause__, OSError):
+            raise SettingsError(f"cannot read {path}: {error.__cause__.strerror}") from None
+        raise SettingsError(f"{path}: {error}") from None
+    seen = set()
+    for key, value in document.items():
+        name = key.strip().lower().replace("-", "_").removeprefix("guard_")
+        if name not in _FIELDS:
+            raise SettingsError(f"{path}: {unknown('setting', key, _FIELDS)}")
+        if name in seen:
+            raise SettingsError(f"{path}: {name!r} is set twice")
+        seen.add(name)
+        yield f"{path}: {key}", name, value
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Reads every scalar as text, as from a flag, and refuses a repeated key."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        mapping = super().construct_mapping(node, deep)
+        first: dict[str, yaml.Node] = {}
+        for key, _ in node.value:
+            if first.setdefault(key.value, key) is not key:
+                raise ValueError(f"line {key.start_mark.line + 1}: {key.value!r} is set twice")
+        return mapping
+
+
+def _parse_yaml(text: str) -> dict[str, Any]:
+    depth = 0
+    for event in yaml.parse(text, _TextLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_FILE_DEPTH:
+            raise ValueError(f"nested deeper than the limit of {MAX_FILE_DEPTH} levels")
+    document, *more = [document for document in yaml.load_all(text, _TextLoader) if document] or [{}]
+    if more or not isinstance(document, dict):
+        raise ValueError("expected one list of 'setting: value' lines")
+    return document
