@@ -1,4 +1,4 @@
-"""The lines of a user's file or of standard input, and the records that log collectors wrap around them."""
+"""The lines of a user's file or of standard input. `records` reads the log records in them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import gzip
 import io
 import itertools
 import json
-import re
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -17,10 +16,6 @@ import orjson
 from sglang_guard.inspect.findings import BadInput
 
 MAX_LINE = 32 * 2**20  # characters; a prompt of a million tokens, logged as text and as ids, takes 12 million
-TOO_LONG = "\0\n"  # stands for a longer line
-LINE_LIMIT = f"longer than the limit of {MAX_LINE:,} characters"
-# How SGLang starts a log line. Ranks follow the time: [2026-08-27 10:00:00 DP1 TP0].
-STAMP = re.compile(r"\[(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(?:\.\d+)?)((?: \w+)*)\] ")
 
 _BLOCK = 2**14
 _PACKED = {
@@ -31,8 +26,6 @@ _PACKED = {
     b"\xfd7zXZ": "compressed with xz; pipe it in from xzcat",
     b"BZh9": "compressed with bzip2; pipe it in from bzcat",
 }
-_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_CRI = re.compile(r"\S+ (stdout|stderr) ([FP]) ")
 
 
 class _Gzip(gzip.GzipFile):
@@ -59,19 +52,23 @@ class TextFile:
     def __iter__(self) -> Iterator[str]:
         return itertools.chain.from_iterable(self._blocks())
 
+    def past_limit(self, line: int, limit: int, unit: str) -> BadInput:
+        """The error for a line or record that is too large."""
+        advice = "Remove it, or if it is a JSON list, write an item a line, as jq -c '.[]' does"
+        return BadInput(f"{self.name}, line {line}: the record is over the limit of {limit:,} {unit}. {advice}")
+
     def _blocks(self) -> Iterator[Iterable[str]]:
-        """Python runs once for many lines, and no line is held beyond the limit."""
+        """Python runs once for many lines, and no line is read beyond the limit."""
         try:
             with contextlib.ExitStack() as opened:
-                text = self._open(opened)
+                text, lines = self._open(opened), 0
                 while block := text.read(_BLOCK):
                     whole, newline, begun = block.rpartition("\n")
                     yield io.StringIO(whole + newline)
+                    lines += block.count("\n") + bool(begun)
                     line = begun and begun + text.readline(MAX_LINE)
                     if len(line) > MAX_LINE:
-                        while line and line[-1] != "\n":
-                            line = text.readline(_BLOCK)
-                        line = TOO_LONG
+                        raise self.past_limit(lines, MAX_LINE, "characters")
                     yield [line] if line else []
                 self.damage = getattr(text.buffer, "damage", "")
         except (OSError, EOFError, zlib.error) as error:
@@ -100,42 +97,3 @@ def parse_json(text: str) -> Any:
             return json.loads(text.lstrip("\ufeff"))
         except (ValueError, RecursionError):
             return None
-
-
-def log_lines(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
-    """Each line as its program wrote it, with its number: out of its wrapper, in one piece and without colours."""
-    pending: dict[str, list[str]] = {}  # container runtimes cut lines at 16 KiB
-    number = 0
-    for number, line in enumerate(lines, 1):
-        stream, ended = "", True
-        if cri := _CRI.match(line):
-            stream, ended, line = cri[1], cri[2] == "F", line[cri.end() :].rstrip("\r\n")
-        elif line.startswith("{") and ('"log"' in line or '"MESSAGE"' in line or '"message"' in line):
-            stream, ended, line = _unwrap(line)
-        if not ended or stream in pending:
-            pieces = pending.setdefault(stream, [])
-            if len(pieces) * 2**14 <= MAX_LINE:
-                pieces.append(line)
-            if not ended:
-                continue
-            line = "".join(pending.pop(stream))
-        yield number, _COLOUR.sub("", line) if "\x1b" in line else line
-    for pieces in pending.values():
-        yield number, "".join(pieces)
-
-
-def _unwrap(line: str) -> tuple[str, bool, str]:
-    """The stream, whether the line ends here, and the text, of a record from Docker, journald or a JSON logger."""
-    record = parse_json(line)
-    if not isinstance(record, dict):
-        return "", True, line
-    text = record.get("log", record.get("MESSAGE", record.get("message")))
-    if isinstance(text, list):  # journald gives a line with colours as bytes
-        with contextlib.suppress(TypeError, ValueError):
-            text = bytes(text).decode(errors="backslashreplace")
-    if not isinstance(text, str):
-        return "", True, line
-    if "stream" in record and record.keys() <= {"log", "stream", "time", "attrs"}:
-        return str(record["stream"]), text.endswith("\n"), text
-    origin = " ".join(str(record[key]) for key in ("_HOSTNAME", "_SYSTEMD_UNIT", "CONTAINER_NAME") if key in record)
-    return origin, record.get("CONTAINER_PARTIAL_MESSAGE") != "true", text

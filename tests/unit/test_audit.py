@@ -320,9 +320,10 @@ def test_equal_workers_share_their_rows(tmp_path, capsys, monkeypatch):
     assert (out.splitlines()[0], out.count("Pool 1,400")) == ("a, b (decode)", 1)
 
 
-def test_an_overlong_line_is_passed_over(run, monkeypatch):
+def test_an_overlong_line_is_bad_input(run, monkeypatch):
     monkeypatch.setattr(files, "MAX_LINE", 30_000)
-    assert run("x" * 100_000 + "\n" + log("0.5.19-prefill")).text == run(log("0.5.19-prefill")).text
+    with pytest.raises(BadInput, match="line 1: the record is over the limit of 30,000 characters"):
+        run("x" * 100_000 + "\n" + log("0.5.19-prefill"))
 
 
 @pytest.mark.parametrize(

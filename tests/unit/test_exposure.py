@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sglang_guard.inspect import exposure, files
+from sglang_guard.inspect import exposure, records
 from sglang_guard.inspect.exposure import engine_logs, times, values
 from sglang_guard.inspect.findings import BadInput
 
@@ -210,8 +210,7 @@ def test_a_row_that_cannot_be_judged_is_counted(run, row, check, count, before):
     assert (report.code, report.rows[check]["data"]) == (3, {"rows": count, "first_lines": [before + 2]})
 
 
-def test_damaged_json_lines(run, monkeypatch):
-    monkeypatch.setattr(files, "MAX_LINE", 10_000)
+def test_damaged_json_lines(run):
     bad = ['{"id": "secret', "[" * 5000, "x" * 30_000, '{"response": {"usage": {"prompt_tokens": true}}}']
     odd = '{"id": 123456789012345678901234567890, "prompt_tokens": 9e5, "cost": NaN}'
     report = run(as_lines(nested) + "\n".join([*bad, odd, '{"id": "\\ud800", "prompt_tokens": "900,000"}']))
@@ -378,5 +377,5 @@ def test_a_clients_id_or_stop_string_cannot_hide_its_request(name, data):
     line = (
         f"[2026-09-01 10:00:00] Finish: obj=GenerateReqInput(rid={name!r}), out={ {'text': name, 'meta_info': meta} }"
     )
-    [(_, tokens, request)] = engine_logs.EngineLog([line], engine_logs.Streams()).rows(505)
+    [(_, tokens, request)] = engine_logs.EngineLog([records.Record(1, line)], engine_logs.Streams()).rows(505)
     assert (tokens, request.output) == ("700", "2")

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sglang_guard.inspect.audit.worker import ARGUMENTS, Guard, Worker
-from sglang_guard.inspect.files import STAMP, TextFile, log_lines, parse_json
+from sglang_guard.inspect.files import TextFile, parse_json
 from sglang_guard.inspect.findings import BadInput, Finding, Result
+from sglang_guard.inspect.records import STAMP, Log
 
 MAX_STARTS = 10_000  # in one file
 _MAX_PREFIX, _MAX_LINE = 1000, 2**20
@@ -89,7 +90,8 @@ def _starts(file: TextFile) -> tuple[list[_Start], bool]:
     starts: list[_Start] = []
     latest: dict[str, _Start] = {}
     stamped = False
-    for number, line in log_lines(file):
+    for record in Log(file):
+        number, line = record.line, record.text
         stamp = STAMP.search(line, 0, _MAX_PREFIX)
         stamped = stamped or stamp is not None
         event = _EVENT.match(line, stamp.end(), _MAX_LINE) if stamp else None
@@ -99,7 +101,7 @@ def _starts(file: TextFile) -> tuple[list[_Start], bool]:
         if not event or event["request"] or (event["said"] and (stamp or (starts and not stamped))):
             continue
         prefix = line[: min(event.start(), stamp.start()) if stamp else event.start()]
-        process = " ".join(_TIME.sub("", prefix).split())
+        process = " ".join([record.source, *_TIME.sub("", prefix).split()]).strip() + f"[{record.pid or 0}]"
         origin = _PID.sub("", process).strip(" :|\ufeff")
         rank = " ".join(re.findall(r"\b[DP]P\d+", stamp[2])) if stamp else ""
         start = latest.get(process) or latest.get(origin)  # journald may give a scheduler's line another pid

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sglang_guard.inspect.exposure.source import SAMPLE_EVERY, SAMPLE_FIRST, Request, Source
-from sglang_guard.inspect.files import LINE_LIMIT, STAMP, TOO_LONG, log_lines, parse_json
+from sglang_guard.inspect.files import parse_json
+from sglang_guard.inspect.records import STAMP, Record
 
 # The first match in a line decides: a logged prompt may hold any of the others.
 EVENT = re.compile(
@@ -114,14 +115,15 @@ class Streams:
 class EngineLog(Source):
     kind = "SGLang's log"
 
-    def __init__(self, lines: Iterable[str], streams: Streams) -> None:
+    def __init__(self, log: Iterable[Record], streams: Streams) -> None:
         super().__init__()
-        self._lines, self._streams = lines, streams
+        self._log, self._streams = log, streams
         self.recognised = False
 
     def rows(self, limit: int) -> Iterator[tuple[int, Any, Any]]:
         last = None
-        for number, line in log_lines(self._lines):
+        for record in self._log:
+            number, line = record.line, record.text
             event = EVENT.search(line, 0, MAX_PREFIX)
             self.recognised = self.recognised or bool(event or STAMP.search(line, 0, MAX_PREFIX))
             if event and not event["export"] and ("stream=True" in line or '"stream": true' in line):
@@ -134,8 +136,6 @@ class EngineLog(Source):
                 row = _from_json(line)
                 self.recognised = self.recognised or row is not None
             else:
-                if line == TOO_LONG:
-                    self.skip(number, LINE_LIMIT)
                 continue
             if row is None:
                 self.skip(number, "a finished request's record is cut or damaged")

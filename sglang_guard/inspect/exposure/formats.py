@@ -8,8 +8,9 @@ from typing import Any
 
 from sglang_guard.inspect.exposure import engine_logs, gateway
 from sglang_guard.inspect.exposure.source import Source
-from sglang_guard.inspect.files import STAMP, TextFile, log_lines, parse_json
+from sglang_guard.inspect.files import TextFile, parse_json
 from sglang_guard.inspect.findings import BadInput
+from sglang_guard.inspect.records import STAMP, Log
 
 HEAD_LINES, _HEAD_SIZE = 100, 2**22
 
@@ -36,9 +37,9 @@ def open_source(file: TextFile, chosen: Mapping[str, str], streams: engine_logs.
     filled = [line.strip() for line in head if line.strip()]
     if not filled and len(head) < HEAD_LINES:
         return None
-    unwrapped = [line for _, line in log_lines(head)]
+    unwrapped = [record.text for record in Log(TextFile(file.name), head)]
     first_event = next(
-        (at for at, line in enumerate(unwrapped) if engine_logs.EVENT.search(line, 0, engine_logs.MAX_PREFIX)), None
+        (at for at, line in enumerate(head) if engine_logs.EVENT.search(line, 0, engine_logs.MAX_PREFIX)), None
     )
     lines = itertools.chain(head, rest)
     # A prompt in a gateway's export may quote a log, so a header or a count before it comes first.
@@ -55,6 +56,6 @@ def open_source(file: TextFile, chosen: Mapping[str, str], streams: engine_logs.
     if not own and first_event is None and not any(STAMP.search(line, 0, engine_logs.MAX_PREFIX) for line in unwrapped):
         if filled and (filled[0] in ("[", "{") or filled[0].replace(" ", "").startswith('[{"')):
             raise BadInput(f"{file.name} is one JSON document; write an object a line, as jq -c '.[]' does")
-        if len(objects) * 2 > len(filled) and unwrapped == head:
+        if len(objects) * 2 > len(filled) and unwrapped == filled:
             return gateway.JsonLines(lines, chosen)
-    return engine_logs.EngineLog(lines, streams)
+    return engine_logs.EngineLog(Log(file, lines), streams)

@@ -15,7 +15,7 @@ import orjson
 from sglang_guard.inspect.exposure import columns, values
 from sglang_guard.inspect.exposure.source import SAMPLE_EVERY, SAMPLE_FIRST, Request, Source
 from sglang_guard.inspect.exposure.times import CLOCK_ONLY
-from sglang_guard.inspect.files import LINE_LIMIT, TOO_LONG, parse_json
+from sglang_guard.inspect.files import parse_json
 
 MAX_CELL = 16 * 2**20  # characters
 MAX_DEPTH = 6  # of the JSON fields that are looked at
@@ -140,9 +140,7 @@ class Table(Source):
             return False
         if row[0].startswith(_COMMENTS) and not "".join(row[place : place + 1]).strip()[:1].isdigit():  # or it is an id
             return False
-        if row == [TOO_LONG[0]]:
-            self.skip(line, LINE_LIMIT)
-        elif "".join(row[width:]).strip():
+        if "".join(row[width:]).strip():
             self.skip(line, "more cells than the header has")
         elif len(row) < width and len(row) <= place + 1:  # the count itself may have been cut
             self.skip(line, "fewer cells than the header has")
@@ -227,7 +225,7 @@ class JsonLines(Source):
                 self.requests += 1
                 yield number, tokens, (record, line)
             elif line.strip(" \t\r\n\ufeff\x1a[]") and not line.startswith(_COMMENTS):
-                self.skip(number, LINE_LIMIT if line == TOO_LONG else "not a JSON object")
+                self.skip(number, "not a JSON object")
         self.requests += passed
         yield from [last] if last else []
 

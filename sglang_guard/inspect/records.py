@@ -1,0 +1,322 @@
+"""The one reader of log records, for `audit` and `exposure`.
+
+A *record* is a line as its program wrote it, or a JSON object that stands for one event. A *source* is the pod,
+container or host that wrote it. `Log` takes off whatever collectors and APIs put around a record, in any nesting:
+
+- prefixes of kubectl, Compose, journald, Ray, Slurm and containerd, and any name before SGLang's time stamp;
+- JSON envelopes (see `envelopes`), JSON inside a string, lists, and JSON that is spread over many lines;
+- the columns of a CSV export;
+- colours and no-break spaces. It also joins the pieces of a line that a container runtime cut.
+
+    log = Log(TextFile(path))
+    for record in oldest_first([record for record in log if matters(record.text)]):
+        ...
+    unjudged = log.sources.keys() - judged    # a tool must name these, and not pass
+
+Input past a limit of size raises BadInput. Damage that ends the reading is in `log.file.damage`.
+"""
+
+from __future__ import annotations
+
+import csv
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from dateutil.parser import isoparse
+
+from sglang_guard.inspect import files
+from sglang_guard.inspect.envelopes import ByNames, Envelope, Names, flatten
+from sglang_guard.inspect.files import TextFile, parse_json
+from sglang_guard.inspect.findings import BadInput
+
+MAX_PREFIX = 1000  # characters before a line's time stamp
+MAX_VALUES = 3_000_000  # in one JSON text, counted by its commas, colons and brackets
+MAX_FIELDS = 50_000  # of one record
+MAX_SOURCES = 100_000
+MAX_WRAPPINGS = 16
+# How SGLang starts a log line. Ranks follow the time: [2026-08-27 10:00:00 DP1 TP0].
+STAMP = re.compile(r"\[(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(?:\.\d+)?)((?: \w+)*)\] ")
+
+_ISO_TIME = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[\d.,]*(?:Z|[+-]\d\d:?\d\d)?"
+_TIME = rf"(?:[A-Z][a-z]{{2}} +)?(?:{_ISO_TIME}|[A-Z][a-z]{{2}} +\d+ \d\d:\d\d:\d\d[\d.]*)|\[ *\d+\.\d+\]"
+_PREFIX = re.compile(
+    r"\[(?P<kubectl>pod/[^\s\]]+)\] ?"
+    r"|\S+ (?P<stream>stdout|stderr) (?P<piece>[FP])(?: |$)"
+    rf"|(?P<logged>{_TIME}) (?P<journald>(?!(?:TRACE|DEBUG|INFO|WARN|WARNING|ERROR) )[\w.-]+ [\w.@/-]+)"
+    r"\[(?P<pid>\d+)\]: ?"
+    r"|(?P<compose>[a-zA-Z][\w.-]*) +\|(?: |$)"
+    r"|\((?P<ray>[^()]*?) ?pid=(?P<actor>\d+)(?:, ip=(?P<ip>[^()\s]+))?\) ?"
+    r"| *(?P<slurm>\d{1,5}): (?=\[|\d{4}-)"
+    rf"|(?P<time>{_ISO_TIME}) (?=[\[{{(]|\d{{4}}-)"
+)
+# What may stand before SGLang's time stamp and name a source. A progress bar that lacks its line break may not.
+_OTHER_PREFIX = re.compile(r"[^%\r']*[\s|:,\]]")
+_NOT_A_NAME = re.compile(rf"{_TIME}|\b(?:INFO|WARNING|ERROR|stdout|stderr)\b|\b\d{{10,}}\b")
+_FOLDED = re.compile(r" ?\[repeated (\d{1,9})x across cluster\](?: \(Ray deduplicates .*)?$")
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_OPENS_DOCUMENT = re.compile(r"\s*[\[{][\s\[{]*")
+_BETWEEN_OBJECTS = re.compile(r"[\s,\[\]\ufeff]*")
+_JSON_STARTS = ("{", "[{", "[ {", '"')
+
+
+@dataclass(slots=True)
+class Record:
+    line: int
+    """Where it is in the file. The items of a list share the line on which their envelope begins."""
+    text: str
+    """Without wrapping or line break. For a JSON object that wraps no text it is the JSON, or "" inside a list."""
+    source: str = ""
+    """Such as `pod/prefill-0/sglang` or `gpu-7 python`, with no time or process id. "" if nothing names one."""
+    pid: str = ""
+    """From journald or Ray. A worker has several processes, and a host may have several workers."""
+    time: Any = None
+    """The collector's, as the file has it."""
+    fields: dict[str, Any] | None = None
+    """Of the JSON object and its envelopes, by dotted name. The lines of one envelope's text share this dict."""
+    repeated: int = 0
+    """How many like lines, of other processes, Ray folded into this one. Their numbers may have differed."""
+
+
+@dataclass
+class Source:
+    """What was seen of a source, whether or not a tool had use for its records."""
+
+    first_line: int
+    stamped: bool = False  # some line has SGLang's time stamp, so it is a worker and not a router or a sidecar
+    folded: int = 0  # the largest `Record.repeated`
+    pids: set[str] = field(default_factory=set)  # the first 1,000; under Ray each is an actor
+
+
+class Log:
+    """The records of a file, once, in the file's order. Blank lines are left out.
+
+    `lines` replaces the file's own, for a caller that has looked at the first few. `is_record` may tell from an
+    object's field names that it is a record itself, even if it has a field such as `message` or `data`.
+    """
+
+    def __init__(
+        self, file: TextFile, lines: Iterable[str] | None = None, is_record: Callable[[Names], bool] = lambda _: False
+    ) -> None:
+        self.file = file
+        self.sources: dict[str, Source] = {}  # by `Record.source`; complete once the records are read
+        self._lines = iter(file if lines is None else lines)
+        self._envelopes = ByNames(lambda names: None if is_record(names) else Envelope.of(names))
+        self._pieces: dict[tuple[str, str, int], tuple[Record, list[str]]] = {}  # by source, stream and depth
+        self._held = 0  # characters in those pieces
+
+    def __iter__(self) -> Iterator[Record]:
+        for record in itertools.chain.from_iterable(self._batches()):
+            source = self.sources.get(record.source)
+            if source is None:
+                if len(self.sources) == MAX_SOURCES:
+                    raise BadInput(f"{self.file.name} has more than the limit of {MAX_SOURCES:,} sources; split it")
+                source = self.sources[record.source] = Source(record.line)
+            if not source.stamped and STAMP.match(record.text):
+                source.stamped = True
+            if record.repeated > source.folded:
+                source.folded = record.repeated
+            if record.pid and len(source.pids) < 1000:
+                source.pids.add(record.pid)
+            yield record
+
+    def _batches(self) -> Iterator[Iterable[Record]]:
+        lines = enumerate(self._lines, 1)
+        number, first = next(((number, line) for number, line in lines if line.strip()), (0, ""))
+        if _OPENS_DOCUMENT.fullmatch(first):
+            yield from self._document(number, first)
+        elif names := self._header(first):
+            yield from self._table(number, names)
+        else:
+            for number, line in itertools.chain([(number, first)], lines):  # noqa: B020
+                yield self._from_text(Record(number, line), 0)
+        while self._pieces:  # lines whose last piece is missing
+            (_, _, depth), (record, pieces) = self._pieces.popitem()
+            yield self._from_text(replace(record, text="".join(pieces)), depth + 1)
+
+    def _document(self, line: int, text: str) -> Iterator[Iterable[Record]]:
+        """JSON that is spread over many lines. A list is read item by item, so it may be of any length."""
+        decode, at = json.JSONDecoder().raw_decode, 0
+        while True:
+            start = _BETWEEN_OBJECTS.match(text, at).end()  # type: ignore[union-attr]
+            line += text.count("\n", at, start)
+            try:
+                value, at = decode(text, start)
+            except (ValueError, RecursionError):
+                more, size = [text[start:]], len(text) - start
+                if size > files.MAX_LINE:
+                    raise self.file.past_limit(line, files.MAX_LINE, "characters") from None
+                wanted = min(2 * size + 2**16, files.MAX_LINE)
+                while size <= wanted and (following := next(self._lines, "")):
+                    more.append(following)
+                    size += len(following)
+                if len(more) == 1:
+                    if size:
+                        self.file.damage = self.file.damage or f"the JSON from line {line} on is cut or damaged"
+                    return
+                text, at = "".join(more), 0
+                self._check_values(line, text)
+            else:
+                yield self._from_json(Record(line, ""), value, 0)
+                line += text.count("\n", start, at)
+
+    def _header(self, line: str) -> Names | None:
+        """The column names, if the line is the header of a log that was exported as CSV."""
+        if not re.fullmatch(r'[\w@." -]{1,200}(?:,[\w@." /-]{0,200}){1,500}\s*', line):
+            return None
+        names = tuple(name.strip(' "') for name in line.strip().split(","))
+        envelope = self._envelopes[names]
+        return names if envelope and "text" in envelope.roles else None
+
+    def _table(self, header: int, names: Names) -> Iterator[Iterable[Record]]:
+        csv.field_size_limit(files.MAX_LINE)
+        line, size, cells = header + 1, 0, 0
+
+        def bounded() -> Iterator[str]:
+            nonlocal size, cells
+            for text in self._lines:
+                size, cells = size + len(text), cells + text.count(",")
+                if size > files.MAX_LINE:
+                    raise self.file.past_limit(line, files.MAX_LINE, "characters")
+                if cells > MAX_VALUES:
+                    raise self.file.past_limit(line, MAX_VALUES, "values")
+                yield text
+
+        reader = csv.reader(bounded(), strict=True)
+        try:
+            for row in reader:
+                if row:
+                    yield self._from_json(Record(line, ""), dict(zip(names, row, strict=False)), 0)
+                line, size, cells = header + reader.line_num + 1, 0, 0
+        except csv.Error:
+            self.file.damage = f"the CSV row on line {line} has a stray quote or control character"
+
+    def _from_text(self, record: Record, depth: int) -> Iterable[Record]:
+        """The records in a line. `record` has what the wrappings around it have said."""
+        text = record.text = record.text.rstrip("\r\n")
+        if depth > MAX_WRAPPINGS:
+            raise self.file.past_limit(record.line, MAX_WRAPPINGS, "wrappings")
+        if "\x1b" in text or not text.isascii():
+            text = record.text = _COLOUR.sub("", text).replace("\xa0", " ").replace("\u202f", " ").lstrip("\ufeff")
+        if text.startswith(_JSON_STARTS) and (value := self.parse(record.line, text.rstrip(","))) is not None:
+            return self._from_json(record, value, depth)
+        stamp = STAMP.search(text, 0, MAX_PREFIX)
+        if stamp and not stamp.start():
+            pass
+        elif prefix := _PREFIX.match(text, 0, MAX_PREFIX):
+            named = " ".join(filter(None, prefix.group("kubectl", "journald", "compose", "ray", "ip", "slurm")))
+            record.text, record.source = text[prefix.end() :], f"{record.source} {named}".strip()
+            record.pid = prefix["pid"] or prefix["actor"] or record.pid
+            record.time = record.time or prefix["time"] or prefix["logged"]
+            if prefix["stream"]:
+                return self._join(record, prefix["stream"], prefix["piece"] == "P", depth)
+            return self._from_text(record, depth + 1)
+        elif stamp and _OTHER_PREFIX.fullmatch(text, 0, stamp.start()):
+            words = _NOT_A_NAME.sub("", text[: stamp.start()]).split()
+            record.text, record.source = text[stamp.start() :], " ".join([record.source, *words]).strip(" :|,")
+        if record.pid and (folded := _FOLDED.search(record.text, max(len(record.text) - MAX_PREFIX, 0))):
+            record.text, record.repeated = record.text[: folded.start()], int(folded[1])
+        return (record,) if record.fields or text.strip() else ()
+
+    def _from_json(self, record: Record, value: Any, depth: int) -> Iterable[Record]:
+        if depth > MAX_WRAPPINGS:
+            raise self.file.past_limit(record.line, MAX_WRAPPINGS, "wrappings")
+        if type(value) is list:
+            return self._from_items(record, value, depth)
+        if type(value) is not dict:
+            record.text = str(value)
+            return self._from_lines(record, depth)
+        fields = flatten(value)
+        if len(fields) > MAX_FIELDS:
+            raise self.file.past_limit(record.line, MAX_FIELDS, "fields")
+        items = text = None
+        if envelope := self._envelopes[tuple(fields)]:
+            items = envelope.take_items(fields)
+            text = envelope.take_text(fields) if items is None else None
+        if envelope and (items is not None or text is not None):
+            record.source = f"{record.source} {envelope.source(fields)}".strip()
+            record.pid = str(envelope.get("pid", fields) or record.pid)[:20]
+            record.time = record.time or envelope.get("time", fields)
+        if items is not None:  # a page's own fields, such as its status, say nothing of its items
+            return self._from_items(record, items, depth)
+        record.fields = record.fields | fields if record.fields else fields
+        if envelope and text is not None:
+            record.text = text
+            return self._join(record, str(fields.get("stream"))[:20], envelope.continues(fields, text), depth)
+        return (record,)
+
+    def _from_items(self, record: Record, items: Iterable[Any], depth: int) -> Iterator[Record]:
+        for item in items:
+            inner = Record(record.line, "", record.source, record.pid, None, record.fields)
+            yield from self._from_json(inner, item, depth + 1)
+
+    def _join(self, record: Record, stream: str, continues: bool, depth: int) -> Iterable[Record]:
+        """Container runtimes cut lines at 16 KiB. Keep the pieces until the last one comes."""
+        key = record.source, stream, depth
+        if continues or key in self._pieces:
+            self._pieces.setdefault(key, (record, []))[1].append(record.text)
+            self._held += len(record.text) + MAX_PREFIX
+            if self._held > files.MAX_LINE:
+                raise self.file.past_limit(record.line, files.MAX_LINE, "characters")
+            if continues:
+                return ()
+            pieces = self._pieces.pop(key)[1]
+            record.text = "".join(pieces)
+            self._held -= len(record.text) + MAX_PREFIX * len(pieces)
+        return self._from_lines(record, depth)
+
+    def _from_lines(self, record: Record, depth: int) -> Iterable[Record]:
+        """A collector may have merged several lines into one text."""
+        text = record.text.rstrip("\r\n")
+        if "\n" not in text or (text.startswith(_JSON_STARTS) and self.parse(record.line, text) is not None):
+            return self._from_text(record, depth + 1)
+        lines = (replace(record, text=line[0]) for line in re.finditer(".+", text))
+        return itertools.chain.from_iterable(self._from_text(line, depth + 1) for line in lines)
+
+    def parse(self, line: int, text: str) -> Any:
+        """The value of JSON text from that line of the file, within the limits. None unless it is JSON."""
+        if len(text) > MAX_VALUES:
+            self._check_values(line, text)
+        return parse_json(text)
+
+    def _check_values(self, line: int, text: str) -> None:
+        if sum(map(text.count, ",:[{")) > MAX_VALUES:
+            raise self.file.past_limit(line, MAX_VALUES, "values")
+
+
+def oldest_first(records: Iterable[Record]) -> list[Record]:
+    """The records source by source, each source's in the order of writing. It holds them all, so filter them first.
+
+    Loki, `journalctl -r` and cloud consoles give the newest first. A source's records are reversed if their times
+    mostly fall, which also puts those of one second right. Then they are sorted, if a collector timed each of them.
+    """
+    by_source: dict[str, list[tuple[float | None, Record]]] = {}
+    for record in records:
+        by_source.setdefault(record.source, []).append((_seconds(record.time), record))
+    ordered: list[Record] = []
+    for timed in by_source.values():
+        collected = [time for time, _ in timed if time is not None]
+        stamps = [stamp[1] for _, record in timed if (stamp := STAMP.match(record.text))]
+        if (_trend(collected) or _trend(stamps)) < 0:
+            timed.reverse()
+        if len(collected) == len(timed):
+            timed.sort(key=lambda pair: pair[0] or 0)
+        ordered += (record for _, record in timed)
+    return ordered
+
+
+def _trend(times: list[Any]) -> int:
+    return sum((before < after) - (before > after) for before, after in itertools.pairwise(times))
+
+
+def _seconds(time: Any) -> float | None:
+    """Good only for comparing the times of one source: a number keeps its unit."""
+    for read in (float, lambda text: isoparse(text).timestamp()):
+        try:
+            return float(read(str(time)[:40]))
+        except (ValueError, OverflowError, OSError):
+            continue
+    return None
