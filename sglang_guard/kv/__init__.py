@@ -1,1 +1,1 @@
-"""Digest and scrub of KV pages, in place. Knows nothing of SGLang or of the rest of the guard."""
+"""Digest, scrub and marks of KV pages, in place. Knows nothing of SGLang or of the rest of the guard."""

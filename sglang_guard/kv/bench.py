@@ -1,4 +1,4 @@
-"""Time the digest and the scrub beside plain reads and fills. docs/digest.md gives the method."""
+"""Time the digest, the scrub and the marks beside plain reads and fills. docs/digest.md gives the method."""
 
 from __future__ import annotations
 
@@ -7,16 +7,19 @@ import statistics
 import time
 import zlib
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from sglang_guard.kv import reference
 from sglang_guard.kv.layout import Pages
-from sglang_guard.kv.pool import Pool, Unsupported
+from sglang_guard.kv.marks import DEFAULT_STEP
+from sglang_guard.kv.pool import Kernel, Marked, Pool, Unsupported
+from sglang_guard.kv.self_test import self_test
 
 BUFFERS, TOKEN_BYTES = 64, 2048  # Llama 8B: K and V of 32 layers, 8 heads of 128 in bf16.
+HEAD_BYTES = 256
 PAGE_SIZES = (1, 16, 64)
 TOKENS = {"cpu": 2048, "cuda": 65536}
 
@@ -39,7 +42,7 @@ def render(device: str = "cpu", tokens: int | None = None, rounds: int = 9) -> s
     table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
     return (
         f"{table}\n\nA call for 64 pages of 128 bytes in 4 buffers takes {small['digest']:.1f} µs to digest and "
-        f"{small['scrub']:.1f} µs to scrub."
+        f"{small['scrub']:.1f} µs to scrub. Marking and then checking them takes {small['marks']:.1f} µs."
     )
 
 
@@ -67,7 +70,33 @@ def _speeds(memory: torch.Tensor, page_size: int, rounds: int) -> dict[str, str]
         for other in others:
             ratio = seconds[other] / seconds[name]
             column[other] = f"{half.nbytes / seconds[other] / 1e9:,.1f} ({name.lower()}: {ratio:.2f} of it)"
+    for name, step in (("Mark and check, each head", HEAD_BYTES), ("Mark and check, every 64 bytes", DEFAULT_STEP)):
+        marking, digest = _time_marks(Pool.of(list(memory), page_size, step=step), pages, rounds, memory.device)
+        column[name] = f"{half.nbytes / marking / 1e9:,.1f} ({marking / digest:.3f} of the digest's time)"
     return column
+
+
+def _time_marks(pool: Pool, pages: Pages, rounds: int, device: torch.device) -> tuple[float, float]:
+    """Seconds to mark and check the pages, and seconds to digest them."""
+    self_test(pool, [Kernel.MARKS])
+    marked: list[Marked] = []
+
+    def mark() -> None:
+        marked[:] = pool.mark([(pages, None)])
+
+    def check() -> None:
+        if pool.marks_left(marked) != [False]:
+            raise RuntimeError("the check found marks in pages that were overwritten")
+
+    # The scrub stands for the copy. It and the digest each push the marks' lines out of the cache.
+    work: Work = {
+        "mark": mark,
+        "copy": lambda: pool.scrub(pages),
+        "check": check,
+        "digest": lambda: pool.digest([(pages, 0)]),
+    }
+    seconds = _time(work, rounds, device)
+    return seconds["mark"] + seconds["check"], seconds["digest"]
 
 
 def _verify(pool: Pool, paged: torch.Tensor, pages: Pages) -> None:
@@ -85,7 +114,7 @@ def _verify(pool: Pool, paged: torch.Tensor, pages: Pages) -> None:
 def _host_reads(paged: torch.Tensor, pages: Pages) -> Work:
     import numba
 
-    def read(words: Any, pages: Any) -> Any:
+    def read(words: NDArray[np.int64], pages: Pages) -> int:
         bits = 0
         for buffer in range(len(words)):
             for page in pages:
@@ -106,12 +135,16 @@ def _small_calls(device: torch.device) -> dict[str, float]:
     """Microseconds a call, where the bytes hardly count."""
     pool = Pool.of([torch.ones((128, 128), dtype=torch.uint8, device=device) for _ in range(4)])
     pages = np.arange(0, 128, 2, dtype=np.int32)
-    work: Work = {"digest": lambda: pool.digest([(pages, 0)]), "scrub": lambda: pool.scrub(pages)}
+    work: Work = {
+        "digest": lambda: pool.digest([(pages, 0)]),
+        "scrub": lambda: pool.scrub(pages),
+        "marks": lambda: pool.marks_left(pool.mark([(pages, None)])),
+    }
     return {name: seconds * 1e6 for name, seconds in _time(work, 1000, device).items()}
 
 
 def _time(work: Work, rounds: int, device: torch.device) -> dict[str, float]:
-    """Median seconds of each job. They take turns, so that a change in the machine's speed meets them all."""
+    """Median seconds of each job. The jobs take turns, so that a change in the machine's speed affects all alike."""
     seconds: dict[str, list[float]] = {name: [] for name in work}
     for _ in range(1 + rounds):
         for name, job in work.items():

@@ -1,45 +1,63 @@
-"""The digest and the scrub in host memory, compiled by numba when this module is imported."""
+"""The digest, the scrub and the marks in host memory, compiled by numba when this module is imported."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from numpy import uint64
+from numpy.typing import NDArray
 
 from sglang_guard.kv import reference
-from sglang_guard.kv.layout import Buffer, Pages
-from sglang_guard.kv.native import LINE_BYTES, byte_at, compiled, fence, sum_lines, word_at, zero, zero_line
+from sglang_guard.kv.layout import Buffer, Kernel, MarkedSpans, Pages
+from sglang_guard.kv.marks import MARK_BYTES
+from sglang_guard.kv.native import (
+    LINE_BYTES,
+    byte_at,
+    compiled,
+    fence,
+    prefetch,
+    set_word,
+    sum_lines,
+    word_at,
+    zero,
+    zero_line,
+)
 from sglang_guard.kv.reference import BLOCK_BYTES, BLOCK_WORDS, MIX_1, MIX_2
+
+Table = NDArray[np.int64]
 
 # Taking the GIL back can cost 5 ms, so it is released only for work that lasts about as long.
 RELEASE_GIL_BYTES = 64 << 20
-# A larger scrub would not stay in the cache, so it goes past it.
+# A scrub of this size would not fit in the cache, so its stores bypass the cache.
 STREAM_BYTES = 8 << 20
 _PREFETCH_BYTES = 4096
+# Marks lie too far apart for the processor to foresee, so those of a later page are prefetched.
+_PREFETCH_PAGES = 4
 
 _KEYS = np.array(reference.KEYS, dtype=uint64)
-# [lane, n]: what the zeros that pad a block of n words add to that lane.
+# A short block is padded with zeros. _PADDING[k, n] is what they add to NH sum k of a block of n words.
 _PADDING = np.zeros((2, BLOCK_WORDS + 1), dtype=uint64)
 _PADDING[:, :-1] = ((_KEYS & uint64(0xFFFFFFFF)) * (_KEYS >> uint64(32)))[:, ::-1].cumsum(axis=1)[:, ::-1]
 
 _DIGEST = "uint64[::1](int64[:, ::1], int64[::1], int64[:, ::1])"
 _SCRUB = "void(int64[:, ::1], int64[::1], boolean)"
+_MARKS = "boolean[::1](int64[:, ::1], int64[::1], int64[:, ::1], int64, boolean)"
 
 
 @compiled("uint64(uint64)")
-def _mix(x: Any) -> Any:
+def _mix(x: uint64) -> uint64:
     x = (x ^ x >> uint64(30)) * uint64(MIX_1)
     x = (x ^ x >> uint64(27)) * uint64(MIX_2)
     return x ^ x >> uint64(31)
 
 
 @compiled("uint64(uint64)")
-def _halves(x: Any) -> Any:
+def _halves(x: uint64) -> uint64:
     return (x & uint64(0xFFFFFFFF)) * (x >> uint64(32))
 
 
 @compiled("uint64(int64, int64, uint64, int64)")
-def _term(address: int, length: int, tag: Any, ahead: int) -> Any:
+def _term(address: int, length: int, tag: uint64, ahead: int) -> uint64:
+    """reference.term() of the block at `address`. Meanwhile the memory at `ahead` is prefetched."""
     a, b, bits = sum_lines(address, length // LINE_BYTES, ahead)
     words = length // LINE_BYTES * (LINE_BYTES // 8)
     while 8 * words < length:
@@ -56,11 +74,11 @@ def _term(address: int, length: int, tag: Any, ahead: int) -> Any:
     for shift in (1, 2, 4, 8, 16, 32):
         bits ^= bits << uint64(shift)
     hashed = _mix(_mix(tag + a + _PADDING[0, words]) + b + _PADDING[1, words])
-    return bits & uint64(1 << 63) | hashed >> uint64(1)
+    return uint64(bits & uint64(1 << 63) | hashed >> uint64(1))
 
 
 @compiled(_DIGEST)
-def _digest(buffers: Any, pages: Any, spans: Any) -> Any:
+def _digest(buffers: Table, pages: Pages, spans: Table) -> NDArray[uint64]:
     sums = np.zeros(spans.shape[1], dtype=uint64)
     for buffer in range(len(buffers)):
         base, page_bytes = buffers[buffer, 0], buffers[buffer, 1]
@@ -81,7 +99,7 @@ def _digest(buffers: Any, pages: Any, spans: Any) -> Any:
 
 
 @compiled(_SCRUB)
-def _scrub(buffers: Any, pages: Any, stream: bool) -> None:
+def _scrub(buffers: Table, pages: Pages, stream: bool) -> None:
     for buffer in range(len(buffers)):
         base, page_bytes = buffers[buffer, 0], buffers[buffer, 1]
         for page in pages:
@@ -94,35 +112,101 @@ def _scrub(buffers: Any, pages: Any, stream: bool) -> None:
     fence()
 
 
+@compiled(_MARKS)
+def _visit_marks(buffers: Table, pages: Pages, spans: Table, page_size: int, write: bool) -> NDArray[np.bool_]:
+    """Write the marks, or else say for each span whether one is left. `spans` is a MarkedSpans."""
+    left = np.zeros(spans.shape[1], dtype=np.bool_)
+    later_buffer, later_item = divmod(_PREFETCH_PAGES, max(len(pages), 1))
+    for buffer in range(len(buffers)):
+        base, page_bytes, rows, step = buffers[buffer, 0], buffers[buffer, 1], buffers[buffer, 2], buffers[buffer, 3]
+        row_bytes = page_bytes // rows
+        item = 0
+        for span in range(len(left)):
+            mark, found = uint64(spans[2, span]), False
+            for remaining in range(spans[0, span], 0, -1):
+                page = base + pages[item] * page_bytes
+                written = page_bytes if remaining > 1 else spans[1, span] * rows // page_size * row_bytes
+                last = written - MARK_BYTES
+                end = min(max(row_bytes, MARK_BYTES), last) - MARK_BYTES
+                later = page
+                if later_buffer < len(buffers):
+                    later = buffers[later_buffer, 0] + pages[later_item] * buffers[later_buffer, 1]
+                    later_item += 1
+                    if later_item == len(pages):
+                        later_buffer, later_item = later_buffer + 1, 0
+                prefetch(later + page_bytes - MARK_BYTES)
+                offset = 0
+                while offset <= end:
+                    prefetch(later + offset)
+                    if write:
+                        set_word(page + offset, mark)
+                    else:
+                        found |= word_at(page + offset) == mark
+                    offset += step
+                if last >= 0:
+                    if write:
+                        set_word(page + last, mark)
+                    else:
+                        found |= word_at(page + last) == mark
+                item += 1
+            left[span] |= found
+    fence()
+    return left
+
+
 @compiled(_DIGEST, nogil=True)
-def _digest_without_gil(buffers: Any, pages: Any, spans: Any) -> Any:
+def _digest_without_gil(buffers: Table, pages: Pages, spans: Table) -> NDArray[uint64]:
     return _digest(buffers, pages, spans)
 
 
 @compiled(_SCRUB, nogil=True)
-def _scrub_without_gil(buffers: Any, pages: Any, stream: bool) -> None:
+def _scrub_without_gil(buffers: Table, pages: Pages, stream: bool) -> None:
     _scrub(buffers, pages, stream)
 
 
+@compiled(_MARKS, nogil=True)
+def _visit_marks_without_gil(
+    buffers: Table, pages: Pages, spans: Table, page_size: int, write: bool
+) -> NDArray[np.bool_]:
+    return _visit_marks(buffers, pages, spans, page_size, write)
+
+
 class CpuPath:
-    def __init__(self, buffers: Sequence[Buffer]) -> None:
-        self._buffers = np.array(buffers, dtype=np.int64).reshape(-1, 2)
+    def __init__(self, buffers: Sequence[Buffer], page_size: int) -> None:
+        self._buffers = np.array(buffers, dtype=np.int64).reshape(-1, len(Buffer._fields))
+        self._page_size = page_size
         self._page_bytes = sum(buffer.page_bytes for buffer in buffers)
+        # Each mark moves a cache line.
+        self._marked_bytes = sum(
+            (size // rows // max(step, LINE_BYTES) + 1) * LINE_BYTES for _, size, rows, step in buffers
+        )
 
     def digest(self, pages: Pages, counts: Sequence[int], firsts: Sequence[int]) -> list[int]:
         kernel = _digest_without_gil if self._is_long(pages) else _digest
         sums: list[int] = kernel(self._buffers, pages, np.array((counts, firsts), dtype=np.int64)).tolist()
         return sums
 
-    def scrub(self, pages: Pages) -> None:
+    def scrub(self, pages: Pages, wait: bool) -> None:
         kernel = _scrub_without_gil if self._is_long(pages) else _scrub
         kernel(self._buffers, pages, len(pages) * self._page_bytes >= STREAM_BYTES)
 
-    def warm_up(self) -> None:
+    def mark(self, pages: Pages, spans: MarkedSpans, wait: bool) -> None:
+        self._visit_marks(pages, spans, write=True)
+
+    def marks_left(self, pages: Pages, spans: MarkedSpans) -> list[bool]:
+        left: list[bool] = self._visit_marks(pages, spans, write=False).tolist()
+        return left
+
+    def warm_up(self, kernels: Collection[Kernel], /) -> None:
         """The kernels are compiled already, but numba's first call of one still imports modules."""
         nothing = np.empty(0, dtype=np.int64)
         self.digest(nothing, [], [])
-        self.scrub(nothing)
+        self.scrub(nothing, wait=True)
+        self.marks_left(nothing, MarkedSpans([], [], []))
+
+    def _visit_marks(self, pages: Pages, spans: MarkedSpans, write: bool) -> NDArray[np.bool_]:
+        kernel = _visit_marks_without_gil if len(pages) * self._marked_bytes >= RELEASE_GIL_BYTES else _visit_marks
+        return kernel(self._buffers, pages, np.array(spans, dtype=np.int64), self._page_size, write)
 
     def _is_long(self, pages: Pages) -> bool:
         return len(pages) * self._page_bytes >= RELEASE_GIL_BYTES

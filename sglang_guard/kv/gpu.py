@@ -1,82 +1,167 @@
-"""The digest and the scrub in GPU memory: the tables that the kernels read, and their launch."""
+"""The digest, the scrub and the marks in GPU memory: the tables that the kernels read, and their launch."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import triton
 
-from sglang_guard.kv import kernels, reference
-from sglang_guard.kv.layout import Buffer, Pages, Unsupported
+from sglang_guard.kv import kernels, mark_kernels, reference
+from sglang_guard.kv.layout import Buffer, Kernel, MarkedSpans, Pages, Unsupported
+from sglang_guard.kv.marks import MARK_BYTES
 from sglang_guard.kv.reference import BLOCK_BYTES
 
 WARPS = 4
-_WARP_WORDS = 64  # One 16-byte load by each of 32 threads.
+_WARP_THREADS = 32
+_WARP_WORDS = 2 * _WARP_THREADS  # What a warp reads when each thread makes one 16-byte load.
+_THREAD_MARKS = 2
 _MAX_TILES = 65535  # CUDA's limit on a grid's second dimension.
 
 
 def tiling(buffers: Sequence[Buffer]) -> dict[str, int]:
-    """The kernels' compile-time arguments. They depend on the pool alone, never on a call."""
+    """The compile-time arguments of the digest and the scrub. They depend on the pool alone, never on a call."""
     words = triton.cdiv(min(max((buffer.page_bytes for buffer in buffers), default=1), BLOCK_BYTES), 8)
-    # Few threads to a block make its sums cheap; eight of them still read whole cache lines.
+    # The fewer threads share a block, the cheaper it is to add up their sums. Eight still read whole cache lines.
     width = 16 if words > 64 else 8
     return {
         "ROWS": WARPS * _WARP_WORDS // width,
         "WIDTH": width,
         "STEPS": triton.cdiv(words, width),
-        "GRAIN": math.gcd(16, *(number for buffer in buffers for number in buffer)),
+        "GRAIN": math.gcd(16, *(number for buffer in buffers for number in (buffer.address, buffer.page_bytes))),
     }
 
 
+def mark_tiling(buffers: Sequence[Buffer], page_size: int) -> dict[str, int]:
+    """The compile-time arguments of the marking and the check."""
+    width = min(triton.next_power_of_2(max((len(_first_row(buffer)) for buffer in buffers), default=1)), _WARP_THREADS)
+    distances = (number for address, size, rows, step in buffers for number in (address, size // rows, step))
+    return {
+        "RUNS": WARPS * _WARP_THREADS * _THREAD_MARKS // width,
+        "WIDTH": width,
+        "GRAIN": math.gcd(MARK_BYTES, *distances),
+        "PAGE_SIZE": page_size,
+    }
+
+
+def _first_row(buffer: Buffer) -> range:
+    """The offsets in a page's first row at which a mark may start."""
+    return range(0, max(buffer.page_bytes // buffer.rows - MARK_BYTES, 0) + 1, buffer.step)
+
+
+class _Table(NamedTuple):
+    """A kernel's description of one page over all buffers. Each program takes one tile: a fixed number of entries."""
+
+    entries: torch.Tensor
+    tiles: int
+    tiling: dict[str, int]
+
+    def blank(self) -> "_Table":
+        """A table that compiles the same kernel, and makes it touch no page."""
+        return self._replace(entries=torch.zeros_like(self.entries))
+
+
 class GpuPath:
-    def __init__(self, device: torch.device, buffers: Sequence[Buffer]) -> None:
-        self._tiling = tiling(buffers)
-        rows, covered = self._tiling["ROWS"], self._tiling["WIDTH"] * self._tiling["STEPS"]
-        self._tiles = max(triton.cdiv(sum(triton.cdiv(size, BLOCK_BYTES) for _, size in buffers), rows), 1)
-        if self._tiles > _MAX_TILES:
-            raise Unsupported(f"a page of {sum(size for _, size in buffers)} bytes over all buffers is too large")
+    def __init__(self, device: torch.device, buffers: Sequence[Buffer], page_size: int = 1) -> None:
+        self._buffers, self._page_size = buffers, page_size
+        shape = tiling(buffers)
+        covered = shape["WIDTH"] * shape["STEPS"]
+        padding = [reference.nh([0] * len(keys[covered:]), keys[covered:]) for keys in reference.KEYS]
+        self._keys = _upload([*reference.KEYS[0], *reference.KEYS[1], *padding], device)
+        self._device = self._keys.device  # With its index, so that every thread means the same GPU.
+        tiles = self._tiles(sum(triton.cdiv(buffer.page_bytes, BLOCK_BYTES) for buffer in buffers), shape["ROWS"])
         blocks = [
             (address + start, size, min(BLOCK_BYTES, size - start), reference.place(number, start // BLOCK_BYTES))
-            for number, (address, size) in enumerate(buffers)
+            for number, (address, size, _, _) in enumerate(buffers)
             for start in range(0, size, BLOCK_BYTES)
         ]
-        blocks += [(0, 0, 0, 0)] * (self._tiles * rows - len(blocks))
-        padding = [reference.nh([0] * len(keys[covered:]), keys[covered:]) for keys in reference.KEYS]
-        self._blocks = _upload(blocks, device)
-        self._keys = _upload([*reference.KEYS[0], *reference.KEYS[1], *padding], device)
+        blocks += [(0, 0, 0, 0)] * (tiles * shape["ROWS"] - len(blocks))
+        self._blocks = _Table(_upload(blocks, self._device), tiles, shape)
+
+    @cached_property
+    def _runs(self) -> _Table:
+        """The table of the mark kernels. A pool that is never marked does not spend device memory on it."""
+        shape = mark_tiling(self._buffers, self._page_size)
+        starts = [_first_row(buffer)[:: shape["WIDTH"]] for buffer in self._buffers]
+        tiles = self._tiles(sum(map(len, starts)), shape["RUNS"])
+        runs = [
+            (address, size // rows, rows, step, start)
+            for (address, size, rows, step), offsets in zip(self._buffers, starts, strict=True)
+            for start in offsets
+        ]
+        runs += [(0, 0, 0, 0, 0)] * (tiles * shape["RUNS"] - len(runs))
+        return _Table(_upload(runs, self._device), tiles, shape)
 
     def digest(self, pages: Pages, counts: Sequence[int], firsts: Sequence[int]) -> list[int]:
-        spans = len(counts)
-        plan = np.zeros(2 * spans + len(pages), dtype=np.int64)
-        items, start = plan[2 * spans :], 0
-        for span, (count, first) in enumerate(zip(counts, firsts, strict=True)):
-            plan[spans + span] = int(first) - start
-            np.bitwise_or(pages[start : start + count], span << kernels.PAGE_BITS, out=items[start : start + count])
-            start += count
-        sums = self._launch(kernels.digest, len(pages), plan, self._blocks, self._keys, spans)[:spans]
-        return [value & reference.MASK for value in sums.tolist()]
+        plan = _plan(pages, counts, np.array(firsts, dtype=np.int64) - np.cumsum(counts) + counts)
+        sums = self._launch(kernels.digest, self._blocks, len(pages), plan, self._keys, len(counts))
+        return [value & reference.MASK for value in sums[: len(counts)].tolist()]
 
-    def scrub(self, pages: Pages) -> None:
-        self._zero(pages, self._blocks)
+    def scrub(self, pages: Pages, wait: bool) -> None:
+        uploaded = self._launch(kernels.scrub, self._blocks, len(pages), pages)
+        if wait:
+            _wait_for(uploaded)
 
-    def warm_up(self) -> None:
+    def mark(self, pages: Pages, spans: MarkedSpans, wait: bool) -> None:
+        uploaded = self._visit_marks(mark_kernels.mark, self._runs, pages, spans)
+        if wait:
+            _wait_for(uploaded)
+
+    def marks_left(self, pages: Pages, spans: MarkedSpans) -> list[bool]:
+        found = self._visit_marks(mark_kernels.check, self._runs, pages, spans)
+        return [bool(value) for value in found[: len(spans.counts)].tolist()]
+
+    def warm_up(self, wanted: Collection[Kernel], /) -> None:
         first = np.zeros(1, dtype=np.int64)
-        self.digest(first, [1], [0])
-        self._zero(first, torch.zeros_like(self._blocks))  # Blocks of no bytes.
+        if Kernel.DIGEST in wanted:
+            self.digest(first, [1], [0])
+        if Kernel.SCRUB in wanted:
+            _wait_for(self._launch(kernels.scrub, self._blocks.blank(), 1, first))
+        if Kernel.MARKS in wanted:
+            for kernel in (mark_kernels.mark, mark_kernels.check):
+                _wait_for(self._visit_marks(kernel, self._runs.blank(), first, MarkedSpans([1], [1], [0])))
 
-    def _zero(self, pages: Pages, blocks: torch.Tensor) -> None:
-        self._launch(kernels.scrub, len(pages), pages, blocks)[0].item()  # A read-back waits for this stream alone.
+    def _visit_marks(self, kernel: triton.JITFunction, runs: _Table, pages: Pages, spans: MarkedSpans) -> torch.Tensor:
+        plan = _plan(pages, spans.counts, np.cumsum(spans.counts) - 1, spans.last_tokens, spans.marks)
+        return self._launch(kernel, runs, len(pages), plan, len(spans.counts))
 
-    def _launch(self, kernel: Any, pages: int, plan: Pages, *arguments: Any) -> torch.Tensor:
+    def _launch(
+        self, kernel: triton.JITFunction, table: _Table, pages: int, plan: Pages, *arguments: torch.Tensor | int
+    ) -> torch.Tensor:
         """Queue one upload and one kernel on the current stream of the pool's device. Returns the uploaded plan."""
-        with torch.cuda.device_of(self._blocks):
-            # CUDA has staged pageable memory by the time that the copy returns, so `plan` need not outlive it.
-            uploaded = torch.from_numpy(plan).to(self._blocks.device, non_blocking=True)
-            kernel[pages, self._tiles](uploaded, *arguments, **self._tiling, num_warps=WARPS)
+        with torch.cuda.device_of(table.entries):
+            staged = torch.from_numpy(plan)
+            if table.entries.is_cuda:
+                # An upload from pageable memory may wait for the stream. torch keeps this copy until it has been read.
+                staged = staged.pin_memory()
+            uploaded = staged.to(self._device, non_blocking=True)
+            kernel[pages, table.tiles](uploaded, table.entries, *arguments, **table.tiling, num_warps=WARPS)
         return uploaded
 
+    def _tiles(self, entries: int, tile_entries: int) -> int:
+        tiles: int = max(triton.cdiv(entries, tile_entries), 1)
+        if tiles > _MAX_TILES:
+            page_bytes = sum(buffer.page_bytes for buffer in self._buffers)
+            raise Unsupported(f"a page of {page_bytes} bytes over all buffers is too large")
+        return tiles
 
-def _upload(values: Sequence[Any], device: torch.device) -> torch.Tensor:
+
+def _plan(pages: Pages, counts: Sequence[int], *columns: Sequence[int] | Pages) -> Pages:
+    """All that a call uploads, in one array.
+
+    First comes a zero for each span, where the kernel puts that span's result. Then come the columns, each with a
+    number for each span. Last comes span << PAGE_BITS | page for each page.
+    """
+    spans = np.repeat(np.arange(len(counts)) << kernels.PAGE_BITS, counts)
+    return np.concatenate([np.zeros(len(counts), dtype=np.int64), *columns, spans | pages], dtype=np.int64)
+
+
+def _wait_for(uploaded: torch.Tensor) -> None:
+    """Reading a value back waits for the current stream, and for no other."""
+    uploaded[0].item()
+
+
+def _upload(values: Sequence[int] | Sequence[tuple[int, ...]], device: torch.device) -> torch.Tensor:
     return torch.from_numpy(np.array(values, dtype=np.uint64).view(np.int64)).to(device)

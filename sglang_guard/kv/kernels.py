@@ -1,11 +1,14 @@
 # mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators, allow-incomplete-defs
-# Triton reads annotations as its own types.
-"""The Triton kernels.
+# Triton would read Python annotations as its own types, so the kernels have none.
+"""The Triton kernels of the digest and the scrub.
 
-Program (i, t) takes the i-th page of the call, and rows t * ROWS and on of `blocks`. That table has a row for each
-block of a page, over all buffers: its address in page 0, the bytes from page to page, its length, and its place. Rows
-of length 0 fill the last tile. A program walks its ROWS blocks side by side, in STEPS steps of WIDTH words. No block is
-spread over two warps. GRAIN, at most 16, divides every address and length.
+The table `blocks` describes one page over all buffers. It has a row for each block, with four numbers: the block's
+address in page 0, the bytes from one page to the next, the block's length, and its reference.place(). Rows of length 0
+fill the last tile.
+
+Program (i, t) takes the i-th page of the call and the t-th tile, which is a group of ROWS blocks. It walks those blocks
+side by side, in STEPS steps of WIDTH words, and no block is spread over two warps. A GPU faults on a misaligned access,
+so no access is wider than GRAIN bytes, a number up to 16 that divides every address and length.
 """
 
 import triton
@@ -57,9 +60,9 @@ def digest(
 ):
     """Add up each span's terms.
 
-    `plan` holds a zero for each span, which receives its sum; then each span's first position less the number of pages
-    before it; then span << PAGE_BITS | page for each page. `keys` holds both lanes' keys, then what the padding beyond
-    STEPS * WIDTH words adds to each lane.
+    `plan` has three parts. The first is a zero for each span, which receives its sum. The second is a number for each
+    span that, added to a page's index within the call, gives the page's position. The third is span << PAGE_BITS | page
+    for each page. `keys` holds the keys of both NH sums, then what the zeros beyond STEPS * WIDTH words add to each.
     """
     PARTS: tl.constexpr = (8 + GRAIN - 1) // GRAIN
     item = tl.load(plan + 2 * spans + tl.program_id(0))
@@ -82,7 +85,8 @@ def digest(
     tags = (tl.load(rows + 3) + position).to(tl.uint64) + tl.load(keys + 2 * _WORDS)
     hashes = _mix(_mix(tags + tl.sum(a, 1)) + tl.sum(b, 1) + tl.load(keys + 2 * _WORDS + 1))
     total = tl.sum(tl.where(tl.load(rows + 2) > 0, hashes >> 1, 0))
-    parity = tl.xor_sum(tl.xor_sum(bits, 0), 0)  # Top bits add without carry, so one parity serves the whole tile.
+    # A term's top bit is its block's parity. Adding top bits is an XOR, so one parity of the whole tile does as well.
+    parity = tl.xor_sum(tl.xor_sum(bits, 0), 0)
     for shift in tl.static_range(5):
         parity ^= parity >> (1 << shift)
     tl.atomic_add(plan + span, (total + (parity.to(tl.uint64) << 63)).to(tl.int64), sem="relaxed")

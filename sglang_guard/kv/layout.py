@@ -1,10 +1,13 @@
 """What a Pool hands to a fast path."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from enum import Enum
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from sglang_guard.kv.marks import DEFAULT_STEP
 
 Pages = NDArray[np.int64]
 
@@ -13,9 +16,29 @@ class Unsupported(ValueError):
     """No fast path can serve this pool."""
 
 
+class Kernel(Enum):
+    """A job that a pool can do. MARKS is both the marking and the check."""
+
+    DIGEST = "digest"
+    SCRUB = "scrub"
+    MARKS = "marks"
+
+
 class Buffer(NamedTuple):
+    """One array of a pool. Pool's docstring describes `rows` and `step`, which only the marks use."""
+
     address: int
     page_bytes: int
+    rows: int = 1
+    step: int = DEFAULT_STEP
+
+
+class MarkedSpans(NamedTuple):
+    """Span i is the next counts[i] pages and has the mark marks[i]. Its last page receives last_tokens[i] tokens."""
+
+    counts: Sequence[int]
+    last_tokens: Sequence[int]
+    marks: Sequence[int]
 
 
 class FastPath(Protocol):
@@ -24,6 +47,10 @@ class FastPath(Protocol):
     def digest(self, pages: Pages, counts: Sequence[int], firsts: Sequence[int]) -> list[int]:
         """Span i is the next counts[i] of `pages`, from position firsts[i]."""
 
-    def scrub(self, pages: Pages) -> None: ...
+    def scrub(self, pages: Pages, wait: bool) -> None: ...
 
-    def warm_up(self) -> None: ...
+    def mark(self, pages: Pages, spans: MarkedSpans, wait: bool) -> None: ...
+
+    def marks_left(self, pages: Pages, spans: MarkedSpans) -> list[bool]: ...
+
+    def warm_up(self, kernels: Collection[Kernel], /) -> None: ...

@@ -35,7 +35,7 @@ def place(buffer: int, block: int) -> int:
 
 
 def term(data: bytes, buffer: int, block: int, position: int) -> int:
-    """What one block adds to the digest: 63 bits of hash, under the parity of its bits."""
+    """What one block adds to the digest: the parity of its bits as the top bit, then 63 bits of hash."""
     words = struct.unpack(f"<{BLOCK_WORDS}Q", data.ljust(BLOCK_BYTES, b"\0"))
     a, b = (nh(words, keys) for keys in KEYS)
     parity = sum(word.bit_count() for word in words) % 2

@@ -15,11 +15,14 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from sglang_guard.kv import kernels
-from sglang_guard.kv.gpu import WARPS, GpuPath, tiling
-from sglang_guard.kv.layout import Buffer, Unsupported
+from sglang_guard.kv import kernels, mark_kernels
+from sglang_guard.kv.gpu import WARPS, GpuPath, mark_tiling, tiling
+from sglang_guard.kv.layout import Buffer, Kernel, MarkedSpans, Unsupported
+from sglang_guard.kv.pool import Pool
+from sglang_guard.kv.self_test import _Scratch
 
 CPU = torch.device("cpu")
+ALL = (kernels.digest, kernels.scrub, mark_kernels.mark, mark_kernels.check)
 
 
 @pytest.mark.parametrize("examples", ["6", pytest.param("100", marks=pytest.mark.full)])
@@ -39,7 +42,7 @@ def built(monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(triton.runtime.driver, "_active", h100)
     monkeypatch.setattr(triton.JITFunction, "__getitem__", lambda kernel, grid: partial(kernel.warmup, grid=grid))
-    for kernel in (kernels.digest, kernels.scrub):
+    for kernel in ALL:
         monkeypatch.setattr(kernel, "device_caches", defaultdict(kernel.create_binder))
     return lambda kernel: list(kernel.device_caches[0][0].values())
 
@@ -50,7 +53,7 @@ def instructions(binary):
 
 def test_a_llama_pool_compiles_to_wide_loads_and_little_arithmetic(built):
     buffers = [Buffer(2**40 + (number << 30), 2048) for number in range(64)]
-    GpuPath(CPU, buffers).warm_up()
+    GpuPath(CPU, buffers).warm_up([Kernel.DIGEST, Kernel.SCRUB])
     (digest,), (scrub,) = (map(instructions, built(kernel)) for kernel in (kernels.digest, kernels.scrub))
     thread_bytes = tiling(buffers)["ROWS"] * 2048 // (32 * WARPS)
     assert digest.count("LDG.E.128") == 3 * thread_bytes // 16  # The data, and two keys for each word.
@@ -62,7 +65,7 @@ def test_a_llama_pool_compiles_to_wide_loads_and_little_arithmetic(built):
 @pytest.mark.parametrize("grain", [8, 4, 2, 1])
 def test_no_access_is_wider_than_the_pool_is_aligned(built, grain):
     """The interpreter forgives a misaligned access. A GPU does not."""
-    GpuPath(CPU, [Buffer(2**40, 64), Buffer(2**41 + grain, 64)]).warm_up()
+    GpuPath(CPU, [Buffer(2**40, 64), Buffer(2**41 + grain, 64)]).warm_up([Kernel.DIGEST, Kernel.SCRUB])
     (digest,), (scrub,) = built(kernels.digest), built(kernels.scrub)
     masked = re.findall(r"@%p\d+ (?:ld|st)\.global(\S+)", digest.asm["ptx"] + scrub.asm["ptx"])
     assert set(masked) == {f".b{8 * grain}"}
@@ -71,14 +74,72 @@ def test_no_access_is_wider_than_the_pool_is_aligned(built, grain):
 def test_nothing_compiles_after_the_warm_up(built):
     """Triton would specialise on a 1, on a multiple of 16 and on a pointer's alignment."""
     path = GpuPath(CPU, [Buffer(2**40, 128)] * 4)
-    path.warm_up()
-    warm = built(kernels.digest), built(kernels.scrub)
+    path.warm_up(list(Kernel))
+    warm = list(map(built, ALL))
     for spans in (1, 2, 3, 16):
         pages = np.arange(spans * spans)
         path.digest(pages, [spans] * spans, [2**40] * spans)
-        path.scrub(pages)
-    assert (built(kernels.digest), built(kernels.scrub)) == warm
-    assert list(map(len, warm)) == [1, 1]
+        path.scrub(pages, wait=False)
+        marked = MarkedSpans([spans] * spans, [1] * spans, [2**60] * spans)
+        path.mark(pages, marked, wait=False)
+        path.marks_left(pages, marked)
+    assert list(map(built, ALL)) == warm
+    assert list(map(len, warm)) == [1, 1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("odd", "grain"),
+    [
+        (Buffer(2**41, 32768, 16), 8),
+        (Buffer(2**41 + 4, 64), 4),
+        (Buffer(2**41, 160, 16), 2),
+        (Buffer(2**41, 64, 1, 9), 1),
+    ],
+    ids=["Llama", "address", "row", "step"],
+)
+def test_no_mark_is_accessed_more_widely_than_it_is_aligned(built, odd, grain):
+    GpuPath(CPU, [Buffer(2**40, 32768, 16), odd], 16).warm_up([Kernel.MARKS])
+    (mark,), (check,) = built(mark_kernels.mark), built(mark_kernels.check)
+    masked = (
+        re.findall(r"@%p\d+ st\.global(\S+)", mark.asm["ptx"]),
+        re.findall(r"@%p\d+ ld\.global(\S+)", check.asm["ptx"]),
+    )
+    assert list(map(set, masked)) == [{f".b{8 * grain}"}] * 2
+    assert not [name for name in instructions(mark) + instructions(check) if name.startswith(("STL", "ATOM", "RED"))]
+
+
+def test_a_batch_takes_one_launch_and_reads_back_only_to_wait_or_check(monkeypatch):
+    path, steps = GpuPath(CPU, [Buffer(2**40, 128)] * 4), []
+    monkeypatch.setattr(triton.JITFunction, "__getitem__", lambda *_: lambda *_, **__: steps.append("launch"))
+    for name in ("item", "tolist"):
+        monkeypatch.setattr(torch.Tensor, name, lambda _: steps.append("read") or [])
+    pages, spans = np.arange(6), MarkedSpans([1, 2, 3], [1] * 3, [7] * 3)
+    for call, expected in [
+        (partial(path.mark, pages, spans, wait=False), ["launch"]),
+        (partial(path.mark, pages, spans, wait=True), ["launch", "read"]),
+        (partial(path.marks_left, pages, spans), ["launch", "read"]),
+        (partial(path.scrub, pages, wait=False), ["launch"]),
+        (partial(path.scrub, pages, wait=True), ["launch", "read"]),
+    ]:
+        steps.clear()
+        call()
+        assert steps == expected
+
+
+@pytest.mark.parametrize(
+    "buffers",
+    [
+        [Buffer(2**40 + (layer << 30), 64 * 1152, 64) for layer in range(61)],
+        [Buffer(2**40 + (layer << 30), 64 * 1152, 64) for layer in range(60)] + [Buffer(2**41 + 2, 64 * 4100, 64, 10)],
+    ],
+    ids=["MLA", "one odd buffer last"],
+)
+def test_the_self_tests_scratch_pool_has_the_real_ones_tiling(buffers):
+    addresses, sizes, rows, steps = zip(*buffers, strict=True)
+    scratch = _Scratch(Pool("cpu", addresses, sizes, sizes, page_size=64, rows=rows, step=steps))
+    assert tiling(scratch.pool.buffers) == tiling(buffers)
+    assert mark_tiling(scratch.pool.buffers, scratch.pool.page_size) == mark_tiling(buffers, 64)
+    assert scratch.memory.nbytes < 6 << 20
 
 
 def test_a_page_beyond_the_grid_is_refused():

@@ -13,8 +13,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sglang_guard.kv import reference
-from sglang_guard.kv.pool import Pool
+from sglang_guard.kv import marks, reference
+from sglang_guard.kv.pool import Kernel, Pool
+from sglang_guard.kv.self_test import SelfTestFailed, self_test
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 PAGES = 6
@@ -29,7 +30,7 @@ def _kernels_on_host_memory():
         if INTERPRETED:
             from sglang_guard.kv.gpu import GpuPath
 
-            patch.setattr("sglang_guard.kv.pool._fast_path", lambda name, buffers: GpuPath(torch.device(name), buffers))
+            patch.setattr("sglang_guard.kv.pool._fast_path", lambda name, *shape: GpuPath(torch.device(name), *shape))
         yield
 
 
@@ -154,7 +155,10 @@ def test_page_numbers_and_offsets_past_32_bits(device):
     buffer, page = noise(1, 128).to(device), 2**32 + 5
     pool = Pool(device, [buffer.data_ptr() - page * 128], [(page + 1) * 128], [128])  # Only its last page exists.
     assert pool.digest([(np.array([page]), 0)]) == [expected([buffer], [0])]
-    pool.scrub(np.array([page]))
+    marked = pool.mark([(np.array([page]), None)])
+    assert buffer.view(torch.int64)[0, [0, 8, 15]].tolist() == [marked[0].mark] * 3
+    assert pool.marks_left(marked) == [True]
+    pool.scrub(np.array([page]), wait=False)
     assert not buffer.any()
 
 
@@ -165,4 +169,106 @@ def test_nothing_past_the_last_page_is_read(size):
     fence = ctypes.c_void_p(memory.data_ptr() + mmap.PAGESIZE)
     assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
     buffer = memory[mmap.PAGESIZE - size : mmap.PAGESIZE].view(1, size).copy_(noise(1, size))
-    assert Pool.of([buffer]).digest([(np.array([0]), 0)]) == [expected([buffer], [0])]
+    pool = Pool.of([buffer], step=8)
+    assert pool.digest([(np.array([0]), 0)]) == [expected([buffer], [0])]
+    assert pool.marks_left(pool.mark([(np.array([0]), None)])) == [size >= 8]
+
+
+def check_marks(layout, page_size, spans, choose, device):
+    """`layout` has (bytes before the buffer, bytes of a row, rows, step). `choose` picks marks that a copy misses."""
+    places = [(gap, row_bytes * rows) for gap, row_bytes, rows, _ in layout]
+    (memory, buffers), (wanted, copies) = carve(places, device), carve(places, "cpu")
+    unmarked, view = wanted.clone(), wanted.numpy().data
+    tables = zip(*((buffer.data_ptr(), buffer.nbytes, buffer[0].nbytes) for buffer in buffers), strict=True)
+    _, _, row_counts, steps = zip(*layout, strict=True)
+    pool = Pool(device, *tables, page_size=page_size, rows=row_counts, step=steps)
+
+    def offsets(pages, tokens):
+        tokens = len(pages) * page_size if tokens is None else tokens
+        return [
+            copy[page].storage_offset() + offset
+            for position, page in enumerate(pages.tolist())
+            for copy, rows, step in zip(copies, row_counts, steps, strict=True)
+            for offset in marks.offsets(
+                copy.shape[1], rows, step, min(tokens - position * page_size, page_size), page_size
+            )
+        ]
+
+    marked = pool.mark(spans[:1]) + pool.mark(spans[1:], wait=True)
+    pairs = [(offsets(*span), record.mark) for span, record in zip(spans, marked, strict=True)]
+    for own, mark in pairs:
+        marks.write(view, own, mark)
+    assert torch.equal(memory.cpu(), wanted)
+    assert pool.marks_left(marked) == [bool(own) for own, _ in pairs]
+
+    # The copies land. Where one writes, it brings a near miss: another span's mark, or its own with one bit changed.
+    wanted.copy_(unmarked)
+    for number, (own, mark) in enumerate(pairs):
+        other = marked[-1 if number == 0 else 0].mark
+        for index, offset in enumerate(own):
+            marks.write(view, [offset], other if index % 2 and other != mark else mark ^ 1 << 4 * (index % 16))
+        marks.write(view, choose(own), mark)
+    memory.copy_(wanted)
+    assert pool.marks_left(marked[::-1]) == [marks.any_left(view, own, mark) for own, mark in pairs][::-1]
+    assert torch.equal(memory.cpu(), wanted)
+
+
+@st.composite
+def marked_pools(draw):
+    """A layout, its page size, and spans that share no page."""
+    grain, page_size = draw(st.sampled_from([8, 4, 2, 1])), draw(st.sampled_from([1, 2, 3, 4, 16]))
+
+    def grains(least, most):
+        return st.integers(-(-least // grain), most // grain).map(lambda count: count * grain)
+
+    rows = st.just(page_size) | st.integers(1, page_size)
+    entry = st.tuples(grains(0, 24), grains(1, 40) | grains(1, 700), rows, st.just(64) | grains(8, 24) | grains(8, 300))
+    free, spans = draw(st.permutations(range(PAGES))), []
+    for count in draw(st.lists(st.sampled_from([2, 1, 0]), min_size=1, max_size=3)):
+        pages, free = np.array(free[:count], "i4"), free[count:]
+        tokens = st.integers(max((count - 1) * page_size + 1, 0), count * page_size)
+        spans.append((pages, draw(tokens | st.none())))
+    return draw(st.lists(entry, min_size=1, max_size=5)), page_size, spans
+
+
+@on_each_device
+@some_examples
+@given(marked_pools(), st.data())
+def test_marks_in_any_layout(device, pool, data):
+    check_marks(*pool, lambda own: own and data.draw(st.lists(st.sampled_from(own), max_size=1)), device)
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    "layout",
+    [
+        *([(grain, 128 + grain, 4, 16 + grain), (0, 8 + grain, 4, 8)] for grain in (8, 4, 2, 1)),
+        [(0, 2048, 4, 64)] * 9,
+        [(0, 20_000, 1, 64), (0, 48, 1, 64)],
+        [(0, 4, 4, 64), (0, 1, 4, 64), (0, 64, 2, 64)],
+    ],
+    ids=["grain 8", "grain 4", "grain 2", "grain 1", "many buffers", "large state", "small and shared rows"],
+)
+def test_marks_at_the_edges_of_rows_runs_and_tiles(device, layout):
+    spans = [(np.array([PAGES - 1, 2]), 7), (np.array([], "i8"), 0), (np.array([0]), None), (np.array([3]), 1)]
+    check_marks(layout, 4, spans, lambda own: own[-1:] if len(own) % 2 else [], device)
+
+
+@on_each_device
+def test_the_self_test_passes_and_leaves_the_pool_alone(device):
+    memory, buffers = carve([(2, 4100), (0, 24), (0, 6)], device)
+    before = memory.clone()
+    self_test(Pool.of(buffers), Kernel)
+    assert torch.equal(memory, before)
+
+
+@on_each_device
+@pytest.mark.parametrize("kernel", Kernel)
+def test_the_self_test_fails_a_kernel_that_skips_a_buffer(monkeypatch, device, kernel):
+    from sglang_guard.kv.pool import _fast_path
+
+    monkeypatch.setattr(
+        "sglang_guard.kv.pool._fast_path", lambda name, buffers, size: _fast_path(name, buffers[:-1], size)
+    )
+    with pytest.raises(SelfTestFailed, match=f"the {kernel.value} kernel failed its self-test on {device}.*reference"):
+        self_test(Pool.of(carve([(0, 256)] * 3, device)[1]), [kernel])

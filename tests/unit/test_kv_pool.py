@@ -28,7 +28,9 @@ def test_a_page_outside_the_shortest_buffer_is_refused_before_any_is_touched(buf
         pool.digest([(np.array([1]), 0), (pages, 0)])
     with pytest.raises(IndexError, match="outside a pool of 4 pages"):
         pool.scrub(pages)
-    assert all(buffer.all() for buffer in buffers)
+    with pytest.raises(IndexError, match="outside a pool of 4 pages"):
+        pool.mark([(np.array([1]), None), (pages, None)])
+    assert all((buffer == 1).all() for buffer in buffers)
 
 
 @pytest.mark.parametrize(
@@ -145,11 +147,18 @@ def test_the_benchmark_prints_a_table(monkeypatch):
     monkeypatch.setattr(bench, "BUFFERS", 2)
     header, _, *rows = bench.render(tokens=256, rounds=1).split("\n\n")[0].splitlines()
     assert {row.count("|") for row in rows} == {header.count("|")}
-    assert all(any(name in row for row in rows) for name in ("Digest", "Scrub", "Adler-32", "same pages", "fill"))
+    assert all(
+        any(name in row for row in rows) for name in ("Digest", "Scrub", "Adler-32", "same pages", "fill", "Mark")
+    )
 
 
 @pytest.mark.parametrize(
-    ("job", "wrong"), [("digest", lambda _path, _pages, counts, _firsts: [0] * len(counts)), ("scrub", lambda *_: None)]
+    ("job", "wrong"),
+    [
+        ("digest", lambda _path, _pages, counts, _firsts: [0] * len(counts)),
+        ("scrub", lambda *_, **__: None),
+        ("mark", lambda *_: None),
+    ],
 )
 def test_the_benchmark_times_no_path_that_is_wrong(monkeypatch, job, wrong):
     monkeypatch.setattr(bench, "BUFFERS", 2)

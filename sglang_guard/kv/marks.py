@@ -1,0 +1,48 @@
+"""The definition of the write check's marks, in plain Python. docs/digest.md explains them.
+
+A mark is an 8-byte word that is written into a page before a copy should fill it. If the mark is still there
+afterwards, the copy missed those bytes. Marks never travel between workers, so a release may change them.
+"""
+
+import secrets
+
+MARK_BYTES = 8
+DEFAULT_STEP = 64
+# A word made of these bytes is finite and not zero in fp8, fp16, bf16 and fp32, at any alignment.
+BYTE_VALUES = range(0x01, 0x38)
+
+
+def fresh() -> int:
+    """A new mark, from the operating system's random source.
+
+    A copy's source may hold an old mark, even another worker's, and the new one must differ from it. SGLang gives its
+    ranks one seed, so Python's, numpy's and torch's generators could all repeat another process's marks.
+    """
+    number, mark = secrets.randbelow(len(BYTE_VALUES) ** MARK_BYTES), 0
+    for _ in range(MARK_BYTES):
+        number, digit = divmod(number, len(BYTE_VALUES))
+        mark = mark << 8 | BYTE_VALUES[digit]
+    return mark
+
+
+def offsets(page_bytes: int, rows: int, step: int, tokens: int, page_size: int) -> list[int]:
+    """Where the marks start in a page of one buffer, when the copy writes `tokens` of the page's `page_size` tokens.
+
+    One goes at every `step` bytes of the first row, and one at the last word of the last row that the tokens fill.
+    That last mark replaces any other that it would overlap.
+    """
+    row_bytes = page_bytes // rows
+    last = tokens * rows // page_size * row_bytes - MARK_BYTES
+    if last < 0:
+        return []
+    first_row = range(0, max(row_bytes - MARK_BYTES, 0) + 1, step)
+    return [offset for offset in first_row if offset + MARK_BYTES <= last] + [last]
+
+
+def write(page: memoryview, places: list[int], mark: int) -> None:
+    for offset in places:
+        page[offset : offset + MARK_BYTES] = mark.to_bytes(MARK_BYTES, "little")
+
+
+def any_left(page: memoryview, places: list[int], mark: int) -> bool:
+    return any(page[offset : offset + MARK_BYTES] == mark.to_bytes(MARK_BYTES, "little") for offset in places)
