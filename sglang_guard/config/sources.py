@@ -18,6 +18,8 @@ MAX_FILE_BYTES = 64 * 1024
 MAX_FILE_DEPTH = 8
 
 _FIELDS = Settings.model_fields
+_SWITCHES = {name for name, field in _FIELDS.items() if isinstance(field.default, bool)}
+_LISTS = {name for name, field in _FIELDS.items() if isinstance(field.default, tuple)}
 _FLAGS = {f"--guard-{name.replace('_', '-')}": name for name in ("config", *_FIELDS)}
 _VARIABLES = {f"SGLANG_GUARD_{name.upper()}": name for name in ("config", "enable", *_FIELDS)}
 # Kubernetes sets these in every pod of a namespace that has a Service named sglang-guard-anything.
@@ -65,20 +67,19 @@ def _parser() -> argparse.ArgumentParser:
     for flag, name in _FLAGS.items():
         value, text = "FILE.yaml", "A file of these settings."
         if field := _FIELDS.get(name):
-            if field.annotation is bool:
+            if name in _SWITCHES:
                 value, default = "{on,off}", "on" if field.default else "off"
             else:
                 value, default = field.title or f"{{{','.join(get_args(field.annotation))}}}", field.default
             text = f"{field.description} Default: {default}." if default else str(field.description)
-        add(flag, dest=name, action="append", default=[], metavar=value, help=text)
+        add(flag, dest=name, action="append", metavar=value, help=text)
     return parser
 
 
 def _from_flags(argv: Sequence[str]) -> tuple[list[_Given], list[str]]:
     # A switch takes the next word only if that is, or is nearly, on or off. Any other word is SGLang's.
-    switches = [flag for flag, name in _FLAGS.items() if name in _FIELDS and _FIELDS[name].annotation is bool]
     words = [
-        f"{word}=on" if word in switches and not _resembles(following, ON_OR_OFF, 0.75) else word
+        f"{word}=on" if _FLAGS.get(word) in _SWITCHES and not _resembles(following, ON_OR_OFF, 0.75) else word
         for word, following in itertools.pairwise([*argv, ""])
     ]
     try:
@@ -88,60 +89,47 @@ def _from_flags(argv: Sequence[str]) -> tuple[list[_Given], list[str]]:
     for word in rest:
         if (start := re.match(r"--([A-Za-z]+)", word)) and _resembles(start[1], ["guard"], 0.8):
             raise SettingsError(unknown("flag", word.partition("=")[0], _FLAGS))
-    given: list[_Given] = []
-    for flag, name in _FLAGS.items():
-        values = getattr(parsed, name)
-        given += [(flag, name, value) for value in ([values] if values and _is_list(name) else values)]
-    return given, rest
+    found = [(flag, name, values) for flag, name in _FLAGS.items() if (values := getattr(parsed, name))]
+    return [(flag, name, one) for flag, name, values in found for one in ([values] if name in _LISTS else values)], rest
 
 
 def _resembles(word: str, others: Sequence[str], cutoff: float) -> bool:
     return bool(difflib.get_close_matches(word.lower(), others, cutoff=cutoff))
 
 
-def _is_list(name: str) -> bool:
-    return name in _FIELDS and isinstance(_FIELDS[name].default, tuple)
-
-
 def _from_variables(environ: Mapping[str, str]) -> Iterator[_Given]:
     for variable, text in environ.items():
         if name := _VARIABLES.get(variable):
             if text.strip():
-                yield variable, name, [part for part in text.split(os.pathsep) if part] if _is_list(name) else text
+                yield variable, name, [part for part in text.split(os.pathsep) if part] if name in _LISTS else text
         elif variable.startswith("SGLANG_GUARD_") and not _SERVICE_LINK.search(variable):
             raise SettingsError(unknown("variable", variable, _VARIABLES))
 
 
-def _from_file(path: str) -> Iterator[_Given]:
+def _from_file(path: str) -> list[_Given]:
     try:
-        data = small_files.read_bytes(path, MAX_FILE_BYTES)
-        document = _parse_yaml(small_files.to_text(data))
+        document = _parse_yaml(small_files.to_text(small_files.read_bytes(path, MAX_FILE_BYTES)))
     except yaml.YAMLError as error:
         raise SettingsError(f"{path}: not valid YAML: {error}") from None
     except ValueError as error:
         if isinstance(error.__cause__, OSError):
             raise SettingsError(f"cannot read {path}: {error.__cause__.strerror}") from None
         raise SettingsError(f"{path}: {error}") from None
-    seen = set()
-    for key, value in document.items():
-        name = key.strip().lower().replace("-", "_").removeprefix("guard_")
-        if name not in _FIELDS:
-            raise SettingsError(f"{path}: {unknown('setting', key, _FIELDS)}")
-        if name in seen:
-            raise SettingsError(f"{path}: {name!r} is set twice")
-        seen.add(name)
-        yield f"{path}: {key}", name, value
+    for name in sorted(document.keys() - _FIELDS.keys()):
+        raise SettingsError(f"{path}: {unknown('setting', name, _FIELDS)}")
+    return [(f"{path}: {name}", name, value) for name, value in document.items()]
 
 
 class _TextLoader(yaml.BaseLoader):
-    """Reads every scalar as text, as from a flag, and refuses a repeated key."""
+    """Reads every scalar as text, as from a flag. Keys are spelled as the fields are, and may not repeat."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        mapping = super().construct_mapping(node, deep)
-        first: dict[str, yaml.Node] = {}
-        for key, _ in node.value:
-            if first.setdefault(key.value, key) is not key:
-                raise ValueError(f"line {key.start_mark.line + 1}: {key.value!r} is set twice")
+        mapping = {}
+        for key, value in node.value:
+            name = self.construct_scalar(key).strip().lower().replace("-", "_").removeprefix("guard_")
+            if name in mapping:
+                raise ValueError(f"line {key.start_mark.line + 1}: {name!r} is set twice")
+            mapping[name] = self.construct_object(value, deep)
         return mapping
 
 

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from sglang_guard import config
 from sglang_guard.config import Settings, SettingsError, load
+from tests.lab.home import CHECKOUT
 
 CLEAN = "pool: clamp\nreceipts: optional\nchecks:\n  receipt: observe\nallow-fake-transfer: true\n"
 MEANT = Settings(pool="clamp", receipts="optional", checks={"receipt": "observe"}, allow_fake_transfer=True)
@@ -147,8 +148,11 @@ def test_an_empty_file_means_the_defaults(from_file, content):
         (b"pool: \xff\x00", "not UTF-8"),
         ("a: " + "[" * 5000, "nested deeper than the limit of 8"),
         ("#" * 70000, "larger than the limit of 64 KiB"),
+        ("checks:\n  skip: observe\n  Skip: enforce", "line 3: 'skip' is set twice"),
+        ("[pool]: clamp", "not valid YAML"),
+        ("public-prefix: ['']", "public_prefix: .* at least 1 character"),
     ],
-    ids=range(11),
+    ids=range(14),
 )
 def test_a_bad_file_gets_its_cause(from_file, content, message):
     with pytest.raises(SettingsError, match=message):
@@ -224,3 +228,8 @@ def test_an_unknown_check_is_an_error():
 @pytest.mark.parametrize("settings", [Settings(), MEANT, Settings(public_prefix=("a", "b"), held_percent=100)])
 def test_settings_survive_json(settings):
     assert Settings.model_validate(json.loads(json.dumps(settings.model_dump(mode="json")))) == settings
+
+
+def test_every_check_is_in_the_help_and_the_manual():
+    manual = (CHECKOUT / "docs/settings.md").read_text()
+    assert [check for check in config.CHECKS if f"`{check}`" not in manual or check not in config.help_text()] == []
