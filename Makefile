@@ -3,10 +3,13 @@ export GUARD_LAB
 unexport PYTHONDONTWRITEBYTECODE
 BIN := $(GUARD_LAB)/base/bin
 
-.PHONY: test lab tools lint demo full matrix soak bench tenant-bench probe-trials hooks
+.PHONY: check test lab tools lint demo full matrix soak bench tenant-bench probe-trials hooks
 
 test: lint tools
 	$(BIN)/python -m pytest -m "not full" $(ARGS)
+
+check: lint
+	$(BIN)/python -m pytest -m "not full" tests/unit $(ARGS)
 
 lab:
 	@python3 -m tests.lab.install

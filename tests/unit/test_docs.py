@@ -29,7 +29,7 @@ def test_the_example_settings_load():
 
 @pytest.mark.parametrize(
     "path",
-    [CHECKOUT / "README.md", CHECKOUT / "patches/README.md", *sorted(CHECKOUT.glob("docs/*.md"))],
+    [*sorted(CHECKOUT.glob("*.md")), CHECKOUT / "patches/README.md", *sorted(CHECKOUT.glob("docs/*.md"))],
     ids=lambda path: path.name,
 )
 def test_links_lead_somewhere(path):
