@@ -22,6 +22,7 @@ from requests.adapters import HTTPAdapter
 from urllib3.connection import HTTPConnection, HTTPSConnection
 from urllib3.connectionpool import HTTPConnectionPool, HTTPSConnectionPool
 
+from sglang_guard.http import session
 from sglang_guard.inspect.findings import BadInput
 
 MAX_BYTES = 32 << 20
@@ -84,8 +85,7 @@ class Client:
     """Keeps connections open between requests, so that timings include no handshake. Threads may share it."""
 
     def __init__(self) -> None:
-        self._session = requests.Session()
-        self._session.trust_env = False
+        self._session = session()
         self._adapter = HTTPAdapter()
         self._adapter.poolmanager.pool_classes_by_scheme = {"http": _PlainPool, "https": _TlsPool}
 
