@@ -2,16 +2,18 @@
 
 import json
 import random
-import threading
-import time
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import requests
 
+from sglang_guard.inspect.findings import BadInput
 from sglang_guard.inspect.probe import prompts, replies
 from tests.lab.probe_trials import KEYS, SETUPS, probe, serve
+from tests.unit.http_server import serving
+
+TENANT = "x-request-id-tenant"
+TENANTS = ("--header", f"{TENANT}: made-up-aster", "--header", f"{TENANT}: made-up-birch")
 
 
 @pytest.fixture(autouse=True)
@@ -24,80 +26,119 @@ def results(report):
     return {finding["check"]: finding["result"] for finding in report["findings"]}
 
 
+def leak_start(report):
+    return next(finding["data"] for finding in report["findings"] if finding["check"] == "leak-start")
+
+
 @contextmanager
-def gateway(router, throttle=0, key=None):
-    """A proxy that notes what it passes on. It answers the `throttle`th request with 429, and may swap the key."""
-    passed, arrivals = [], []
+def gateway(router, throttle=0, tenant=None, max_bytes=2**20, cache_key=None):
+    """A proxy whose `passed` lists the router's replies.
 
-    class Proxy(BaseHTTPRequestHandler):
-        def do_GET(self):
-            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            arrivals.append(time.monotonic())
-            status, content = 429, b""
-            if len(arrivals) != throttle:
-                headers = {"Authorization": key or self.headers["Authorization"], "Content-Type": "application/json"}
-                reply = requests.request(self.command, router.url + self.path, data=body, headers=headers, timeout=120)
-                passed.append(reply)
-                status, content = reply.status_code, reply.content
-            self.send_response(status)
-            self.send_header("Retry-After", "2")
-            self.end_headers()
-            self.wfile.write(content)
+    It answers the `throttle`th request with 429, and a body over `max_bytes` with 413. It may name the tenant itself,
+    and replay its answer to an earlier body with the same `cache_key`.
+    """
+    answers = {}
 
-        do_POST = do_GET
+    def forward(request):
+        if len(server.seen) == throttle:
+            return request.reply(429, Retry_After=2)
+        if len(request.body) > max_bytes:
+            return request.reply(413)
+        key = cache_key(request.body) if cache_key and request.body else object()
+        if (reply := answers.get(key)) is None:
+            headers = {name: request.headers[name] for name in ("Authorization", "Content-Type", TENANT)}
+            headers[TENANT] = tenant or headers[TENANT]
+            url = router.url + request.path
+            reply = requests.request(request.command, url, data=request.body, headers=headers, timeout=120)
+            server.passed.append(reply)
+            answers[key] = reply if reply.ok else None
+        return request.reply(reply.status_code, reply.content)
 
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}", passed, arrivals
-        finally:
-            server.shutdown()
+    with serving(forward) as server:
+        server.passed = []
+        yield server
 
 
-def test_the_incident_is_found_without_quoting_an_answer(tmp_path):
-    with serve(SETUPS["incident"]) as router, gateway(router) as (url, passed, _):
-        report = probe(url, *KEYS, "--html", str(tmp_path / "report.html"))
-    found = results(report)
-    assert (report["exit_code"], found["ownership-repeat"], found["cache-count"]) == (1, "finding", "finding"), report
-    written = json.dumps(report, ensure_ascii=False) + (tmp_path / "report.html").read_text()
-    answers = [
-        replies.parse(reply.status_code, reply.content, 0).text for reply in passed if b'"choices"' in reply.content
-    ]
-    # A random model also writes runs of one character, such as spaces, which any page may hold.
-    assert len(long := [start for answer in answers if len(set(start := answer.strip()[:30])) > 6]) > 10
-    assert [text for text in (*long, *KEYS[1::2]) if text in written] == []
+class TestTheIncident:
+    """Prefill cannot hold a prompt of 506 tokens or more, and decode answers it from other requests' pages."""
 
-
-class TestGuarded:
     @pytest.fixture(scope="class")
     @classmethod
     def router(cls):
-        with serve(SETUPS["guarded"]) as router:
+        with serve(SETUPS["incident"]) as router:
+            yield router
+
+    def test_it_is_found_through_an_answer_cache_without_quoting_an_answer(self, router, tmp_path):
+        budget = ("--budget", "76000")  # enough for the first half of the search for the leak's start
+        with gateway(router, cache_key=lambda body: body) as front:
+            report = probe(front.url, *KEYS, *budget, "--html", str(tmp_path / "report.html"))
+        found = results(report)
+        assert (report["exit_code"], found["ownership-repeat"], found["cache-count"]) == (1, *["finding"] * 2), report
+        assert leak_start(report)["cap_tokens"] < 506 <= leak_start(report)["shortest_leak_tokens"] < 600
+        assert report["run"]["tokens"] <= 76000
+        written = json.dumps(report, ensure_ascii=False) + (tmp_path / "report.html").read_text()
+        bodies = [reply.content.decode() for reply in front.passed if b'"choices"' in reply.content]
+        answers = [replies.parse(200, body, 0).text for body in bodies]
+        # A random model also writes runs of one character, such as spaces, which any page may hold.
+        assert len(long := [start for answer in answers if len(set(start := answer.strip()[:30])) > 6]) > 10
+        assert [text for text in (*long, *KEYS[1::2]) if text in written] == []
+
+    @pytest.mark.full
+    def test_the_advised_cap_is_where_the_leak_starts(self, router):
+        assert leak_start(probe(router.url)) == {"shortest_leak_tokens": 506, "cap_tokens": 505}
+
+    @pytest.mark.full
+    def test_it_does_not_pass_behind_a_body_limit(self, router):
+        with gateway(router, max_bytes=2400) as front:
+            report = probe(front.url)
+        found = results(report)
+        assert (report["exit_code"], found["window-refusal"], found["ownership-repeat"]) == (3, "inconclusive", "pass")
+
+    @pytest.mark.full
+    def test_it_does_not_pass_behind_a_cache_that_looks_only_at_the_messages(self, router):
+        with gateway(router, cache_key=lambda body: str(json.loads(body)["messages"])) as front:
+            report = probe(front.url)
+        assert results(report)["ownership-repeat"] == "inconclusive", report
+
+
+class TestGuardedWithTenantsNamedByAHeader:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def router(cls):
+        flags = SETUPS["guarded"].flags.replace("authorization", f"header:{TENANT}") + " --guard-tenant-missing reject"
+        with serve(SETUPS["guarded"]._replace(flags=flags)) as router:
             yield router
 
     def test_it_passes(self, router):
-        report = probe(router.url, *KEYS, "--limit", "505", "--timing-samples", "12")
+        report = probe(router.url, *TENANTS, "--limit", "505", "--timing-samples", "12")
         found = results(report)
         assert found.pop("cache-timing") in ("pass", "not run"), report
         assert (report["exit_code"], found.pop("ownership-recall"), *set(found.values())) == (0, "not run", "pass")
         assert report["findings"][0]["data"]["accepted_tokens"] == 505
 
+    def test_a_missing_header_is_named_as_the_cause(self, router):
+        with pytest.raises(BadInput, match="check --api-key and --header"):
+            probe(router.url, *KEYS)
+
     def test_a_429_is_waited_out_and_the_budget_is_kept(self, router):
-        with gateway(router, throttle=3) as (url, passed, arrivals):
-            report = probe(url, *KEYS, "--budget", "9000")
-        assert arrivals[3] - arrivals[2] >= 2
-        counted = sum(reply.json().get("usage", {}).get("total_tokens", 0) for reply in passed if reply.ok)
+        with gateway(router, throttle=3) as front:
+            report = probe(front.url, *TENANTS, "--budget", "9000")
+        assert front.seen[3][-1] - front.seen[2][-1] >= 2
+        counted = sum(reply.json().get("usage", {}).get("total_tokens", 0) for reply in front.passed if reply.ok)
         assert 0 < counted <= report["run"]["tokens"] <= 9000
         found = results(report)
         assert (report["exit_code"], found["window-refusal"], found["ownership-repeat"]) == (3, "pass", "inconclusive")
 
     @pytest.mark.full
-    def test_a_gateway_that_gives_every_tenant_one_key_is_found(self, router):
-        with gateway(router, key="Bearer made-up-gateway") as (url, _, _):
-            report = probe(url, *KEYS)
+    def test_a_body_limit_is_not_blamed_on_the_pool(self, router):
+        with gateway(router, max_bytes=2400) as front:
+            report = probe(front.url, *TENANTS[:2], "--limit", "505")
+        assert (report["exit_code"], results(report)["window-limit"]) == (3, "inconclusive"), report
+
+    @pytest.mark.full
+    def test_a_gateway_that_makes_everyone_one_tenant_is_found(self, router):
+        with gateway(router, tenant="made-up-gateway") as front:
+            report = probe(front.url, *TENANTS)
         assert (report["exit_code"], results(report)["cache-count"]) == (1, "finding"), report
 
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 from sglang_guard.inspect import probe as command
-from sglang_guard.inspect.probe.options import KEY_VARIABLES
+from sglang_guard.inspect.probe.identities import VARIABLES
 from tests.lab import figures, home
 from tests.lab.cluster import GUARD, STOCK, Cluster, Router
 
@@ -60,7 +60,7 @@ def serve(setup: Setup, model: str = "llama") -> Iterator[Router]:
 def probe(url: str, *arguments: str) -> dict[str, Any]:
     """The command's JSON report, with its `exit_code`."""
     printed = io.StringIO()
-    with mock.patch.dict(os.environ, dict.fromkeys(KEY_VARIABLES, "")), contextlib.redirect_stdout(printed):
+    with mock.patch.dict(os.environ, dict.fromkeys(VARIABLES, "")), contextlib.redirect_stdout(printed):
         code = command.main([url, "--json", *arguments])
     return {**json.loads(printed.getvalue()), "exit_code": code}
 

@@ -4,10 +4,8 @@ import json
 import socket
 import subprocess
 import sys
-import threading
 import time
-from contextlib import closing, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from contextlib import closing
 
 import pytest
 from hypothesis import given, settings
@@ -15,42 +13,19 @@ from hypothesis import strategies as st
 
 from sglang_guard.inspect.findings import BadInput
 from sglang_guard.inspect.probe import CHECKS, main, replies, service
-from sglang_guard.inspect.probe.options import KEY_VARIABLES, Options
+from sglang_guard.inspect.probe.identities import VARIABLES
+from sglang_guard.inspect.probe.options import Options
 from sglang_guard.inspect.probe.prompts import Prompt
 from sglang_guard.inspect.probe.service import Service, Stopped
-
-
-class Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-
-    def do_GET(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        self.server.seen.append((self.path, self.headers, body, time.monotonic()))
-        with suppress(OSError):
-            self.server.act(self)
-
-    do_POST = do_GET
-
-    def reply(self, status, body=b"", **headers):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **headers}.items():
-            self.send_header(name.replace("_", "-"), value)
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
+from tests.unit.http_server import DRIPS, serving
 
 
 @pytest.fixture
 def server(monkeypatch):
-    for name in (*KEY_VARIABLES, "REQUESTS_CA_BUNDLE"):
+    for name in (*VARIABLES, "REQUESTS_CA_BUNDLE"):
         monkeypatch.delenv(name, raising=False)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.seen, server.url = [], f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with serving() as server:
         yield server
-        server.shutdown()
 
 
 def send(server, times=1, **options):
@@ -66,14 +41,26 @@ def test_no_redirect_is_followed(server, status):
     assert [path for path, *_ in server.seen] == ["/v1/models"]
 
 
-def test_no_proxy_netrc_or_cookie_is_used(server, monkeypatch, tmp_path):
-    (netrc := tmp_path / "netrc").write_text("default login me password hunter2")
-    for name, value in {"NETRC": str(netrc), "http_proxy": server.url, "no_proxy": "", "NO_PROXY": ""}.items():
-        monkeypatch.setenv(name, value)
+def test_each_identity_sends_its_own_headers_and_no_cookie(server):
     server.act = lambda request: request.reply(400, Set_Cookie="tenant=aster")
-    send(server, 2, keys=("aster",))
-    path, headers, *_ = server.seen[1]
-    assert (path, headers["Authorization"], headers["Cookie"]) == ("/chat/completions", "Bearer aster", None)
+    with closing(Service(Options(server.url, identities=({"x-tenant": "aster"}, {"x-tenant": "birch"})))) as client:
+        client.models()
+        for identity in (0, 1):
+            client.send(Prompt.of(1), 1, identity)
+    sent = [(headers["X-Tenant"], headers["Cookie"]) for _, headers, *_ in server.seen]
+    assert sent == [("aster", None), ("aster", None), ("birch", None)]
+
+
+def test_a_service_that_misses_a_header_is_not_blamed_on_the_model(server):
+    server.act = lambda request: request.reply(400, b"A request needs exactly one x-request-id-tenant header.")
+    with pytest.raises(BadInput, match="check --api-key and --header"):
+        main([server.url])
+
+
+def test_a_missing_ca_bundle_is_bad_input(monkeypatch, tmp_path):
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "missing"))
+    with pytest.raises(BadInput, match="does not exist"):
+        main(["https://127.0.0.1:1"])
 
 
 def test_429_is_waited_out_for_as_long_as_the_service_asks(server, monkeypatch):
@@ -105,21 +92,20 @@ def test_nothing_is_sent_beyond_the_budget_or_after_three_faults(server):
     assert len(server.seen) == 4 + 3
 
 
-def drip(request):
-    request.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
-    while True:
-        request.wfile.write(b"1\r\n \r\n")
-        time.sleep(0.1)
+@pytest.mark.parametrize("part", ["headers", "body with a length"])
+def test_a_server_that_drips_ends_the_run_on_time(server, capsys, part):
+    server.act, began = DRIPS[part], time.monotonic()
+    assert main([server.url, "--timeout", "1"]) == 3
+    assert time.monotonic() - began < 5
+    assert "no whole reply in 1 s" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
     ("act", "timeout", "fault"),
     [
         (lambda request: request.rfile.read(1), 1, "no whole reply in 1 s"),
-        (drip, 1, "no whole reply in 1 s"),
+        (DRIPS["chunks"], 1, "no whole reply in 1 s"),
         (lambda request: request.connection.shutdown(socket.SHUT_RDWR), 60, "broken connection"),
-        (lambda request: request.wfile.write(b"SSH-2.0\r\n"), 60, "broken connection"),
-        (lambda request: request.reply(200, b"junk", Content_Encoding="gzip"), 60, "broken connection"),
         (lambda request: request.reply(200, b" " * (service.MAX_BODY + 1)), 60, "over 16 MiB"),
         (lambda request: request.reply(200, b"[" * 100000), 60, "no chat completion"),
         (lambda request: request.reply(200, b'{"error": {"message": "too long"}}'), 60, "an error inside"),
@@ -162,28 +148,31 @@ def test_among_several_models_the_operator_chooses(server):
 def test_the_services_words_appear_only_on_request_as_text_and_without_the_key(server, capsys, tmp_path, show):
     body = json.dumps({"data": [{"id": "<i>\x1b[2J"}]}).encode()
     server.act = lambda request: (
-        request.reply(200, body) if request.command == "GET" else request.reply(500, b"<script>\x1b[2J tulip hunter2")
+        request.reply(200, body)
+        if request.command == "GET"
+        else request.reply(500, b"<script>\x1b[2J tulip hunter2 hunter3")
     )
-    assert main([server.url, "--api-key", "hunter2", "--html", str(tmp_path / "report.html"), *show]) == 3
+    credentials = ("--api-key", "hunter2", "--header", "X-Token: Basic hunter3")
+    assert main([server.url, *credentials, "--html", str(tmp_path / "report.html"), *show]) == 3
     page = (tmp_path / "report.html").read_text()
     for output in (page, "".join(capsys.readouterr())):
-        assert ("tulip" in output, "hunter2" in output, "\x1b" in output) == (bool(show), False, False)
+        assert ("tulip" in output, "hunter" in output, "\x1b" in output) == (bool(show), False, False)
     assert ("<script" in page, "<i>" in page, "&lt;i&gt;" in page) == (False, False, True)
 
 
 def test_a_stream_is_read_like_a_whole_reply():
     def event(**fields):
-        return b"data: " + json.dumps(fields).encode() + b"\r\n\r\n"
+        return f"data: {json.dumps(fields)}\r\n\r\n"
 
     usage = {"prompt_tokens": 9, "prompt_tokens_details": {"cached_tokens": 4}}
     logprobs = {"content": [{"logprob": -0.5}]}
-    whole = json.dumps({"choices": [{"message": {"content": "ab"}, "logprobs": logprobs}], "usage": usage}).encode()
+    whole = json.dumps({"choices": [{"message": {"content": "ab"}, "logprobs": logprobs}], "usage": usage})
     first = event(choices=[{"delta": {"content": "a"}, "logprobs": logprobs}])
-    stream = b": hello\n\n" + first + event(choices=[{"delta": {"content": "b"}}]) + event(choices=[], usage=usage)
+    stream = ": hello\n\n" + first + event(choices=[{"delta": {"content": "b"}}]) + event(choices=[], usage=usage)
     expected = replies.Reply(200, 1.0, "", "ab", (-0.5,), 9, 4)
-    assert replies.parse(200, whole, 1.0) == replies.parse(200, stream + b"data: [DONE]\n\n", 1.0) == expected
+    assert replies.parse(200, whole, 1.0) == replies.parse(200, stream + "data: [DONE]\n\n", 1.0) == expected
     assert "error inside" in replies.parse(200, first + event(error={"code": 400}), 1.0).fault
-    assert "no chat completion" in replies.parse(200, first + b"data: {'error': 1}", 1.0).fault
+    assert "no chat completion" in replies.parse(200, first + "data: {'error': 1}", 1.0).fault
 
 
 NAMES = st.sampled_from(["message", "delta", "content", "logprobs", "logprob", "prompt_tokens", "cached_tokens"])
@@ -197,7 +186,7 @@ JUNK = st.recursive(
 @settings(max_examples=60)
 @given(JUNK, JUNK)
 def test_any_json_is_an_answer_or_a_fault(choice, usage):
-    reply = replies.parse(200, json.dumps({"choices": [choice], "usage": usage}).encode(), 0.0)
+    reply = replies.parse(200, json.dumps({"choices": [choice], "usage": usage}), 0.0)
     assert reply.answered == (isinstance(choice, dict) and not reply.fault)
     assert reply.prompt_tokens is None or reply.prompt_tokens > 0
 

@@ -4,6 +4,7 @@ import json
 import math
 import random
 import re
+from dataclasses import replace
 from unittest.mock import Mock
 from xml.etree import ElementTree
 
@@ -13,7 +14,17 @@ from hypothesis import strategies as st
 
 from sglang_guard.inspect import probe
 from sglang_guard.inspect.findings import BadInput
-from sglang_guard.inspect.probe import CHECKS, cache, greeting, ownership, page, prompts, significance, window
+from sglang_guard.inspect.probe import (
+    CHECKS,
+    cache,
+    greeting,
+    leak_start,
+    ownership,
+    page,
+    prompts,
+    significance,
+    window,
+)
 from sglang_guard.inspect.probe.options import Options
 from sglang_guard.inspect.probe.ownership import Pair, Trials
 from sglang_guard.inspect.probe.prompts import Prompt, Ruler
@@ -38,7 +49,7 @@ class Threshold(Service):
         self.ruler = Ruler(50, 1, measured=True)
         self.limit, self.beyond, self.once, self.over = limit, (beyond, streamed or beyond), once, 0
 
-    def send(self, prompt, new_tokens, key=0, stream=False, queued=0):
+    def send(self, prompt, new_tokens, identity=0, stream=False, queued=0):
         self.tokens += (length := self.ruler.tokens(prompt))
         once, self.once = self.once, None
         self.over += length > self.limit
@@ -72,6 +83,7 @@ def test_the_search_finds_the_limit_whatever_is_advertised(limit, advertised):
         ({"limit": 505, "beyond": Reply(400, text="Bad request")}, 505, [PASS, FOUND, FOUND]),
         ({"limit": 505, "beyond": Reply(413)}, 505, [PASS, PASS, PASS]),
         ({"limit": 505, "beyond": Reply(401, text="The token has expired.")}, 1024, [DOUBT, DOUBT, DOUBT]),
+        ({"limit": 505, "beyond": Reply(401)}, 505, [DOUBT, DOUBT, DOUBT]),
         ({"limit": 9000, "budget": 5000}, 9000, [DOUBT, DOUBT, DOUBT]),
         ({"limit": 505, "budget": 2000}, None, [NOT_RUN, DOUBT, DOUBT]),
     ],
@@ -79,6 +91,59 @@ def test_the_search_finds_the_limit_whatever_is_advertised(limit, advertised):
 def test_window(service, advertised, expected):
     service = Threshold(**service)
     assert results(window.judge(service, window.measure(service, advertised))) == expected
+
+
+GATEWAY_REFUSALS = [
+    Reply(413),
+    Reply(413, text="<html><h1>413 Request Entity Too Large</h1></html>"),
+    Reply(413, text="Too large for this model on tokens per minute: limit 2000, asked for 2001. Shorten the message."),
+    Reply(400, text='{"error": {"message": "The input is too long.", "code": "rate_limit_exceeded"}}'),
+    Reply(400, text="Request body exceeds 12288 bytes"),
+    Reply(400, text="Request too large"),
+    Reply(400, text="The budget is exceeded."),
+    Reply(400, text="This key may send 2000 tokens at most."),
+    Reply(402, text="These tokens need more credits."),
+    Reply(403, text="Forbidden"),
+]
+
+
+def run(monkeypatch, capsys, service, advertised):
+    """The exit code and the findings of a whole run."""
+    monkeypatch.setattr(probe, "Service", lambda _: service)
+    monkeypatch.setattr(greeting, "greet", lambda _: advertised)
+    code = probe.main(["http://127.0.0.1:1", "--json"])
+    return code, json.loads(capsys.readouterr().out)["findings"]
+
+
+@pytest.mark.parametrize("advertised", [None, 4096])
+@pytest.mark.parametrize("refusal", GATEWAY_REFUSALS, ids=lambda reply: f"{reply.status} {reply.text[:25]}")
+def test_a_gateways_limit_is_not_taken_for_the_engines(monkeypatch, capsys, refusal, advertised):
+    code, findings = run(monkeypatch, capsys, Threshold(2000, refusal), advertised)
+    assert (code, [each["result"] for each in findings[:3]]) == (3, [DOUBT if advertised else NOT_RUN, DOUBT, DOUBT])
+    assert "engine's own limit was never reached" in findings[1]["detail"]
+    assert "Enlarge" not in str(findings)
+
+
+def test_a_quota_that_equals_the_advertised_limit_is_still_a_quota():
+    service = Threshold(2000, GATEWAY_REFUSALS[2])
+    assert results(window.judge(service, window.measure(service, 2000))) == [DOUBT] * 3
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        Reply(400, text="Input length (2001 tokens) exceeds the maximum allowed length (2000 tokens)."),
+        Reply(400, text="The input (2001 tokens) is longer than the model's context length (2000 tokens)."),
+        Reply(400, text="Request 7 exceeds the maximum number of tokens: 2001 > 2000"),
+        Reply(400, text="Request prompt exceeds the KV memory budget"),
+        Reply(413, text="The request's tokens do not fit the context window."),
+        Reply(422, text="Unprocessable Entity: inputs must have fewer than 2000 tokens"),
+    ],
+    ids=lambda reply: reply.text[:25],
+)
+def test_an_engines_refusal_is_its_limit(refusal):
+    service = Threshold(2000, refusal)
+    assert results(window.judge(service, window.measure(service, 4096))) == [FOUND, PASS, PASS]
 
 
 def test_a_length_that_hangs_is_sent_only_twice():
@@ -129,12 +194,95 @@ GOOD, WEAK, NOISY, BABBLE = pair(), pair("um"), pair(second="desk-123456"), pair
         ([pair(drift=0.1)] * 8, [GOOD] * 8, [PASS, PASS, PASS], True),
         ([pair(drift=0.6)] * 8, [pair(drift=0.2)] * 8, [PASS, PASS, PASS], True),
         ([GOOD] * 4, [pair("lake-654321")] + [GOOD] * 3, [PASS, PASS, FOUND], True),
+        ([pair("um \ufffd", "um \u00e9")] * 8, [pair("um", "um er")] * 8, [PASS, NOT_RUN, PASS], True),
         ([pair("desk-123450")] * 4, [WEAK] * 4, [PASS, NOT_RUN, PASS], True),
     ],
 )
 def test_ownership(long, short, expected, settled):
-    findings = ownership.judge(Trials(1000, long, short, {"desk-123456", "lake-654321"}), True, lambda *_: "")
+    findings = ownership.judge(Trials(1000, 250, long, short, {"desk-123456", "lake-654321"}), True, lambda *_: "")
     assert (results(findings), ownership.is_settled(findings)) == (expected, settled)
+
+
+class Leak(Threshold):
+    """Gives the same words to a prompt below `start`. From there on it gives random ones, with a chance of `rate`.
+
+    `noise` is that chance at every length. `remember` picks the parts of a request that an answer cache looks at.
+    """
+
+    def __init__(self, start, limit=1017, rate=1.0, noise=0.0, remember=None, seed=0, **options):
+        super().__init__(limit, **options)
+        self.start, self.rate, self.noise, self.remember = start, rate, noise, remember
+        self.draw, self.answers = random.Random(seed), {}
+
+    def send(self, prompt, new_tokens, identity=0, stream=False, queued=0):
+        if not (reply := super().send(prompt, new_tokens, identity, stream)).answered:
+            return reply
+        chance = self.rate if reply.prompt_tokens >= self.start else self.noise
+        word = f"{self.draw.random()} " if new_tokens > 2 and self.draw.random() < chance else "um "
+        reply = replace(reply, text=word * new_tokens, unfinished=True)
+        return self.answers.setdefault(self.remember(prompt, new_tokens), reply) if self.remember else reply
+
+    def answer_together(self, prompts, new_tokens, identity=0):
+        return [self.answer(prompt, new_tokens, identity) for prompt in prompts]  # in order, so that a seed holds
+
+
+@pytest.mark.parametrize(
+    ("remember", "start", "expected"),
+    [
+        (lambda prompt, new_tokens: (prompt, new_tokens), 506, (1, FOUND)),
+        (lambda prompt, new_tokens: (prompt, new_tokens), math.inf, (0, PASS)),
+        (lambda prompt, new_tokens: prompt, 506, (3, DOUBT)),
+        (lambda prompt, new_tokens: prompt, math.inf, (3, DOUBT)),
+    ],
+)
+def test_an_answer_cache_hides_no_leak_from_a_model_that_cannot_recall(monkeypatch, capsys, remember, start, expected):
+    code, findings = run(monkeypatch, capsys, Leak(start, remember=remember), 1024)
+    repeat = next(finding for finding in findings if finding["check"] == ownership.REPEAT)
+    assert (code, repeat["result"]) == expected
+    assert ("answer cache off" in repeat["remedy"]) == (code == 3)
+
+
+def find_start(service):
+    _, trials = ownership.check(service, window.Window(None, service.limit, service.limit))
+    return trials and leak_start.check(service, trials)
+
+
+@settings(max_examples=15)
+@given(st.integers(255, 993))
+def test_the_search_finds_where_a_leak_starts(start):
+    found = find_start(Leak(start))
+    assert found.data == {"shortest_leak_tokens": start, "cap_tokens": start - 1}
+    assert f"more than {start - 1} tokens" in found.remedy
+
+
+@pytest.mark.parametrize("odds", [{"rate": 0.6}, {"noise": 0.05}], ids=str)
+def test_chance_seldom_moves_the_cap(odds):
+    found = [find_start(Leak(506, seed=seed, **odds)) for seed in range(20)]
+    caps = [each.data["cap_tokens"] for each in found if each]
+    assert len(caps) >= 15
+    assert caps.count(505) >= 0.7 * len(caps), caps
+
+
+@pytest.mark.parametrize("budget", [36_000, 50_000])
+def test_a_search_that_runs_out_of_budget_advises_the_longest_length_that_it_saw_sound(budget):
+    found = find_start(service := Leak(506, budget=budget))
+    assert found.data["cap_tokens"] < 505 < found.data["shortest_leak_tokens"]
+    assert ("ended early" in found.detail, service.tokens <= budget) == (True, True)
+
+
+def test_the_cap_is_in_the_services_own_count():
+    service = Leak(506)
+    _, trials = ownership.check(service, window.Window(None, 1017, 1017))
+    send = service.send
+    service.send = lambda *given, **more: replace(reply := send(*given, **more), prompt_tokens=reply.prompt_tokens - 5)
+    assert leak_start.check(service, trials).data == {"shortest_leak_tokens": 501, "cap_tokens": 500}
+
+
+@pytest.mark.parametrize("long", [GOOD, BABBLE])
+def test_no_cap_is_advised_if_short_prompts_leak_too(long):
+    trials = Trials(1000, 250, [long] * 4, [pair("lake-654321")] + [GOOD] * 3, {"lake-654321"})
+    found = leak_start.check(service := Threshold(1000), trials)
+    assert (found.data, found.remedy.startswith("Do not rely on a cap"), service.tokens) == ({}, True, 0)
 
 
 def samples(own=0, foreign=0, cached=(0, 0, 0), size=24, noise=1.0, seed=0):
@@ -180,34 +328,31 @@ def test_a_prefix_is_shorter_on_a_slow_service():
 
 def test_a_cache_check_that_cannot_be_afforded_sends_nothing():
     service = Threshold(505)
-    service.options = Options("", keys=("a", "b"), budget=1000)
+    service.options = Options("", identities=({"t": "a"}, {"t": "b"}), budget=1000)
     assert (results(cache.check(service, 400)), service.tokens) == ([DOUBT, DOUBT], 0)
 
 
 def test_answers_that_leave_no_room_for_a_long_prompt_are_inconclusive():
     service = Threshold(505)
     service.options = Options("", answer_tokens=400)
-    assert (results(ownership.check(service, window.Window(None, 505, 505))), service.tokens) == ([DOUBT] * 3, 0)
+    assert (results(ownership.check(service, window.Window(None, 505, 505))[0]), service.tokens) == ([DOUBT] * 3, 0)
 
 
 def test_ownership_is_checked_past_the_advertised_limit_too():
-    findings = ownership.check(Threshold(1000), window.Window(505, 1000, 1000))
+    findings, _ = ownership.check(Threshold(1000), window.Window(505, 1000, 1000))
     assert [each.data["prompt_tokens"] for each in findings if each.check == ownership.RECALL] == [481, 976]
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), BadInput("the service redirects")])
 def test_a_run_that_is_cut_short_keeps_what_it_found(monkeypatch, capsys, error):
-    monkeypatch.setattr(probe, "Service", lambda _: Threshold(505))
-    monkeypatch.setattr(greeting, "greet", lambda _: 1024)
     monkeypatch.setattr(ownership, "check", Mock(side_effect=error))
-    assert probe.main(["http://127.0.0.1:1", "--json"]) == 1
-    found = [finding["result"] for finding in json.loads(capsys.readouterr().out)["findings"]]
-    assert found == [FOUND, PASS, PASS] + [DOUBT] * 6
+    code, findings = run(monkeypatch, capsys, Threshold(505), 1024)
+    assert (code, [finding["result"] for finding in findings]) == (1, [FOUND, PASS, PASS] + [DOUBT] * 6)
 
 
 def test_ownership_that_is_cut_short_is_inconclusive():
     service = Threshold(505, HUNG)
-    assert results(ownership.check(service, window.Window(None, 1000, 1000))) == [DOUBT] * 3
+    assert results(ownership.check(service, window.Window(None, 1000, 1000))[0]) == [DOUBT] * 3
     with pytest.raises(Stopped, match="600 tokens got no whole reply"):
         service.answer(service.ruler.prompt(600), 1)
 
@@ -223,4 +368,5 @@ def test_the_plot_stays_in_its_frame(noise):
 
 
 def test_every_check_is_documented():
-    assert [name for name in CHECKS if f"`{name}`" not in (CHECKOUT / "docs" / "probe.md").read_text()] == []
+    manual = (CHECKOUT / "docs" / "probe.md").read_text()
+    assert [name for name in (*CHECKS, leak_start.CHECK) if f"`{name}`" not in manual] == []

@@ -10,7 +10,7 @@ from dataclasses import replace
 from datetime import datetime, timezone
 
 from sglang_guard.inspect.findings import BadInput, Finding, Result, finish
-from sglang_guard.inspect.probe import cache, greeting, options, ownership, page, window
+from sglang_guard.inspect.probe import cache, greeting, leak_start, options, ownership, page, window
 from sglang_guard.inspect.probe.service import Service, Stopped
 
 CHECKS = (*window.CHECKS, *ownership.CHECKS, *cache.CHECKS)
@@ -62,9 +62,11 @@ def _checks(service: Service) -> Iterator[list[Finding]]:
     service.say(f"Window of {service.model}")
     measured = window.measure(service, advertised)
     yield window.judge(service, measured)
-    yield (owned := ownership.check(service, measured))
-    if any(finding.result is Result.FINDING for finding in owned):
-        # Where long prompts go wrong they are not cached either, and a leak's report should not wait.
-        yield cache.check(service, ownership.control_length(measured.limit), brief=True)
-    else:
+    owned, leaking = ownership.check(service, measured)
+    yield owned
+    if leaking is None:
         yield cache.check(service, cache.prefix_length(measured.limit, measured.seconds_per_token))
+        return
+    # Where long prompts go wrong they are not cached either, and a leak's report should not wait.
+    yield cache.check(service, leaking.control, brief=True)
+    yield [leak_start.check(service, leaking)]  # last, because it may use up the budget

@@ -1,7 +1,7 @@
-"""Does one key hit a prefix that the other key put in the cache?
+"""Does one identity hit a prefix that the other put in the cache?
 
-A sample is two requests: one primes, the next is measured. The second key makes every measured request, and the kinds
-come in random order, so without a shared cache nothing tells foreign samples from fresh ones, whatever the load.
+A sample is two requests: one primes, the next is measured. The second identity makes every measured request, and the
+kinds come in random order, so without a shared cache nothing tells foreign samples from fresh ones, whatever the load.
 The timing test is that of Gu et al., arXiv 2502.07776.
 """
 
@@ -25,8 +25,8 @@ _ENOUGH_S = 0.75  # a prefix that takes this long shows a hit plainly
 _SHARED = CERTAIN / 100  # stricter, because every look at a clean service is a fresh chance of a false alarm
 _OWN_HIT = 1e-3
 _SUSPICIOUS = 0.01  # worth more samples
-_ISOLATE = "Give each tenant its own cache (--guard-tenant-source), unless both keys belong to one tenant."
-_MORE = "Turn on SGLang's --enable-cache-report, or raise --timing-samples. With the cache off, give one key."
+_ISOLATE = "Give each tenant its own cache (--guard-tenant-source), unless both identities are one tenant."
+_MORE = "Turn on SGLang's --enable-cache-report, or raise --timing-samples. With the cache off, give one identity."
 
 
 @dataclass
@@ -53,8 +53,8 @@ def prefix_length(limit: int, seconds_per_token: float) -> int:
 
 def check(service: Service, length: int, brief: bool = False) -> list[Finding]:
     """If `brief`, take more samples only to confirm a suspicion."""
-    if len(service.options.keys) < 2:
-        return [Finding(name, Result.NOT_RUN, "It takes the keys of two tenants.") for name in CHECKS]
+    if len(service.options.identities) < 2:
+        return [Finding(name, Result.NOT_RUN, "It takes two tenants' keys or headers.") for name in CHECKS]
     samples, began = Samples(min(length, MAX_PREFIX)), time.monotonic()
     findings: list[Finding] = []
     try:
@@ -85,8 +85,9 @@ def _sample(service: Service, samples: Samples) -> None:
 def _measure(service: Service, kind: str, length: int) -> Reply:
     """The answer is one token long, so its time is the time to first token."""
     prompt = service.ruler.prompt(length)
-    service.answer(service.ruler.prompt(length) if kind == FRESH else prompt.sibling(), 1, key=1 if kind == OWN else 0)
-    return service.send(prompt, 1, key=1)
+    primer = service.ruler.prompt(length) if kind == FRESH else prompt.sibling()
+    service.answer(primer, 1, identity=1 if kind == OWN else 0)
+    return service.send(prompt, 1, identity=1)
 
 
 def is_settled(findings: list[Finding], brief: bool = False) -> bool:

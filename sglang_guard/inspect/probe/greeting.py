@@ -1,6 +1,8 @@
-"""The first few requests: which model, which fields, which keys, and how the service counts tokens."""
+"""The first few requests: which model, which fields, which identities, and how the service counts tokens."""
 
 from __future__ import annotations
+
+import re
 
 from sglang_guard.inspect.findings import BadInput
 from sglang_guard.inspect.probe.prompts import PLAIN, Prompt, Ruler
@@ -16,7 +18,8 @@ _DIALECTS = (
     Dialect("max_completion_tokens", greedy=False, logprobs=False),
 )
 _LIMIT_FIELDS = ("max_input_tokens", "max_model_len", "context_length", "context_window", "max_context_length")
-_HINTS = {401: "Check the key.", 403: "Check the key.", 404: "Check the URL and --model."}
+_CHECK_KEY = "Check the key, and whether the service needs a --header."
+_HINTS = {401: _CHECK_KEY, 403: _CHECK_KEY, 404: "Check the URL and --model."}
 
 
 def greet(service: Service) -> int | None:
@@ -32,8 +35,8 @@ def greet(service: Service) -> int | None:
         if short.status not in (400, 422):
             break
     _expect_answer(service, short, "A short request")
-    longer = service.send(Prompt.of(2 * len(PLAIN)), FEW_TOKENS, key=1)
-    _expect_answer(service, longer, "The second key" if len(service.options.keys) > 1 else "A short request")
+    longer = service.send(Prompt.of(2 * len(PLAIN)), FEW_TOKENS, identity=1)
+    _expect_answer(service, longer, "The second identity" if len(service.options.identities) > 1 else "A short request")
     service.ruler = Ruler.through(short.prompt_tokens, longer.prompt_tokens)
 
     limits = (count(dig(cards.get(service.model), name)) for name in _LIMIT_FIELDS)
@@ -46,5 +49,7 @@ def _expect_answer(service: Service, reply: Reply, subject: str) -> None:
     said = service.quote(reply) or (" --show-text shows the reply." if reply.text else "")
     if reply.refused:
         hint = _HINTS.get(reply.status, "Check --model, and that it is a chat model.")
+        if re.search("tenant|header|credential", reply.text, re.IGNORECASE):
+            hint = "The service wants to know who is calling: check --api-key and --header."
         raise BadInput(f"{subject} got {reply.summary}. {hint}{said}")
     raise Stopped(f"{subject} got {reply.summary}.{said}", "Check the URL, and that the service is healthy.")

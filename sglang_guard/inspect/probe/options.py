@@ -1,9 +1,8 @@
-"""The probe's command line, keys and URL."""
+"""The probe's command line and URL."""
 
 from __future__ import annotations
 
 import argparse
-import json
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -14,16 +13,15 @@ from urllib.parse import urlsplit
 import requests
 
 from sglang_guard.inspect.findings import BadInput
-
-KEY_VARIABLES = ("PROBE_API_KEY", "PROBE_API_KEY_2")
-_MAX_KEY_FILE = 64 << 10
+from sglang_guard.inspect.probe import identities
+from sglang_guard.inspect.probe.identities import HEADERS_VARIABLE, KEY_VARIABLES, Identity
 
 
 @dataclass(frozen=True)
 class Options:
     url: str  # up to and including /v1
     model: str = ""
-    keys: tuple[str, ...] = field(default=(), repr=False)
+    identities: tuple[Identity, ...] = field(default=({},), repr=False)
     limit: int | None = None
     budget: int = 5_000_000
     timeout: int = 60
@@ -38,9 +36,9 @@ def parser() -> argparse.ArgumentParser:
     command = argparse.ArgumentParser(
         prog="sglang-guard probe",
         description="Test a service that you run, or are authorised to test, through its OpenAI-compatible API: "
-        "its real prompt limit, whether answers come from their own request, and whether keys share a cache. "
+        "its real prompt limit, whether answers come from their own request, and whether tenants share a cache. "
         "Only made-up content is sent, and only to URL.",
-        epilog=f"Keys also come from {' and '.join(KEY_VARIABLES)}. "
+        epilog=f"Keys also come from {' and '.join(KEY_VARIABLES)}, and headers from {HEADERS_VARIABLE}, one a line. "
         "Exit codes: 0 pass, 1 finding, 2 bad usage or input, 3 inconclusive.",
         allow_abbrev=False,
     )
@@ -49,6 +47,13 @@ def parser() -> argparse.ArgumentParser:
     add("--model", metavar="NAME", default="", help="default: the only model that the service lists")
     add("--api-key", metavar="KEY", action="append", default=[], help="give two tenants' keys to test the cache")
     add("--api-key-file", metavar="FILE", action="append", default=[], help="a file with a key on each line")
+    add(
+        "--header",
+        metavar="'NAME: VALUE'",
+        action="append",
+        default=[],
+        help="send it with every request; give a name twice for two tenants' values",
+    )
     add("--limit", metavar="TOKENS", type=_number(256, 10**9), help="the limit that you advertise; default: /v1/models")
     add("--budget", metavar="TOKENS", type=_number(1, 10**10), default=Options.budget, help="default: %(default)s")
     add(
@@ -77,15 +82,19 @@ def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Options:
     if unknown:  # argparse would print them, and one may be a key
         flags = [word.partition("=")[0] for word in unknown if word.startswith("--")]
         raise BadInput(
-            f"unknown option {flags[0]}" if flags else "too many arguments; each key takes its own --api-key"
+            f"unknown option {flags[0]}"
+            if flags
+            else "too many arguments; each key takes its own --api-key, and each header its own --header, in quotes"
         )
     given = vars(arguments)
-    keys = _keys(given.pop("api_key"), given.pop("api_key_file"), environ)
+    given["identities"] = identities.gather(
+        given.pop("api_key"), given.pop("api_key_file"), given.pop("header"), environ
+    )
     if not arguments.model.isprintable():
         raise BadInput("--model has a character that cannot be printed")
     if arguments.html:
         _check_writable(arguments.html)
-    return Options(**{**given, "url": _base(arguments.url), "keys": keys})
+    return Options(**{**given, "url": _base(arguments.url)})
 
 
 def _number(low: int, high: int) -> Callable[[str], int]:
@@ -114,39 +123,6 @@ def _base(url: str) -> str:
         raise BadInput("URL must have no user, query or fragment; give keys with --api-key")
     path = re.sub(r"/(chat/completions|completions|models)$", "", parts.path.rstrip("/"))
     return f"{parts.scheme}://{parts.netloc}{path}" + ("" if re.search(r"/v\d", path) else "/v1")
-
-
-def _keys(flags: list[str], files: list[str], environ: Mapping[str, str]) -> tuple[str, ...]:
-    named = [_key(key, "--api-key") for key in flags] + [key for name in files for key in _key_file(name)]
-    if len(named) > 2:
-        raise BadInput(f"{len(named)} keys were given; the probe takes two at most")
-    inherited = [_key(environ[name], name) for name in KEY_VARIABLES if environ.get(name, "").strip()]
-    keys = (*named, *(key for key in inherited if key not in named))[:2]
-    if len(set(keys)) < len(keys):
-        raise BadInput("the two keys are the same; they must belong to different tenants")
-    return keys
-
-
-def _key(text: str, source: str) -> str:
-    key = text.strip()
-    if not re.fullmatch(r"[!-~]+", key):
-        raise BadInput(f"{source}: a key must be one word of printable ASCII, without 'Bearer'")
-    return key
-
-
-def _key_file(name: str) -> list[str]:
-    try:
-        with open(name, "rb") as file:
-            data = file.read(_MAX_KEY_FILE + 1)
-    except OSError as error:
-        raise BadInput(f"cannot read {name}: {error.strerror}") from None
-    if len(data) > _MAX_KEY_FILE:
-        raise BadInput(f"{name} is over {_MAX_KEY_FILE >> 10} KiB, too large for a key file")
-    lines = data.decode(json.detect_encoding(data), errors="replace").splitlines()
-    keys = [_key(line, f"{name}, line {number}") for number, line in enumerate(lines, 1) if line.strip()]
-    if not keys:
-        raise BadInput(f"{name} holds no key")
-    return keys
 
 
 def _check_writable(path: Path) -> None:

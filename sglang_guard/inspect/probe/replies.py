@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import json
 import re
 from dataclasses import dataclass
 from typing import Any
+
+from sglang_guard.inspect.http import load_json
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Reply:
     logprobs: tuple[float, ...] = ()
     prompt_tokens: int | None = None
     cached_tokens: int = 0
+    unfinished: bool = False  # the answer used every token that it was allowed
 
     @property
     def answered(self) -> bool:
@@ -31,18 +33,18 @@ class Reply:
         return self.fault or f"HTTP {self.status}"
 
 
-def parse(status: int, body: bytes, seconds: float) -> Reply:
+def parse(status: int, body: str, seconds: float) -> Reply:
     """Read a chat completion, whole or streamed."""
     if status != 200:
         refusal = 400 <= status < 500 and status != 408
-        return Reply(status, seconds, "" if refusal else f"HTTP {status}", body.decode(errors="replace"))
-    events = [data.strip() for data in re.findall(rb"(?m)^data:(.*)", body)] or [body]
-    parts = [load(event) for event in events if event not in (b"", b"[DONE]")]
+        return Reply(status, seconds, "" if refusal else f"HTTP {status}", body)
+    events = [data.strip() for data in re.findall(r"(?m)^data:(.*)", body)] or [body]
+    parts = [load_json(event) for event in events if event not in ("", "[DONE]")]
     choices = [choice for part in parts if isinstance(choice := dig(part, "choices", 0), dict)]
     if any(dig(part, "error") or dig(part, "object") == "error" for part in parts):
-        return Reply(status, seconds, "HTTP 200 with an error inside", body.decode(errors="replace"))
+        return Reply(status, seconds, "HTTP 200 with an error inside", body)
     if not choices or None in parts:
-        return Reply(status, seconds, "HTTP 200 that is no chat completion", body.decode(errors="replace"))
+        return Reply(status, seconds, "HTTP 200 that is no chat completion", body)
     usage = next((dig(part, "usage") for part in reversed(parts) if dig(part, "usage")), None)
     cached = dig(usage, "prompt_tokens_details", "cached_tokens") or dig(usage, "prompt_cache_hit_tokens")
     return Reply(
@@ -52,15 +54,8 @@ def parse(status: int, body: bytes, seconds: float) -> Reply:
         logprobs=tuple(value for choice in choices for value in _logprobs(choice)),
         prompt_tokens=count(dig(usage, "prompt_tokens")),
         cached_tokens=count(cached) or 0,
+        unfinished=any(choice.get("finish_reason") == "length" for choice in choices),
     )
-
-
-def load(body: bytes) -> Any:
-    """None unless it is JSON."""
-    try:
-        return json.loads(body.decode("utf-8-sig", errors="replace"))
-    except (ValueError, RecursionError):
-        return None
 
 
 def dig(value: Any, *path: str | int) -> Any:

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import json
-import os
 import sys
 import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from http.cookiejar import DefaultCookiePolicy
 from typing import Any, NamedTuple
 
-import requests
 from tqdm import tqdm
 from urllib3.exceptions import InvalidHeader
 from urllib3.util import Retry
 
 from sglang_guard import __version__
+from sglang_guard.inspect import http
 from sglang_guard.inspect.findings import BadInput, printable
 from sglang_guard.inspect.probe import replies
 from sglang_guard.inspect.probe.options import Options
@@ -30,6 +27,7 @@ BACK_OFF_S = (1, 2, 4, 8, 16, 32)
 MAX_WAIT_S = 120
 _HEADROOM = 1.25  # for an estimate of tokens that turns out low
 _QUOTED = 300
+_SHORTEST_CREDENTIAL = 4  # to hide a header's value of "1" would garble the quote
 
 
 class Stopped(Exception):
@@ -48,20 +46,6 @@ class Dialect(NamedTuple):
     logprobs: bool = True
 
 
-class _Session(requests.Session):
-    def __init__(self) -> None:
-        super().__init__()
-        self.trust_env = False  # no proxy, and no credentials from ~/.netrc
-        self.verify = (bundle := os.environ.get("REQUESTS_CA_BUNDLE")) or True
-        if bundle and not os.path.exists(bundle):
-            raise BadInput(f"REQUESTS_CA_BUNDLE names {bundle}, which does not exist")
-        self.cookies.set_policy(DefaultCookiePolicy(allowed_domains=()))  # a cookie would link the two keys
-        self.headers["User-Agent"] = f"sglang-guard-probe/{__version__}"
-
-    def get_redirect_target(self, resp: requests.Response) -> None:
-        """None, so that a redirect's target is not even parsed."""
-
-
 class Service:
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -69,7 +53,7 @@ class Service:
         self.dialect = Dialect()
         self.ruler = Ruler(frame=200, per_word=2)  # generous, until it is measured
         self.tokens = self.requests = self._faults = 0
-        self._session = _Session()
+        self._client = http.Client()
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._resume_at = 0.0
@@ -78,7 +62,7 @@ class Service:
     def close(self) -> None:
         self._closed.set()
         self._bar.close()
-        self._session.close()
+        self._client.close()
 
     def say(self, text: str) -> None:
         tqdm.write(printable(text), file=sys.stderr)
@@ -86,8 +70,9 @@ class Service:
     def quote(self, *said: Reply) -> str:
         """The service's own words, to end a sentence with, if the operator asked for them."""
         texts = [reply.text for reply in said if reply.text and self.options.show_text]
-        for key in sorted(self.options.keys, key=len, reverse=True):
-            texts = [text.replace(key, "[key]") for text in texts]
+        words = {word for identity in self.options.identities for value in identity.values() for word in value.split()}
+        for word in sorted((word for word in words if len(word) >= _SHORTEST_CREDENTIAL), key=len, reverse=True):
+            texts = [text.replace(word, "[key]") for text in texts]
         return "".join(f' It said: "{text[:_QUOTED]}"' for text in texts)
 
     def afford(self, tokens: int) -> None:
@@ -99,13 +84,14 @@ class Service:
 
     def models(self) -> list[Any]:
         """The model cards, or none if the service does not list them."""
-        outcome = self._exchange("GET", "models", None, 0, self.options.timeout)
-        if isinstance(outcome, Reply):
-            raise Stopped(f"The service gave {outcome.fault}.", "Check the URL, and that the service is up.")
-        cards = replies.dig(replies.load(outcome[1]), "data") if outcome[0] == 200 else None
+        try:
+            response = self._exchange("models", None, 0, self.options.timeout)
+        except http.NoReply as error:
+            raise Stopped(f"The service gave {error}.", "Check the URL, and that the service is up.") from None
+        cards = replies.dig(response.json(), "data") if response.status == 200 else None
         return cards if isinstance(cards, list) else []
 
-    def send(self, prompt: Prompt, new_tokens: int, key: int = 0, stream: bool = False, queued: int = 0) -> Reply:
+    def send(self, prompt: Prompt, new_tokens: int, identity: int = 0, stream: bool = False, queued: int = 0) -> Reply:
         """One request. `queued` is the number of tokens that it may have to wait for."""
         length = self.ruler.tokens(prompt)
         with self._lock:
@@ -118,8 +104,11 @@ class Service:
             self.tokens += length + new_tokens
             self.requests += 1
         patience = self.options.timeout + (length + queued) / 1000
-        outcome = self._exchange("POST", "chat/completions", self._body(prompt, new_tokens, stream), key, patience)
-        reply = outcome if isinstance(outcome, Reply) else replies.parse(*outcome)
+        try:
+            response = self._exchange("chat/completions", self._body(prompt, new_tokens, stream), identity, patience)
+            reply = replies.parse(response.status, response.text, response.seconds)
+        except http.NoReply as error:
+            reply = Reply(fault=str(error))
         with self._lock:
             self._faults += bool(reply.fault)
             self.tokens += max(0, (reply.prompt_tokens or 0) - length)
@@ -127,11 +116,11 @@ class Service:
             self._bar.update(self.tokens - self._bar.n)
         return reply
 
-    def answer(self, prompt: Prompt, new_tokens: int, key: int = 0, queued: int = 0) -> Reply:
+    def answer(self, prompt: Prompt, new_tokens: int, identity: int = 0, queued: int = 0) -> Reply:
         """A request that ought to be answered. After a fault it is sent once more."""
-        reply = self.send(prompt, new_tokens, key, queued=queued)
+        reply = self.send(prompt, new_tokens, identity, queued=queued)
         if reply.fault:
-            reply = self.send(prompt, new_tokens, key, queued=queued)
+            reply = self.send(prompt, new_tokens, identity, queued=queued)
         if not reply.answered:
             raise Stopped(
                 f"A prompt of {self.ruler.tokens(prompt):,} tokens got {reply.summary}.{self.quote(reply)}",
@@ -139,56 +128,37 @@ class Service:
             )
         return reply
 
-    def answer_together(self, prompts: Sequence[Prompt], new_tokens: int, key: int = 0) -> list[Reply]:
+    def answer_together(self, prompts: Sequence[Prompt], new_tokens: int, identity: int = 0) -> list[Reply]:
         queued = sum(map(self.ruler.tokens, prompts))
         pool = ThreadPoolExecutor(MAX_FAULTS + 1)
         try:
-            return list(pool.map(lambda prompt: self.answer(prompt, new_tokens, key, queued), prompts))
+            return list(pool.map(lambda prompt: self.answer(prompt, new_tokens, identity, queued), prompts))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _body(self, prompt: Prompt, new_tokens: int, stream: bool) -> bytes:
+    def _body(self, prompt: Prompt, new_tokens: int, stream: bool) -> dict[str, Any]:
         body: dict[str, Any] = {"model": self.model, "messages": [{"role": "user", "content": prompt.text}]}
         body[self.dialect.length_field] = new_tokens
         body |= {"temperature": 0} if self.dialect.greedy else {}
         body |= {"logprobs": True} if self.dialect.logprobs else {}
         body |= {"stream": True} if stream else {}
-        return json.dumps(body).encode()
+        return body
 
-    def _exchange(
-        self, method: str, path: str, body: bytes | None, key: int, patience: float
-    ) -> tuple[int, bytes, float] | Reply:
-        """The status, body and seconds; or a Reply that says why there are none."""
-        headers = {"Content-Type": "application/json"} if body else {}
-        if keys := self.options.keys:
-            headers["Authorization"] = f"Bearer {keys[key % len(keys)]}"
+    def _exchange(self, path: str, body: Any, identity: int, patience: float) -> http.Response:
+        """Waits out each 429. With only one identity, that one is the second too."""
+        identities = self.options.identities
+        headers = {"user-agent": f"sglang-guard-probe/{__version__}", **identities[identity % len(identities)]}
         for pause in (*BACK_OFF_S, None):
             if self._closed.wait(max(0.0, self._resume_at - time.monotonic())):
                 raise Stopped("The probe has ended.")
-            began = time.monotonic()
-            try:
-                with self._session.request(
-                    method, f"{self.options.url}/{path}", data=body, headers=headers, timeout=patience, stream=True
-                ) as response:
-                    content = bytearray()
-                    for chunk in response.iter_content(4096):
-                        content += chunk
-                        if len(content) > MAX_BODY:
-                            return Reply(fault=f"a reply of over {MAX_BODY >> 20} MiB")
-                        if time.monotonic() - began > patience:
-                            raise requests.Timeout
-            except requests.exceptions.SSLError:
-                return Reply(fault="a TLS error (REQUESTS_CA_BUNDLE names a private CA)")
-            except OSError:  # includes every error of requests
-                hung = time.monotonic() - began >= patience
-                return Reply(fault=f"no whole reply in {patience:.0f} s" if hung else "a failed or broken connection")
-            if 300 <= response.status_code < 400:
+            response = self._client.request(f"{self.options.url}/{path}", patience, body, headers, MAX_BODY)
+            if 300 <= response.status < 400:
                 raise BadInput(
-                    f"the service redirects (HTTP {response.status_code}), and the probe follows no redirect. "
+                    f"the service redirects (HTTP {response.status}), and the probe follows no redirect. "
                     "Give the final URL."
                 )
-            if response.status_code != 429:
-                return response.status_code, bytes(content), time.monotonic() - began
+            if response.status != 429:
+                return response
             if pause is None or (wait := max(pause, _retry_after(response))) > MAX_WAIT_S:
                 break
             self.say(f"HTTP 429: waiting {wait:.0f} s")
@@ -196,7 +166,7 @@ class Service:
         raise Stopped("The service keeps answering HTTP 429.", "Raise the key's rate limit, or try later.")
 
 
-def _retry_after(response: requests.Response) -> float:
+def _retry_after(response: http.Response) -> float:
     try:
         return Retry().parse_retry_after(response.headers.get("Retry-After", "0"))
     except (InvalidHeader, ValueError, OverflowError):

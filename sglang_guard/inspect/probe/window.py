@@ -15,6 +15,14 @@ from sglang_guard.inspect.probe.service import Service, Stopped
 CHECKS = LIMIT, REFUSAL, STREAM = "window-limit", "window-refusal", "window-stream"
 QUICK_S = 10.0
 _NAMES_LENGTH = re.compile(r"length|long|large|token|context|limit|exceed|size", re.IGNORECASE)
+_NAMES_CONTEXT = re.compile(r"context.?(length|window|size)|max_model_len|maximum allowed length|\bKV\b", re.IGNORECASE)
+_NAMES_QUOTA = re.compile(
+    r"rate.?limit|quota|budget|credit|billing|\bper.(sec|min|hour|day|month)|\b(TP[MD]|key|tier|plan)\b", re.IGNORECASE
+)
+_NAMES_BYTES = re.compile(
+    r"byte|\d ?[KM]i?B\b|body|payload|content.length|(request|entity).(size|too.large)", re.IGNORECASE
+)
+_PAST_GATEWAY = "Check the key and its quota, raise the gateway's body limit, or probe the router itself."
 _REFUSE = "Refuse such prompts with HTTP 400: run the workers under sglang-guard, or set the limit in the gateway."
 
 
@@ -48,6 +56,19 @@ class Window:
     def limit(self) -> int:
         return min(self.accepted, self.advertised or self.accepted)
 
+    @property
+    def reaches_advertised(self) -> bool:
+        return self.advertised is not None and self.accepted >= self.advertised - slack(self.advertised)
+
+    def gateway_refused(self, attempt: Attempt | None) -> bool:
+        """Whether it met a quota or a limit in bytes. Other keys and denser text get past those, to the engine."""
+        if attempt is None or not (reply := attempt.reply).refused or _NAMES_CONTEXT.search(reply.text):
+            return False
+        if _NAMES_QUOTA.search(reply.text) or _NAMES_BYTES.search(reply.text):
+            return True
+        # An engine refuses with 400 or 422. A 413 right at the advertised limit is that limit, set in the gateway.
+        return reply.status not in (400, 422) and not (reply.status == 413 and self.reaches_advertised)
+
 
 def slack(advertised: int) -> int:
     """A context also holds the answer, and engines keep a few tokens to themselves."""
@@ -59,6 +80,11 @@ def next_length(low: int, high: int | None, advertised: int | None) -> int | Non
     if high is None:
         marks = (advertised - slack(advertised), advertised + 1) if advertised else ()
         return min([2 * low, *(mark for mark in marks if mark > low)])
+    return midpoint(low, high)
+
+
+def midpoint(low: int, high: int) -> int | None:
+    """None once they are within a token, or 0.2%, of each other."""
     return (low + high) // 2 if high - low > max(1, low // 512) else None
 
 
@@ -75,8 +101,6 @@ def measure(service: Service, advertised: int | None) -> Window:
 def _search(service: Service, window: Window) -> None:
     def attempt(prompt: Prompt, stream: bool = False) -> Attempt:
         made = Attempt(service.ruler.tokens(prompt), service.send(prompt, FEW_TOKENS, stream=stream))
-        if made.reply.status in (401, 402):  # these speak of tokens and limits too, but not of the prompt's
-            raise Stopped(f"The key stopped working: {made.reply.summary}.", "Check the key and its quota.")
         if made.reply.answered:
             window.answered = max(window.answered, made.length)
             window.slowest_s = max(window.slowest_s, made.reply.seconds)
@@ -114,7 +138,8 @@ def judge(service: Service, window: Window) -> list[Finding]:
 
 def _limit(window: Window, counted: bool) -> Finding:
     beyond, advertised = window.beyond, window.advertised
-    exact = beyond is not None and not beyond.reply.fault and not window.stopped
+    gateway = window.gateway_refused(beyond)
+    exact = beyond is not None and not (beyond.reply.fault or window.stopped or gateway)
     seen = (
         f"Prompts of {'up to' if exact else 'at least'} {window.accepted:,} {'tokens' if counted else 'words'} get 200"
     )
@@ -128,7 +153,9 @@ def _limit(window: Window, counted: bool) -> Finding:
     promise = f"the advertised limit is {advertised:,}"
     if window.accepted > advertised:
         return finding(Result.FINDING, promise, _REFUSE)
-    if window.accepted >= advertised - slack(advertised) and exact:
+    if gateway:
+        return finding(Result.INCONCLUSIVE, f"{promise}, but a gateway refused longer prompts")
+    if window.reaches_advertised and exact:
         return finding(Result.PASS, promise)
     if counted and beyond and (exact or beyond.length <= advertised - slack(advertised)):
         remedy = "Enlarge the smallest KV pool, or advertise the real limit. `sglang-guard audit` shows each worker's."
@@ -150,6 +177,9 @@ def _refusal(service: Service, window: Window, check: str, attempt: Attempt | No
         rest = ", though it is past the limit"
     elif reply.fault:
         rest = ""
+    elif window.gateway_refused(attempt):
+        result, remedy = Result.INCONCLUSIVE, _PAST_GATEWAY
+        rest = ", which looks like a gateway's limit on the key or the body. The engine's own limit was never reached"
     elif reply.seconds > max(QUICK_S, 2 * window.slowest_s):
         rest = f", but only after {reply.seconds:.0f} s"
     elif reply.status != 413 and not _NAMES_LENGTH.search(reply.text):
