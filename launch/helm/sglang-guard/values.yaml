@@ -148,5 +148,8 @@ probe:
   enabled: false
   schedule: "17 3 * * *"
   url: ""  # your gateway; the router if empty
+  # NAME: VALUE for every request, or NAME: [VALUE, VALUE] for two tenants.
+  # A value is text, or {name: SECRET, key: KEY} if it is a credential.
+  headers: {}
   args: {}  # its other options, such as {limit: 8192}
   timeoutSeconds: 1800

@@ -1,5 +1,36 @@
 {{- if .Values.probe.enabled }}
-{{- $probe := .Values.probe -}}
+{{- $probe := .Values.probe }}
+{{- if hasKey ($probe.args | default dict) "header" }}
+{{- fail "Take header out of probe.args, and use `probe.headers`." }}
+{{- end }}
+
+{{- /* The headers become the lines of PROBE_HEADERS. A line refers to a Secret's value by a variable of its own. */}}
+{{- $tenantHeader := hasPrefix "header:" .Values.guard.tenantSource | ternary (trimPrefix "header:" .Values.guard.tenantSource) "" | lower }}
+{{- $signed := .Values.secrets.tenantSigningKey }}
+{{- $env := dict }}
+{{- $lines := list }}
+{{- $namesTenant := false }}
+{{- range $name, $values := $probe.headers }}
+{{- range $value := kindIs "slice" $values | ternary $values (without (list $values) nil) }}
+{{- $isTenant := eq (lower $name) $tenantHeader }}
+{{- $namesTenant = or $namesTenant $isTenant }}
+{{- if kindIs "map" $value }}
+{{- $variable := printf "PROBE_HEADER_%d" (len $lines) }}
+{{- $_ := set $env $variable (dict "secretKeyRef" $value) }}
+{{- $lines = printf "%s: $(%s)" $name $variable | append $lines }}
+{{- else if or (and $isTenant $signed) (lower $name | trimSuffix "routing-key" | regexMatch "auth|key|token|secret|cookie|signature|password|credential") }}
+{{- printf "probe.headers.%s holds a credential. Put it in a Secret, and give {name: SECRET, key: KEY}." $name | fail }}
+{{- else }}
+{{- $text := kindIs "string" $value | ternary $value (toJson $value) | replace "$" "$$" }}
+{{- $lines = printf "%s: %s" $name $text | append $lines }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- /* No gateway names the tenant on the way to the fleet's own router, and the workers would refuse every request. */}}
+{{- if and $tenantHeader (eq .Values.guard.tenantMissing "reject") (not (or $namesTenant $signed $probe.url)) }}
+{{- $lines = printf "%s: sglang-guard-probe" $tenantHeader | append $lines }}
+{{- end }}
+{{- with $lines }}{{ $_ := join "\n" . | set $env "PROBE_HEADERS" }}{{ end }}
 apiVersion: batch/v1
 kind: CronJob
 metadata: {{- include "sglang-guard.metadata" (list . "probe") | nindent 2 }}
@@ -24,5 +55,5 @@ spec:
               env:
                 {{- /* The fleet's own key goes only to the fleet's own router. */}}
                 {{- $key := or .Values.secrets.probeApiKey $probe.url | empty | ternary "apiKey" "probeApiKey" }}
-                {{- include "sglang-guard.env" (list . (dict "PROBE_API_KEY" $key "PROBE_API_KEY_2" "probeApiKey2")) | trim | nindent 16 }}
+                {{- include "sglang-guard.env" (list . (dict "PROBE_API_KEY" $key "PROBE_API_KEY_2" "probeApiKey2") $env) | trim | nindent 16 }}
 {{- end }}
