@@ -24,6 +24,7 @@ from sglang_guard.kv.native import (
 from sglang_guard.kv.reference import BLOCK_BYTES, BLOCK_WORDS, MIX_1, MIX_2
 
 Table = NDArray[np.int64]
+Flags = NDArray[np.bool_]
 
 # Taking the GIL back can cost 5 ms, so it is released only for work that lasts about as long.
 RELEASE_GIL_BYTES = 64 << 20
@@ -40,7 +41,7 @@ _PADDING[:, :-1] = ((_KEYS & uint64(0xFFFFFFFF)) * (_KEYS >> uint64(32)))[:, ::-
 
 _DIGEST = "uint64[::1](int64[:, ::1], int64[::1], int64[:, ::1])"
 _SCRUB = "void(int64[:, ::1], int64[::1], boolean)"
-_MARKS = "boolean[::1](int64[:, ::1], int64[::1], int64[:, ::1], int64, boolean)"
+_MARKS = "boolean[::1](int64[:, ::1], int64[::1], int64[::1], int64[:, ::1], int64, boolean)"
 
 
 @compiled("uint64(uint64)")
@@ -112,44 +113,61 @@ def _scrub(buffers: Table, pages: Pages, stream: bool) -> None:
     fence()
 
 
+@compiled("boolean(int64, int64, int64, int64, uint64, int64, boolean)")
+def _visit_page(page: int, written: int, row_bytes: int, step: int, mark: uint64, later: int, write: bool) -> bool:
+    """Write or look for the marks in a page's first `written` bytes, and prefetch those of the page at `later`."""
+    last = written - MARK_BYTES
+    if last < 0:
+        return False
+    prefetch(later + last)
+    offset, end = 0, min(max(row_bytes, MARK_BYTES), last) - MARK_BYTES
+    if write:
+        while offset <= end:
+            prefetch(later + offset)
+            set_word(page + offset, mark)
+            offset += step
+        set_word(page + last, mark)
+        return False
+    found: bool = word_at(page + last) == mark
+    while offset <= end:
+        prefetch(later + offset)
+        found |= word_at(page + offset) == mark
+        offset += step
+    return found
+
+
 @compiled(_MARKS)
-def _visit_marks(buffers: Table, pages: Pages, spans: Table, page_size: int, write: bool) -> NDArray[np.bool_]:
-    """Write the marks, or else say for each span whether one is left. `spans` is a MarkedSpans."""
-    left = np.zeros(spans.shape[1], dtype=np.bool_)
-    later_buffer, later_item = divmod(_PREFETCH_PAGES, max(len(pages), 1))
+def _visit_marks(buffers: Table, pages: Pages, order: Pages, spans: Table, page_size: int, write: bool) -> Flags:
+    """Write the marks, or else say for each span whether one is left.
+
+    `spans` is a MarkedSpans. Pages are visited in the given order, which the caller makes that of their addresses:
+    most of the time goes into translating addresses, and neighbouring pages share that work.
+    """
+    count, left = len(pages), np.zeros(spans.shape[1], dtype=np.bool_)
+    # `given` has each page's span and tokens. `plan` has its number, span, tokens and mark, in the order of the visits.
+    given, plan = np.empty((count, 2), dtype=np.int64), np.empty((count, 4), dtype=np.int64)
+    item = 0
+    for span in range(len(left)):
+        for remaining in range(spans[0, span], 0, -1):
+            given[item, 0], given[item, 1] = span, page_size if remaining > 1 else spans[1, span]
+            item += 1
+    for turn, item in enumerate(order):
+        span = given[item, 0]
+        plan[turn, 0], plan[turn, 1], plan[turn, 2], plan[turn, 3] = pages[item], span, given[item, 1], spans[2, span]
+
+    lead = min(_PREFETCH_PAGES, count)
     for buffer in range(len(buffers)):
         base, page_bytes, rows, step = buffers[buffer, 0], buffers[buffer, 1], buffers[buffer, 2], buffers[buffer, 3]
-        row_bytes = page_bytes // rows
-        item = 0
-        for span in range(len(left)):
-            mark, found = uint64(spans[2, span]), False
-            for remaining in range(spans[0, span], 0, -1):
-                page = base + pages[item] * page_bytes
-                written = page_bytes if remaining > 1 else spans[1, span] * rows // page_size * row_bytes
-                last = written - MARK_BYTES
-                end = min(max(row_bytes, MARK_BYTES), last) - MARK_BYTES
-                later = page
-                if later_buffer < len(buffers):
-                    later = buffers[later_buffer, 0] + pages[later_item] * buffers[later_buffer, 1]
-                    later_item += 1
-                    if later_item == len(pages):
-                        later_buffer, later_item = later_buffer + 1, 0
-                prefetch(later + page_bytes - MARK_BYTES)
-                offset = 0
-                while offset <= end:
-                    prefetch(later + offset)
-                    if write:
-                        set_word(page + offset, mark)
-                    else:
-                        found |= word_at(page + offset) == mark
-                    offset += step
-                if last >= 0:
-                    if write:
-                        set_word(page + last, mark)
-                    else:
-                        found |= word_at(page + last) == mark
-                item += 1
-            left[span] |= found
+        row_bytes, following = page_bytes // rows, min(buffer + 1, len(buffers) - 1)
+        for turn in range(count):
+            if turn + lead < count:
+                later = base + plan[turn + lead, 0] * page_bytes
+            else:
+                later = buffers[following, 0] + plan[turn + lead - count, 0] * buffers[following, 1]
+            page, tokens, mark = base + plan[turn, 0] * page_bytes, plan[turn, 2], uint64(plan[turn, 3])
+            written = page_bytes if tokens == page_size else tokens * rows // page_size * row_bytes
+            if _visit_page(page, written, row_bytes, step, mark, later, write):
+                left[plan[turn, 1]] = True
     fence()
     return left
 
@@ -166,9 +184,9 @@ def _scrub_without_gil(buffers: Table, pages: Pages, stream: bool) -> None:
 
 @compiled(_MARKS, nogil=True)
 def _visit_marks_without_gil(
-    buffers: Table, pages: Pages, spans: Table, page_size: int, write: bool
-) -> NDArray[np.bool_]:
-    return _visit_marks(buffers, pages, spans, page_size, write)
+    buffers: Table, pages: Pages, order: Pages, spans: Table, page_size: int, write: bool
+) -> Flags:
+    return _visit_marks(buffers, pages, order, spans, page_size, write)
 
 
 class CpuPath:
@@ -176,7 +194,7 @@ class CpuPath:
         self._buffers = np.array(buffers, dtype=np.int64).reshape(-1, len(Buffer._fields))
         self._page_size = page_size
         self._page_bytes = sum(buffer.page_bytes for buffer in buffers)
-        # Each mark moves a cache line.
+        # The traffic that one page's marks cause: memory moves a whole cache line for each.
         self._marked_bytes = sum(
             (size // rows // max(step, LINE_BYTES) + 1) * LINE_BYTES for _, size, rows, step in buffers
         )
@@ -204,9 +222,9 @@ class CpuPath:
         self.scrub(nothing, wait=True)
         self.marks_left(nothing, MarkedSpans([], [], []))
 
-    def _visit_marks(self, pages: Pages, spans: MarkedSpans, write: bool) -> NDArray[np.bool_]:
+    def _visit_marks(self, pages: Pages, spans: MarkedSpans, write: bool) -> Flags:
         kernel = _visit_marks_without_gil if len(pages) * self._marked_bytes >= RELEASE_GIL_BYTES else _visit_marks
-        return kernel(self._buffers, pages, np.array(spans, dtype=np.int64), self._page_size, write)
+        return kernel(self._buffers, pages, pages.argsort(), np.array(spans, dtype=np.int64), self._page_size, write)
 
     def _is_long(self, pages: Pages) -> bool:
         return len(pages) * self._page_bytes >= RELEASE_GIL_BYTES

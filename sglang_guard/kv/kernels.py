@@ -43,6 +43,7 @@ def _locate(blocks, page, ROWS: tl.constexpr, GRAIN: tl.constexpr):
     addresses = tl.load(rows) + page * tl.load(rows + 1)
     grains = tl.load(rows + 2).to(tl.int32) // GRAIN
     if GRAIN >= 8:
+        # Triton loses this hint, and the 16-byte accesses, if the cast moves into a function of its own.
         starts = tl.multiple_of(addresses.to(tl.pointer_type(tl.uint64)), GRAIN)
         grains *= GRAIN // 8
     elif GRAIN == 4:

@@ -4,12 +4,13 @@ A mark is an 8-byte word that is written into a page before a copy should fill i
 afterwards, the copy missed those bytes. Marks never travel between workers, so a release may change them.
 """
 
-import secrets
+import os
 
 MARK_BYTES = 8
 DEFAULT_STEP = 64
 # A word made of these bytes is finite and not zero in fp8, fp16, bf16 and fp32, at any alignment.
 BYTE_VALUES = range(0x01, 0x38)
+_OTHER_BYTES = bytes(value for value in range(256) if value not in BYTE_VALUES)
 
 
 def fresh() -> int:
@@ -18,11 +19,10 @@ def fresh() -> int:
     A copy's source may hold an old mark, even another worker's, and the new one must differ from it. SGLang gives its
     ranks one seed, so Python's, numpy's and torch's generators could all repeat another process's marks.
     """
-    number, mark = secrets.randbelow(len(BYTE_VALUES) ** MARK_BYTES), 0
-    for _ in range(MARK_BYTES):
-        number, digit = divmod(number, len(BYTE_VALUES))
-        mark = mark << 8 | BYTE_VALUES[digit]
-    return mark
+    allowed = b""
+    while len(allowed) < MARK_BYTES:
+        allowed += os.urandom(64).translate(None, _OTHER_BYTES)
+    return int.from_bytes(allowed[:MARK_BYTES], "little")
 
 
 def offsets(page_bytes: int, rows: int, step: int, tokens: int, page_size: int) -> list[int]:
