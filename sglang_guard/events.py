@@ -10,27 +10,11 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 
 from sglang_guard import metrics
+from sglang_guard.policy.causes import Cause
 
 logger = logging.getLogger("sglang_guard")
 
-REASONS = (
-    "too_long",
-    "engine_rejected",
-    "unpaired",
-    "duplicate_room",
-    "parallel_sampling",
-    "peer_refused",
-    "skip_transfer",
-    "count_mismatch",
-    "checksum_mismatch",
-    "missing_receipt",
-    "unreadable_receipt",
-    "digest_mismatch",
-    "guard_error",
-    "held_limit",
-    "no_tenant",
-    "bad_tenant_signature",
-)
+REASONS = tuple(dict.fromkeys(cause.label for cause in Cause))
 _MAX_TEXT = 128
 
 
@@ -53,9 +37,9 @@ def count(metric: metrics.Metric, label: str) -> None:
         logger.exception("sglang-guard: cannot update %s", metric.name)
 
 
-def show(metric: metrics.Metric, value: float, label: str) -> None:
+def show(metric: metrics.Metric, value: float, *labels: str) -> None:
     with contextlib.suppress(OSError, ValueError):
-        metric.set(value, label)
+        metric.set(value, *labels)
 
 
 def time_step(step: str, began: float) -> None:

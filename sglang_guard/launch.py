@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Sequence
 
 from sglang_guard import config
-from sglang_guard.engine import activation
+from sglang_guard.engine.boot import activation
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -41,7 +41,10 @@ INPUT_LIMIT = Metric("sglang_guard_input_limit_tokens", "Longest prompt accepted
 ENFORCING = Metric("sglang_guard_enforcing", "1 if the check enforces, 0 if it observes.", ("check",))
 UNTESTED = Metric("sglang_guard_untested_sglang", "1 if this SGLang version is not a tested release.")
 ENABLED = Metric(
-    "sglang_guard_enabled", "1 if the protection (hold_pages, scrub, kv_digest or tenants) is on.", ("protection",)
+    "sglang_guard_enabled", "1 if the settings ask for hold_pages, scrub, kv_digest or tenants.", ("protection",)
+)
+PROTECTION = Metric(
+    "sglang_guard_protection", "1 for the state that the protection is in, 0 for the others.", ("protection", "state")
 )
 HELD_PAGES = Metric("sglang_guard_held_pages", "Pages of ended requests that prefill may still write.", ("rank",))
 HELD_LIMIT = Metric("sglang_guard_held_pages_limit", "Pages held for one prefill at which its hand-offs are refused.")

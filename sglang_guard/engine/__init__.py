@@ -1,1 +1,1 @@
-"""The only code that touches SGLang: one module per guard, each with its list of patches."""
+"""The only code that touches SGLang. A folder is a protection, and a file in it is the process that it runs in."""

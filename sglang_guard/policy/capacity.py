@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+
+
+class Role(str, enum.Enum):
+    PREFILL = "prefill"
+    DECODE = "decode"
+    ORDINARY = "ordinary"  # does both, and has no hand-off
 
 
 @dataclass(frozen=True)
 class Limits:
     """One rank's sizes, in tokens."""
 
-    role: str  # prefill, decode or ordinary
+    role: Role
     pool: int
     context: int
     page_size: int
@@ -26,7 +33,7 @@ class Limits:
     @property
     def _headroom(self) -> int:
         # The scheduler admits a prompt if it, one page, one new token and one spare stay below the pool.
-        return self.reserved if self.role == "decode" else self.page_size + 3
+        return self.reserved if self.role == Role.DECODE else self.page_size + 3
 
     @cached_property
     def input_limit(self) -> int:
@@ -36,7 +43,7 @@ class Limits:
     @property
     def capacity(self) -> int:
         """The longest request that the empty pool can admit."""
-        if self.role == "decode" or self.queue_limit < self.engine_limit:
+        if self.role == Role.DECODE or self.queue_limit < self.engine_limit:
             return self.queue_limit
         return self.pool
 
@@ -70,7 +77,7 @@ def explain_shortfall(limits: Limits) -> str:
         fixes.append("a lower --num-reserved-decode-tokens")
     return "\n".join(
         [
-            f"the KV pool of this {limits.role} worker is smaller than its context.",
+            f"the KV pool of this {Role(limits.role).value} worker is smaller than its context.",
             f"  pool:     {pool}",
             f"  context:  {limits.context} tokens",
             f"  at risk:  prompts of {limits.input_limit + 1} to {limits.context} tokens",

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+import secrets
+import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from sglang_guard.policy.table import BoundedTable, Clock
+
 LIFETIME_S = 30.0
-MAX_ROOMS = 256
+MAX_ROOMS = 256  # in one notice
+_MAX_NOTICES = 4096
+_MAX_EARLY_ROOMS = 16384
 
 # SGLang's ways to say "too long". They hold only numbers, so they may cross to the other leg; any other
 # message may quote the request.
@@ -64,6 +70,50 @@ def notices(leg: str, rooms: list[int], status: int, message: str) -> list[Notic
     status = 400 if status < 500 else 503 if status == 503 else 500
     text = message if is_length_error(message) else ""
     return [Notice(leg, tuple(rooms[i : i + MAX_ROOMS]), status, text) for i in range(0, len(rooms), MAX_ROOMS)]
+
+
+class NoticeLog:
+    """The recent notices of one prefill worker and its decodes, numbered so that each follower gets each once."""
+
+    def __init__(self, clock: Clock = time.monotonic) -> None:
+        self.boot = secrets.token_hex(8)  # tells a follower that the numbers have started again
+        self.last = 0
+        self._notices: BoundedTable[int, Notice] = BoundedTable(_MAX_NOTICES, LIFETIME_S, clock)
+
+    def post(self, notice: Notice) -> None:
+        self.last += 1
+        self._notices.put(self.last, notice)
+
+    def after(self, number: int) -> list[Notice]:
+        numbers = range(max(number, self.last - _MAX_NOTICES, 0) + 1, self.last + 1)
+        return [notice for notice in map(self._notices.get, numbers) if notice is not None]
+
+
+class Inbox:
+    """Hands the other leg's notices to the requests that they end, whichever of the two arrives first."""
+
+    def __init__(self, leg: str, clock: Clock = time.monotonic) -> None:
+        self._leg = leg
+        self._listeners: dict[int, Callable[[Notice], None]] = {}  # by room
+        self._early: BoundedTable[int, Notice] = BoundedTable(_MAX_EARLY_ROOMS, LIFETIME_S, clock)
+
+    def in_use(self, room: int) -> bool:
+        return room in self._listeners
+
+    def listen(self, room: int, hear: Callable[[Notice], None]) -> None:
+        self._listeners[room] = hear
+        if (notice := self._early.pop(room)) is not None:
+            hear(notice)
+
+    def stop_listening(self, room: int) -> None:
+        self._listeners.pop(room, None)
+
+    def deliver(self, notice: Notice) -> None:
+        for room in notice.rooms if notice.leg != self._leg else ():
+            if room in self._listeners:
+                self._listeners[room](notice)
+            else:
+                self._early.put(room, notice)
 
 
 def differences(prefill: Mapping[str, object], decode: Mapping[str, object]) -> str:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import itertools
 import json
 from array import array
-from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import Any
+
+from sglang_guard.policy.table import BoundedTable
 
 Declared = str | list[int] | dict[str, Any]  # text, token ids, or the fields of a chat request
 
@@ -45,6 +46,15 @@ def common_start(prompts: Sequence[Sequence[int]]) -> list[int]:
     return [column[0] for column in columns]
 
 
+def public_length(tokens: int, page: int, input_limit: int) -> int:
+    """How much of a prefix can be public: its whole pages, unless they leave no room for a prompt.
+
+    Auto-truncation must never cut into a prefix, because the outputs would take the place of public tokens.
+    """
+    length = tokens // page * page
+    return length if length < input_limit else 0
+
+
 class Boundaries:
     """Finds the longest public prefix that a prompt begins with. A part of a prefix counts for nothing, because where
     a prompt leaves it is the tenant's to know."""
@@ -66,19 +76,19 @@ class Numbers:
     A namespace that was forgotten gets a new one, which costs it only what it had cached."""
 
     def __init__(self, remembered: int = _REMEMBERED, last: int = _LAST_NUMBER) -> None:
-        self._remembered, self._last = remembered, last
+        self._last = last
         self._given = 0
-        self._numbers: OrderedDict[str, int] = OrderedDict()
+        self._numbers: BoundedTable[str, int] = BoundedTable(remembered)
 
     def of(self, namespace: str) -> int | None:
         """None once the numbers are used up: after 17 years of a thousand new namespaces a second."""
-        if namespace in self._numbers:
-            self._numbers.move_to_end(namespace)
-        elif self._given < self._last:
-            self._numbers[namespace] = self._given = self._given + 1
-            if len(self._numbers) > self._remembered:
-                self._numbers.popitem(last=False)
-        return self._numbers.get(namespace)
+        number = self._numbers.get(namespace)
+        if number is None:
+            if self._given == self._last:
+                return None
+            number = self._given = self._given + 1
+        self._numbers.put(namespace, number)
+        return number
 
 
 def tagged(ids: array[int], boundary: int, number: int) -> array[int]:

@@ -33,35 +33,38 @@ class Receipt(NamedTuple):
     layout: int = NO_DIGEST  # digests can be compared only between equal layouts
 
 
-class _Finding(enum.IntEnum):
-    @property
-    def label(self) -> str:
-        return self.name.lower()
+class Verdict(enum.Enum):
+    """What decode makes of a hand-off, worst first. Faults of the fleet come before a tenant's."""
+
+    GUARD_ERROR = "guard_error"
+    SCRUB_ERROR = "scrub_error"
+    DIGEST_ERROR = "digest_error"
+    DIGEST_MISMATCH = "digest_mismatch"
+    UNREADABLE_RECEIPT = "unreadable_receipt"
+    MISSING_RECEIPT = "missing_receipt"
+    CHECKSUM_MISMATCH = "checksum_mismatch"
+    COUNT_MISMATCH = "count_mismatch"
+    UNVERIFIED = "unverified"
+    SKIPPED = "skipped"
+    VERIFIED = "verified"
+
+    __hash__ = object.__hash__  # Enum's own is written in Python, and each hand-off looks its verdict up several times
+
+    def __init__(self, name: str) -> None:
+        self.label = "guard_error" if name.endswith("_error") else name
 
 
-class Verdict(_Finding):
-    """Worst first: ranks agree by taking the minimum. Faults of the fleet come before a tenant's."""
+class Bytes(enum.Enum):
+    """What is known of a hand-off's KV bytes, worst first."""
 
-    GUARD_ERROR = 0
-    DIGEST_MISMATCH = 1
-    UNREADABLE_RECEIPT = 2
-    MISSING_RECEIPT = 3
-    CHECKSUM_MISMATCH = 4
-    COUNT_MISMATCH = 5
-    UNVERIFIED = 6
-    SKIPPED = 7
-    VERIFIED = 8
+    NOT_ASKED = "not_asked"
+    MISMATCH = "mismatch"
+    UNSUPPORTED = "unsupported"
+    UNEQUAL_LAYOUT = "unequal_layout"
+    ONE_SIDE_OFF = "one_side_off"
+    VERIFIED = "verified"
 
-
-class Bytes(_Finding):
-    """What is known of the KV bytes of a verified hand-off, worst first too."""
-
-    NOT_ASKED = 0
-    MISMATCH = 1
-    UNSUPPORTED = 2
-    UNEQUAL_LAYOUT = 3
-    ONE_SIDE_OFF = 4
-    VERIFIED = 5
+    __hash__ = object.__hash__
 
 
 def checksum(*parts: Sequence[int]) -> int:

@@ -17,6 +17,14 @@ PAGED = "--page-size 16 --chunked-prefill-size 64"
 EVERY_RELEASE = [*(pytest.param(release, marks=pytest.mark.full) for release in TESTED[:-1]), TESTED[-1]]
 
 
+def status(worker):
+    return requests.get(f"{worker.url}/guard/status").json()
+
+
+def states(worker):
+    return {name: protection["state"] for name, protection in status(worker)["protections"].items()}
+
+
 def handoffs(decode, result):
     return metric(decode.url, "sglang_guard_handoffs_total", result=result)
 
@@ -53,7 +61,7 @@ def exercise(pair, answers, faults=()):
     assert scenarios.honest_answers(pair) == answers
     assert handoffs(pair.decode, "verified") == before[0] + scenarios.HONEST_HANDOFFS
     assert metric(pair.decode.url, "sglang_guard_rejections_total") == before[1]
-    for fault, status in [
+    for fault, refusal in [
         (Fault.CUT_PROMPT, 400),
         (Fault.PREFILL_REJECTS, 400),
         (Fault.DECODE_REJECTS, 400),
@@ -62,7 +70,7 @@ def exercise(pair, answers, faults=()):
     ]:
         for stream in (False, True):
             reply = pair.ask(greedy(prompt(100, stream, fault), stream=stream))
-            assert (reply.status, reply.seconds < 10) == (status, True), (fault, reply)
+            assert (reply.status, reply.seconds < 10) == (refusal, True), (fault, reply)
     confirmed = metric(pair.decode.url, "sglang_guard_holds_total", outcome="confirmed")
     assert eventually(lambda: not busy(pair.decode), 10)
     cancel(pair, 100)

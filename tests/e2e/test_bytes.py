@@ -1,5 +1,7 @@
 """Scrub, digest and held pages. test_fleet.py shows stock leaking from the same faults."""
 
+import functools
+import json
 import signal
 import time
 from types import SimpleNamespace
@@ -7,13 +9,14 @@ from types import SimpleNamespace
 import pytest
 import requests
 
-from tests.e2e.checks import BYTES, cancel, digests, handoffs, shows_load
+from tests.e2e.checks import BYTES, cancel, digests, handoffs, states, status
 from tests.lab import scenarios
 from tests.lab.client import Pair, busy, eventually, greedy, metric, post, prompt, together
 from tests.lab.cluster import Cluster
 from tests.lab.faults import Fault
 
 ONCE = [Fault.TEAR_LAYER, Fault.LOSE_PAGE, Fault.SWAP_PAGES, Fault.FLIP_BIT]
+PREFILL = "--guard-pool clamp --guard-kv-digest on"
 LIMIT = 342  # a quarter of decode's pool
 
 
@@ -21,11 +24,13 @@ LIMIT = 342  # a quarter of decode's pool
 def fleet(request):
     env = {**scenarios.IMPATIENT, "SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL": "2"}
     with Cluster(request.param, env=env) as cluster:
-        prefill = cluster.worker("prefill", "--guard-pool clamp --guard-kv-digest on")
+        prefill = cluster.worker("prefill", PREFILL)
         decode = cluster.worker("decode", f"{BYTES} --max-total-tokens {4 * LIMIT}")
         observer = cluster.worker("decode", "--guard-mode observe --guard-scrub on --admin-api-key made-up")
         router = cluster.router("sglang-router", prefill, decode, flags="--disable-health-check")
-        yield SimpleNamespace(pair=Pair(prefill, decode), scrubbing=Pair(prefill, observer), router=router)
+        yield SimpleNamespace(
+            pair=Pair(prefill, decode), scrubbing=Pair(prefill, observer), router=router, cluster=cluster
+        )
 
 
 def held(decode):
@@ -37,14 +42,38 @@ def holds(decode, outcome):
 
 
 def test_honest_requests_get_stocks_answers_and_are_byte_verified(fleet, answers):
+    before = digests(fleet.pair.decode, "verified")
     assert scenarios.honest_answers(fleet.pair) == answers
-    assert digests(fleet.pair.decode, "verified") == scenarios.HONEST_HANDOFFS
+    assert digests(fleet.pair.decode, "verified") == before + scenarios.HONEST_HANDOFFS
 
 
 def test_with_one_side_off_nothing_counts_as_byte_verified(fleet, answers):
+    decode = fleet.scrubbing.decode
+    before = digests(decode, "one_side_off")
     assert scenarios.honest_answers(fleet.scrubbing) == answers
-    assert digests(fleet.scrubbing.decode, "one_side_off") == scenarios.HONEST_HANDOFFS
-    assert metric(fleet.scrubbing.decode.url, "sglang_guard_kv_digests_total") == scenarios.HONEST_HANDOFFS
+    assert digests(decode, "one_side_off") == before + scenarios.HONEST_HANDOFFS
+    assert metric(decode.url, "sglang_guard_kv_digests_total") == digests(decode, "one_side_off")
+
+
+def test_status_gauges_and_log_agree_on_what_is_in_effect(fleet):
+    prefill, decode, observer = fleet.pair.prefill, fleet.pair.decode, fleet.scrubbing.decode
+    for pair in (fleet.pair, fleet.scrubbing):
+        assert pair.ask(greedy(prompt(5))).status == 200
+    checks, tenants = ["pool", "admission", "receipt", "skip"], ["tenants", "public_prefixes"]
+    for worker, expected in {
+        prefill: {"active": [*checks, "hold_pages", "kv_digest"], "off": ["scrub", *tenants]},
+        decode: {"active": [*checks, "hold_pages", "scrub", "kv_digest"], "off": tenants},
+        observer: {"observing": checks, "active": ["hold_pages", "scrub"], "off": ["kv_digest", *tenants]},
+    }.items():
+        assert states(worker) == {name: state for state, names in expected.items() for name in names}
+        assert f"sglang-guard protections: {json.dumps(status(worker)['protections'])}" in worker.log()
+        for name, state in states(worker).items():
+            gauge = functools.partial(metric, worker.url, "sglang_guard_protection", protection=name)
+            assert gauge(state=state) == gauge() == 1
+    for worker, comparable in ((decode, True), (observer, False)):
+        known = {each["address"]: each["bytes_comparable"] for each in status(worker)["prefills"]}
+        assert known[f"127.0.0.1:{prefill.bootstrap_port}"] is comparable
+    assert status(prefill)["kv_layout"] == status(decode)["kv_layout"] != status(observer)["kv_layout"]
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -100,9 +129,8 @@ def test_a_request_that_reaches_prefill_after_its_fence_is_not_written(fleet):
     rooms = [room["bootstrap_room"]]
     assert eventually(lambda: requests.post(fences, json={"rooms": rooms}).json() == {"stopped": rooms}, 10)
     before = handoffs(fleet.pair.decode, "verified")
-    reply = fleet.pair.ask(greedy(prompt(50), **room), timeout=2)
-    assert (reply.status != 200, handoffs(fleet.pair.decode, "verified")) == (True, before)
-    fleet.pair.abort_all()
+    legs = fleet.pair.legs(greedy(prompt(50), **room))
+    assert ([leg.status for leg in legs], handoffs(fleet.pair.decode, "verified")) == ([500, 500], before)
 
 
 @pytest.mark.parametrize("body", [b"", b"[]", b'{"rooms": [0]}', b'{"rooms": "1"}', b"[" * 100_000], ids=range(5))
@@ -125,7 +153,8 @@ def test_pages_stay_held_up_to_a_bound_until_prefill_confirms(fleet, answers):
         refused = post(f"{decode.url}/generate", greedy(prompt(9), **fleet.pair.room()))
         assert (statuses, refused.status, "held" in refused.text) == ([500, 500], 503, True)
         assert (held(decode), metric(decode.url, "sglang_guard_held_pages_limit")) == (400, LIMIT)
-        assert busy(decode) >= 400 or not shows_load(decode)  # long after SGLang's own time-out
+        # Long after SGLang's own time-out. Its load is stale on 0.5.18, but a flush needs the queues to be empty.
+        assert post(f"{decode.url}/flush_cache", {}).status == 400
     finally:
         freeze_schedulers(prefill, signal.SIGCONT)
     assert eventually(lambda: held(decode) == 0 and not busy(decode), 20)
@@ -133,10 +162,13 @@ def test_pages_stay_held_up_to_a_bound_until_prefill_confirms(fleet, answers):
 
 
 def test_silence_frees_nothing_but_an_operator_or_a_death_does(fleet):
-    prefill, decodes = fleet.pair.prefill, [fleet.scrubbing.decode, fleet.pair.decode]
+    prefill, decodes = fleet.cluster.worker("prefill", PREFILL), [fleet.scrubbing.decode, fleet.pair.decode]
+    fleet.cluster.wait()
+    pairs = [Pair(prefill, decode) for decode in decodes]
+    assert [pair.ask(greedy(prompt(5))).status for pair in pairs] == [200, 200]
     prefill.signal(signal.SIGSTOP)
     replies = together(
-        lambda decode: post(f"{decode.url}/generate", greedy(prompt(100), **fleet.pair.room()), timeout=120), decodes
+        lambda pair: post(f"{pair.decode.url}/generate", greedy(prompt(100), **pair.room()), timeout=120), pairs
     )
     assert [(reply.status, "Lost connection" in reply.text) for reply in replies] == [(500, True)] * 2
     time.sleep(1)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import requests
 
-from tests.e2e.checks import cancel, handoffs
+from tests.e2e.checks import cancel, handoffs, states
 from tests.lab.client import Pair, eventually, greedy, metric, post, prompt
 from tests.lab.cluster import STOCK, Cluster
 from tests.lab.faults import Fault
@@ -23,7 +23,9 @@ def fleet():
             "stock decode": cluster.worker("decode", launcher=STOCK),
             "observing prefill": cluster.worker("prefill", OBSERVE),
             "observing decode": cluster.worker("decode", OBSERVE),
-            "optional decode": cluster.worker("decode", "--guard-receipts optional", env=IMPATIENT),
+            "optional decode": cluster.worker(
+                "decode", "--guard-receipts optional --guard-kv-digest on", env=IMPATIENT
+            ),
             "prefill": cluster.worker("prefill", "--guard-pool clamp"),
             "decode": cluster.worker("decode"),
         }
@@ -83,6 +85,9 @@ def test_a_stock_prefill_is_refused_unless_receipts_are_optional(fleet):
     lenient = fleet.pair("stock prefill", "optional decode")
     assert lenient.ask(body).tokens == fleet.pair("stock prefill", "stock decode").ask(body).tokens
     assert (handoffs(lenient.decode, "unverified"), handoffs(lenient.decode, "verified")) == (1, 0)
+    assert (states(lenient.decode)["receipt"], states(lenient.decode)["kv_digest"]) == ("observing", "unavailable")
+    gauge = {"protection": "kv_digest", "state": "unavailable"}
+    assert eventually(lambda: metric(lenient.decode.url, "sglang_guard_protection", **gauge), 10)
 
 
 def test_pages_are_held_for_a_stock_prefill_until_the_time_out(fleet):

@@ -8,7 +8,7 @@ import pytest
 import requests
 from PIL import Image
 
-from tests.e2e.checks import BYTES, PAGED, digests, exercise, handoffs
+from tests.e2e.checks import BYTES, PAGED, digests, exercise, handoffs, states
 from tests.lab import scenarios
 from tests.lab.client import Pair, eventually, greedy, metric, post, prompt, together
 from tests.lab.cluster import STOCK, Cluster, free_port
@@ -121,6 +121,7 @@ def test_tensor_parallel(release, answers):
         exercise(Pair(prefills[1], decodes[2]), answers)
         exercise(Pair(prefills[2], decodes[1]), answers)
         assert digests(decodes[1], "unequal_layout") == handoffs(decodes[1], "verified")
+        assert [states(decode)["kv_digest"] for decode in decodes.values()] == ["unavailable"] * 2
         assert len(processes(decodes[2], "scheduler")) == 2
 
 

@@ -1,5 +1,6 @@
 """Servers that must not start, and the command line."""
 
+import re
 import subprocess
 
 import pytest
@@ -132,3 +133,21 @@ def test_the_offline_engine_is_guarded_by_the_plugin(tmp_path):
     (tmp_path / "offline.py").write_text(OFFLINE)
     result = command([tmp_path / "offline.py"], home.model_folder("llama"), SGLANG_GUARD_ENABLE="1")
     assert "refused: This bootstrap_host is reserved" in result.stdout, result.stderr[-3000:]
+
+
+LOADED = """
+import sys
+from sglang_guard.config import Settings
+from sglang_guard.engine.boot import activation
+
+activation.begin(Settings())
+import sglang.srt.entrypoints.http_server
+
+print(*(name for name in sys.modules if name.startswith("sglang_guard")))
+"""
+
+
+def test_a_default_worker_imports_no_tenant_or_kernel_code():
+    loaded = command(["-c", LOADED]).stdout.split()
+    assert "sglang_guard.engine.receipt.decode" in loaded
+    assert [name for name in loaded if re.search(r"\.(kv|tenants|identity|namespace|prefixes|cache)", name)] == []

@@ -1,39 +1,35 @@
-"""`make hooks`: write the table of hooks in docs/internals.md from the Patch records."""
+"""`make hooks`: write the table of hooks in docs/internals.md from the hooks themselves."""
 
 from __future__ import annotations
 
-from sglang_guard.engine import (
-    activation,
-    board,
-    confirmation,
-    holding,
-    judging,
-    pages,
-    preflight,
-    sending,
-    sharing,
-    startup,
-    tenancy,
-    warmup,
-    web,
-)
-from sglang_guard.engine.compat import cache
+import importlib
+import inspect
+import pkgutil
+
+from sglang_guard import engine
+from sglang_guard.engine.boot import patching
 from tests.lab import figures
+
+_STARTS_A_WORKER = "sglang_guard.engine.frontends.tokenizer_worker"  # importing it does
+
+
+def protections() -> list[type]:
+    """Every class of the engine that has hooks."""
+    names = [found.name for found in pkgutil.walk_packages(engine.__path__, f"{engine.__name__}.")]
+    modules = [importlib.import_module(name) for name in names if name != _STARTS_A_WORKER]
+    classes = [kind for module in modules for kind in vars(module).values() if inspect.isclass(kind)]
+    return [kind for kind in dict.fromkeys(classes) if patching.declared(kind)]
 
 
 def render() -> str:
-    receiver = type("KVReceiver", (), {})
-    backend = [sending.backend_patch(type("KVSender", (), {})), judging.backend_patch(receiver)]
-    backend += [*holding.patches(receiver), holding.DEFERRED_RELEASE, pages.FAKE_RECEIVER]
-    trees = [sharing.fork_patch(f":RadixCache.{method}") for method in cache.FORKED]
-    tenants = [*sharing.REQUEST_PATCHES, sharing.STORAGE_PATCH, *trees]
-    processes = {
-        "launcher": [*preflight.PATCHES, startup.patch(activation.run_scheduler), *board.PATCHES],
-        "tokenizer": [*confirmation.TOKENIZER_PATCHES, *web.PATCHES, *tenancy.PATCHES, *warmup.TENANT_PATCHES],
-        "scheduler": [*confirmation.SCHEDULER_PATCHES, *backend, *tenants],
-    }
-    rows = [[process, f"`{patch.name}`", patch.why] for process, patches in processes.items() for patch in patches]
-    return figures.table(["Process", "Wrapped", "Purpose"], rows)
+    rows = []
+    for kind in sorted(protections(), key=lambda kind: kind.__module__):
+        file = kind.__module__.removeprefix(f"{engine.__name__}.").replace(".", "/")
+        patches = patching.declared(kind)
+        for method in dict.fromkeys(patch.method for patch in patches):
+            names = dict.fromkeys(f"`{patch.name}`" for patch in patches if patch.method is method)
+            rows.append([f"`{file}.py`", ", ".join(names), str(method.__doc__).splitlines()[0]])
+    return figures.table(["File", "Wrapped", "Purpose"], rows)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ The same pass without the hooks is timed in turn, and taken off.
 from __future__ import annotations
 
 import asyncio
+import functools
 import importlib
 import json
 import os
@@ -18,38 +19,47 @@ from types import SimpleNamespace
 from typing import Any
 
 from sglang_guard.config import Settings
-from sglang_guard.engine import activation, compat, run
-from sglang_guard.policy.capacity import Limits
+from sglang_guard.engine import compat
+from sglang_guard.engine.admission.scheduler import SchedulerAdmission
+from sglang_guard.engine.admission.tokenizer import TokenizerAdmission
+from sglang_guard.engine.boot import activation, patching, run
+from sglang_guard.engine.frontends.sglang_http import GuardMiddleware
+from sglang_guard.engine.late_writes.decode import DecodeHolds
+from sglang_guard.engine.late_writes.prefill import PrefillFences
+from sglang_guard.engine.peer_abort.tokenizer import TokenizerAborts
+from sglang_guard.engine.records import ReceiverRecord, record
+from sglang_guard.policy.capacity import Limits, Role
 from tests.lab.cluster import free_port
-from tests.lab.rig import ROOM, Rig
+from tests.lab.rig import ROOM, Rig, ignore, rank_of
 
 LENGTHS = (1000, 1_048_576)
 _ROOMY = 2 * LENGTHS[-1]
 _SCOPE = {"type": "http", "path": "/generate", "headers": [(b"accept", b"*/*")] * 6}
 
 
-def _nothing(*args: Any, **kwargs: Any) -> None:
-    pass
+def _hooks(guarded: bool, protections: list[object], **originals: Any) -> Any:
+    """The protections' hooks by their targets' names, each called through a wrapper as in a worker."""
 
+    def wrapped(call: Any) -> Any:
+        return lambda *args, **kwargs: call(*args, **kwargs)
 
-def _hooks(guarded: bool, patches: Any, **originals: Any) -> Any:
     hooks = SimpleNamespace()
-    for patch in patches:
-        name = patch.name.rpartition(".")[2]
-        original = originals.get(name, _nothing)
-        setattr(hooks, name, patch.wrap(original) if guarded else original)
+    for protection in protections:
+        for patch in patching.declared(type(protection)):
+            name = patch.name.rpartition(".")[2]
+            original = originals.get(name, ignore)
+            setattr(
+                hooks, name, wrapped(functools.partial(patch.method, protection, original)) if guarded else original
+            )
     return hooks
 
 
-def front_end(role: str, ids: list[int], guarded: bool) -> Callable[[], Awaitable[None]]:
-    from sglang_guard.engine import front, web
-
+def front_end(role: Role, ids: list[int], guarded: bool) -> Callable[[], Awaitable[None]]:
     run.open_folder(1)
-    run.publish(run.Report("tokenizer", os.getpid()))
-    run.publish(run.Report("scheduler", os.getpid(), limits=Limits(role, _ROOMY, _ROOMY, 1, 0, _ROOMY)))
+    run.publish(run.Report(kind="scheduler", limits=Limits(role, _ROOMY, _ROOMY, 1, 0, _ROOMY)))
     port = free_port()  # nothing listens: a request that goes well sends no message
     args = SimpleNamespace(host="127.0.0.1", disaggregation_bootstrap_port=port, disaggregation_transfer_backend="")
-    manager = SimpleNamespace(server_args=args, allow_auto_truncate=False)
+    manager: Any = SimpleNamespace(server_args=args, allow_auto_truncate=False, disaggregation_mode=role)
     obj = compat.upstream(compat.TOKENIZER, "GenerateReqInput")(
         input_ids=ids, stream=True, bootstrap_host="127.0.0.1", bootstrap_port=port, bootstrap_room=ROOM
     )
@@ -70,57 +80,58 @@ def front_end(role: str, ids: list[int], guarded: bool) -> Callable[[], Awaitabl
     async def wire(*_: Any) -> Any:
         return {"type": "http.request"}
 
-    hooks = _hooks(guarded, front.PATCHES, generate_request=generate)
-    middleware: Any = web.GuardMiddleware(app) if guarded else app
+    aborts = TokenizerAborts(Settings(), manager, {})
+    hooks = _hooks(guarded, [aborts, TokenizerAdmission(Settings(), manager, aborts, None)], generate_request=generate)
+    middleware: Any = GuardMiddleware(app) if guarded else app
     return lambda: middleware(_SCOPE, wire, wire)
 
 
-def scheduler(role: str, ids: list[int], guarded: bool) -> Callable[[], None]:
-    from sglang_guard.engine import door, fence, holding, judging, sending
-
+def scheduler(role: Role, ids: list[int], guarded: bool) -> Callable[[], None]:
     rig = Rig()
     rig.hand_off(ids)
     req, entry = rig.prefill_request(ids), rig.reservation(ids)
-    ranks = SimpleNamespace(attn_tp_rank=0, attn_cp_rank=0, pp_rank=0)
-    owner = SimpleNamespace(ps=ranks, transfer_backend=SimpleNamespace(value="mooncake"))
-    door.prepare(owner, Limits(role, _ROOMY, _ROOMY, 1, 0, _ROOMY))
+    sender, receiver = req.disagg_kv_sender, entry.kv_receiver
     rig.queue.queue = [entry]
-    untouched = dict(vars(entry))
+    rig.queue.kv_manager = SimpleNamespace(system_dp_rank=0, attn_dp_rank=0)
+    queues = {"disagg_decode_transfer_queue": rig.queue, "disagg_decode_prealloc_queue": rig.queue}
+    rank = rank_of(SimpleNamespace(disaggregation_mode=role, **queues), role, Settings(), _ROOMY)
+    chunk = SimpleNamespace(room=ROOM)
 
     def poll(_: Any) -> list[int]:
         hooks._apply_metadata_gate(polls := [compat.SUCCESS], [entry], rig.buffers)
         return polls
 
     def on_prefill() -> None:
-        hooks._add_request_to_queue(owner, req)
+        req._guard = sender._guard = None
+        hooks._add_request_to_queue(None, req)
         hooks.finalize_bootstrap(None, req)
-        req.disagg_kv_sender._guard_sent = 0
         hooks.set_buf(rig.buffers, req)
-        hooks.send(req.disagg_kv_sender, num_kv_tokens=len(ids))
+        hooks.send(sender, (), num_kv_tokens=len(ids))
         hooks.get(None)
 
     def on_decode() -> None:
-        entry.__dict__ = dict(untouched)
-        hooks._add_request_to_queue(owner, entry.req)
-        hooks.poll(entry.kv_receiver)
-        hooks.send_metadata(entry.kv_receiver, (), decode_prefix_len=0)
-        hooks.poll(entry.kv_receiver)
+        entry.req._guard = receiver._guard = None
+        hooks._add_request_to_queue(None, entry.req)
+        hooks.poll(receiver)
+        hooks.send_metadata(receiver, (), decode_prefix_len=0)
+        hooks.poll(receiver)
         hooks._poll_with_metadata_gate(rig.queue)
         hooks._commit_transfer_to_req(rig.queue, entry)
-        hooks.clear(entry.kv_receiver)
-        assert not (guarded and entry._guard_refused)
+        hooks.clear(receiver)
+        assert not guarded or record(receiver, ReceiverRecord).handoff.refused is False
 
-    backend = [sending.backend_patch(Rig), judging.backend_patch(Rig), *holding.patches(Rig)]
+    side = [rig.prefill, PrefillFences()] if role is Role.PREFILL else [rig.decode, DecodeHolds(rank)]
     hooks = _hooks(
         guarded,
-        [*door.PATCHES, *fence.PATCHES, *sending.PATCHES, *judging.PATCHES, *backend],
+        [SchedulerAdmission(rank), *side],
         _poll_with_metadata_gate=poll,
         finalize_bootstrap=lambda *_: True,
+        get=lambda _: chunk,
     )
-    return on_prefill if role == "prefill" else on_decode
+    return on_prefill if role is Role.PREFILL else on_decode
 
 
-async def microseconds(role: str, length: int) -> float:
+async def microseconds(role: Role, length: int) -> float:
     ids = list(range(length))
     passes = [(front_end(role, ids, guarded), scheduler(role, ids, guarded)) for guarded in (False, True)]
     samples: list[list[float]] = [[], []]
@@ -139,8 +150,10 @@ def main() -> None:
         activation.begin(Settings())
         importlib.import_module(compat.HTTP)
         timings = {
-            role.capitalize(): [min(asyncio.run(microseconds(role, length)) for _ in range(5)) for length in LENGTHS]
-            for role in ("prefill", "decode")
+            role.value.capitalize(): [
+                min(asyncio.run(microseconds(role, length)) for _ in range(5)) for length in LENGTHS
+            ]
+            for role in (Role.PREFILL, Role.DECODE)
         }
     print(json.dumps(timings))
 

@@ -12,7 +12,14 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from sglang_guard.engine import compat, judging, sending
+from sglang_guard.config import Settings
+from sglang_guard.engine import compat
+from sglang_guard.engine.boot import patching
+from sglang_guard.engine.rank import Rank
+from sglang_guard.engine.receipt.decode import DecodeReceipts
+from sglang_guard.engine.receipt.prefill import PrefillReceipts
+from sglang_guard.policy.capacity import Limits, Role
+from sglang_guard.policy.handoff import Finding
 from tests.lab import home
 
 ROOM = 4242
@@ -38,14 +45,22 @@ def _runtime() -> Any:
     return args
 
 
-def _ignore(*args: Any, **kwargs: Any) -> None:
+def ignore(*args: Any, **kwargs: Any) -> None:
     """Where a transfer engine would take over."""
 
 
-class Rig:
-    """One metadata row stands for both ends of the wire."""
+def rank_of(scheduler: Any, role: Role, settings: Settings, tokens: int = 1024) -> Rank:
+    """A rank that speaks for its worker, around as much of a scheduler as the caller needs."""
+    rank = object.__new__(Rank)
+    rank.scheduler, rank.settings, rank.role, rank.transfers, rank.speaks = scheduler, settings, role, True, True
+    rank.limits = Limits(role, tokens, tokens, 1, 0, tokens)
+    return rank
 
-    def __init__(self) -> None:
+
+class Rig:
+    """One metadata row stands for both ends of the wire. The newest rig's receipts are the ones in effect."""
+
+    def __init__(self, settings: Settings | None = None, scrub: Any = None, digest: Any = None) -> None:
         import torch
 
         args = _runtime()
@@ -53,11 +68,12 @@ class Rig:
         later = {"max_sampling_mask_tokens": 0, "kv_checksum_enabled": True}.items()
         known = inspect.signature(buffers).parameters
         self.buffers = buffers(2, 8, torch.float32, **{name: value for name, value in later if name in known})
-        self.send = sending.backend_patch(Rig).wrap(_ignore)
-        self.send_metadata = judging.backend_patch(Rig).wrap(_ignore)
-        scheduler = SimpleNamespace(
-            server_args=args, enable_decode_hicache=False, _guard_door=SimpleNamespace(speaks=True)
+        scheduler = SimpleNamespace(server_args=args, enable_decode_hicache=False, disagg_metadata_buffers=self.buffers)
+        self.prefill = PrefillReceipts(rank_of(scheduler, Role.PREFILL, settings or Settings()), digest)
+        self.decode = DecodeReceipts(
+            rank_of(scheduler, Role.DECODE, settings or Settings()), None, scrub, digest, ignore
         )
+        patching.attach(self.prefill, self.decode)
         self.queue = object.__new__(compat.upstream(compat.DECODE, "DecodeTransferQueue"))
         vars(self.queue).update(metadata_buffers=self.buffers, scheduler=scheduler, gloo_group=None)
 
@@ -78,13 +94,13 @@ class Rig:
         vars(req).update(fields)
         *earlier, last = chunks or [len(ids)]
         for tokens in earlier:
-            self.send(req.disagg_kv_sender, num_kv_tokens=tokens)
+            self.prefill.send(ignore, req.disagg_kv_sender, (), num_kv_tokens=tokens)
         self.buffers.set_buf(req)
-        self.send(req.disagg_kv_sender, num_kv_tokens=last)
+        self.prefill.send(ignore, req.disagg_kv_sender, (), num_kv_tokens=last)
 
     def reservation(self, ids: Sequence[int], held: int = 0) -> Any:
-        receiver = SimpleNamespace(poll=lambda: compat.SUCCESS, clear=_ignore)
-        self.send_metadata(receiver, (), decode_prefix_len=held)
+        receiver = SimpleNamespace(poll=lambda: compat.SUCCESS, clear=ignore, bootstrap_addr="127.0.0.1:1")
+        self.decode.send_metadata(ignore, receiver, (), decode_prefix_len=held)
         return compat.upstream(compat.DECODE, "DecodeRequest")(self.request(ids), receiver, metadata_buffer_index=0)
 
     def _enqueue(self, entry: Any) -> None:
@@ -94,7 +110,8 @@ class Rig:
         self._enqueue(entry)
         return self.queue._poll_with_metadata_gate()
 
-    def reduce(self, entry: Any) -> Any:
-        """The poll states as the ranks agree on them, before the guard acts."""
+    def reduce(self, entry: Any) -> Finding | None:
+        """The finding that comes out of SGLang's reduction over the ranks, before the guard acts on it."""
         self._enqueue(entry)
-        return type(self.queue)._poll_with_metadata_gate.__wrapped__(self.queue)
+        (state,) = type(self.queue)._poll_with_metadata_gate.__wrapped__(self.queue)
+        return None if state == compat.TRANSFERRING else self.decode.judge.findings[state - compat.SUCCESS]

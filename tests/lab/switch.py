@@ -18,6 +18,8 @@ from typing import Any
 VARIABLE = "GUARD_LAB_SWITCH"  # a folder, for a socket of each process
 FLAGS = "--guard-scrub on --guard-kv-digest on"  # a worker must start with all that can be switched
 
+_calls: dict[object, Any] = {}  # what each wrapper calls when the guard is in
+
 
 class Mode(enum.IntEnum):
     STOCK = 0
@@ -58,15 +60,13 @@ def _still_called(*_: Any, **__: Any) -> None:
 
 
 def _set_hooks(on: bool) -> None:
-    from sglang_guard.engine import patching
+    from sglang_guard.engine.boot import patching
 
-    for patch, wrapper in patching.active():
-        owner, attribute = patch.locate()
-        original = wrapper.__wrapped__  # type: ignore[attr-defined]
+    for (owner, attribute), wrapper in patching.wrappers.items():
         kind = classmethod if isinstance(inspect.getattr_static(owner, attribute), classmethod) else lambda f: f
-        setattr(owner, attribute, kind(wrapper if on else original))
-        cells = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__ or (), strict=True))
-        cells["original"].cell_contents = original if on else _still_called
+        setattr(owner, attribute, kind(wrapper.function if on else wrapper.original))
+        hooked = _calls.setdefault(wrapper, wrapper.call)
+        wrapper.call = hooked if on else _still_called
 
 
 @functools.cache
@@ -77,7 +77,7 @@ def _middleware() -> tuple[Any, Any] | None:
     outer = sys.modules[compat.HTTP].app.middleware_stack if compat.HTTP in sys.modules else None
     if outer is None:
         return None
-    from sglang_guard.engine.web import GuardMiddleware
+    from sglang_guard.engine.frontends.sglang_http import GuardMiddleware
 
     while not isinstance(outer.app, GuardMiddleware):
         outer = outer.app
@@ -91,16 +91,17 @@ def _set_middleware(on: bool) -> None:
 
 
 @functools.cache
-def _pages_at_start() -> tuple[Any, Any, int]:
-    from sglang_guard.engine import pages
-
-    return pages.scrubbed, pages.digested, pages.layout
+def _receipts() -> list[tuple[Any, dict[str, Any]]]:
+    """This process's side of the receipt, if it has one, with its attributes as they were at the start."""
+    owners = {call.args[0] for call in _calls.values() if isinstance(call, functools.partial)}
+    return [(owner, dict(vars(owner))) for owner in owners if hasattr(owner, "digest")]
 
 
 def _set_pages(mode: Mode) -> None:
-    from sglang_guard.engine import pages
     from sglang_guard.policy.receipt import NO_DIGEST
 
-    scrubbed, digested, layout = _pages_at_start()
-    pages.scrubbed = scrubbed if mode is Mode.SCRUB else None
-    pages.digested, pages.layout = (digested, layout) if mode is Mode.DIGEST else (None, NO_DIGEST)
+    for receipts, at_start in _receipts():
+        receipts.digest = at_start["digest"] if mode is Mode.DIGEST else None
+        if "judge" in at_start:
+            receipts.scrub = at_start["scrub"] if mode is Mode.SCRUB else None
+            receipts.judge.layout = receipts.digest.layout if receipts.digest else NO_DIGEST

@@ -1,6 +1,7 @@
 import json
 
 from sglang_guard import events
+from sglang_guard.policy.handoff import CAUSES
 from sglang_guard.policy.receipt import Verdict
 
 
@@ -20,4 +21,5 @@ def test_a_refusal_is_one_line_whatever_the_client_sent(caplog):
 
 
 def test_every_bad_verdict_is_a_known_reason():
-    assert {verdict.label for verdict in Verdict if verdict < Verdict.UNVERIFIED} <= set(events.REASONS)
+    assert set(Verdict) - set(CAUSES) == {Verdict.UNVERIFIED, Verdict.SKIPPED, Verdict.VERIFIED}
+    assert all(verdict.label == cause.label in events.REASONS for verdict, cause in CAUSES.items())

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from sglang_guard.engine import patching
-from sglang_guard.engine.patching import Patch, StartupRefused
+from sglang_guard.engine.boot import patching
+from sglang_guard.engine.boot.patching import StartupRefused, hook
 
 SOURCE = """
 class Thing:
@@ -21,51 +21,68 @@ class Thing:
 """
 
 
-def plus_one(original):
-    return lambda *args: original(*args) + 1
-
-
-def patch(name, **expectations):
-    return Patch(f"sample:Thing.{name}", plus_one, "why", **expectations)
+def protection(name, method=None, **options):
+    """An object with one hook, which by default adds 1 to the result."""
+    method = method or (lambda self, original, *args: original(*args) + 1)
+    return type("Protection", (), {"method": hook(f"sample:Thing.{name}", **options)(method)})()
 
 
 @pytest.fixture
 def thing(tmp_path, monkeypatch):
     (tmp_path / "sample.py").write_text(SOURCE)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(patching, "_active", {})
+    monkeypatch.setattr(patching, "wrappers", {})
     yield importlib.import_module("sample").Thing
     del sys.modules["sample"]
 
 
-def test_a_patch_is_applied_once(thing):
-    patches = [patch("used", params=("self", "x"), keywords=("key",), called_in="sample"), patch("made")]
-    patching.apply(patches)
-    patching.apply(patches)
-    assert (thing().used(0), thing.made(0)) == (1, 2)
-    assert patching.confirm(patches) == ["Thing.used", "Thing.made"]
+def test_a_hook_does_nothing_until_it_is_attached_and_is_applied_once(thing):
+    used = protection("used", lambda self, original, thing, x, *, key=0: original(thing, x) + 1, called_in="sample")
+    made = protection("made")
+    patching.install(type(used))
+    kept = thing().used  # as SGLang's dispatcher keeps a method
+    assert kept(0) == 0
+    patching.attach(used, made)
+    attached = patching.attach(used, made, protection("absent", optional=True))
+    assert (kept(0), thing.made(0)) == (1, 2)
+    assert patching.confirm(attached) == ["Thing.used", "Thing.made"]
 
 
 @pytest.mark.parametrize(
     ("moved", "message"),
     [
-        (patch("renamed"), "sample:Thing.renamed is gone"),
-        (patch("made", params=("cls", "y")), r"takes \(cls, x\), expected \(cls, y\)"),
-        (patch("made", keywords=("key",)), r"expected \(key\)"),
-        (patch("unused", called_in="sample"), "sample no longer calls Thing.unused"),
+        (protection("renamed"), "sample:Thing.renamed is gone"),
+        (protection("made", lambda self, original, kind, y: 0), r"takes \(cls, x\), expected \(cls, y\)"),
+        (protection("made", lambda self, original, *args, key: 0), r"expected \(key\)"),
+        (protection("unused", called_in="sample"), "sample no longer calls Thing.unused"),
+        (protection("used"), "both patch sample:Thing.used"),
     ],
 )
-def test_one_moved_target_means_nothing_is_patched(thing, moved, message):
+def test_one_unusable_target_means_nothing_is_patched(thing, moved, message):
+    original = thing.used
     with pytest.raises(StartupRefused, match=message):
-        patching.apply([patch("used"), moved])
-    assert thing().used(0) == 0
+        patching.install(type(protection("used")), type(moved))
+    assert thing.used is original
+
+
+@pytest.mark.parametrize("name", ["used", "Same.used"])
+def test_a_second_patch_on_one_target_is_refused_under_any_name(thing, name):
+    thing.Same = thing
+    patching.attach(protection("used"))
+    with pytest.raises(StartupRefused, match="both patch"):
+        patching.attach(protection(name))
 
 
 def test_another_plugin_may_wrap_a_hook_but_not_replace_it(thing):
     original = thing.used
-    patching.apply([patch("used")])
-    thing.used = functools.wraps(thing.used)(plus_one(thing.used))
-    assert patching.confirm([patch("used")]) == ["Thing.used"]
+    attached = patching.attach(protection("used"))
+    thing.used = functools.wraps(thing.used)(lambda *args: None)
+    assert patching.confirm(attached) == ["Thing.used"]
     thing.used = original
     with pytest.raises(StartupRefused, match="not in place"):
-        patching.confirm([patch("used")])
+        patching.confirm(attached)
+
+
+def test_a_step_that_fails_yields_its_declared_result_and_is_logged(caplog):
+    step = patching.on_error("divide", "refused")(lambda by: 6 // by)
+    assert (step(2), step(0), caplog.messages) == (3, "refused", ["sglang-guard: cannot divide"])

@@ -8,8 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 from sglang_guard.config import Settings
-from sglang_guard.engine import run, tenant_setup
-from sglang_guard.engine.patching import StartupRefused
+from sglang_guard.engine.boot import preflight
+from sglang_guard.engine.boot.patching import StartupRefused
+from sglang_guard.engine.tenants import setup
 from tests.lab.home import CHECKOUT
 
 SECRET = "made-up-secret-0123456789abcdef-0123456789"
@@ -27,7 +28,7 @@ def load(folder, source="header:x-tenant", save=str.encode, **changed):
         if content is not None:
             (folder / setting).write_bytes(save(content) if isinstance(content, str) else content)
             paths[setting] = (str(folder / setting),) if setting == "public_prefix" else str(folder / setting)
-    return tenant_setup.load(Settings(tenant_source=source, **paths))
+    return setup.load(Settings(tenant_source=source, **paths))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
@@ -68,16 +69,15 @@ def test_a_bad_file_is_named_and_not_shown(tmp_path, changes, complaint):
 
 def test_a_missing_secret_is_named(tmp_path):
     with pytest.raises(StartupRefused, match="absent': cannot read it: No such file"):
-        tenant_setup.load(Settings(tenant_source="authorization", tenant_secret_file=f"{tmp_path}/absent"))
+        setup.load(Settings(tenant_source="authorization", tenant_secret_file=f"{tmp_path}/absent"))
 
 
 @pytest.mark.parametrize(
     "setting", [{"tenant_secret_file": "x"}, {"tenant_missing": "reject"}, {"public_prefix": ("x",)}], ids=str
 )
-def test_a_tenant_setting_without_a_source_is_no_silent_sharing(monkeypatch, setting):
-    monkeypatch.setattr(run, "_current", run.Run(Settings(**setting)))
+def test_a_tenant_setting_without_a_source_is_no_silent_sharing(setting):
     with pytest.raises(StartupRefused, match="does nothing without --guard-tenant-source"):
-        tenant_setup.check(SimpleNamespace())
+        preflight.check_tenants(Settings(**setting), SimpleNamespace())
 
 
 def test_the_manuals_commands_make_files_and_headers_that_work(tmp_path):
@@ -89,7 +89,7 @@ def test_the_manuals_commands_make_files_and_headers_that_work(tmp_path):
 
     def identifier(source, **files):
         files = {setting: str(tmp_path / file) for setting, file in {"tenant_secret_file": "secret", **files}.items()}
-        return tenant_setup.load(Settings(tenant_source=source, **files)).identifier
+        return setup.load(Settings(tenant_source=source, **files)).identifier
 
     assert identifier(f"header:{name}", tenant_signing_key_file="signing-key").tenant([value]) == b"single acme"
     assert identifier("authorization", tenant_groups_file="groups").tenant(["Bearer made-up-key"]) == b"group acme"

@@ -10,8 +10,10 @@ from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
-from sglang_guard.engine.patching import source_of
-from sglang_guard.policy.capacity import Limits
+from sglang_guard.engine.boot.patching import source_of
+from sglang_guard.engine.compat.protocols import Finish, Queue, Req, Scheduler, ServerArgs, TokenizerManager
+from sglang_guard.policy.capacity import Limits, Role
+from sglang_guard.policy.request import Failure
 
 SCHEDULER = "sglang.srt.managers.scheduler"
 TOKENIZER = "sglang.srt.managers.tokenizer_manager"
@@ -22,11 +24,13 @@ PREFILL = "sglang.srt.disaggregation.prefill"
 DECODE = "sglang.srt.disaggregation.decode"
 PD = "sglang.srt.disaggregation.utils"
 CONN = "sglang.srt.disaggregation.common.conn"
+FAKE = "sglang.srt.disaggregation.fake.conn"
 QUEUES = "sglang.srt.disaggregation.common.utils"
 _AUTH = "sglang.srt.utils.auth"
 _LENGTHS = "sglang.srt.managers.utils"
 
 FAILED, BOOTSTRAPPING, WAITING, TRANSFERRING, SUCCESS = range(5)  # KVPoll; ranks agree on the minimum
+_PRIORITY_OFF = "Using priority is disabled for this server. Please send a new request without a priority."
 FIRST_PAD_ID = 1_000_000  # multimodal placeholders start here
 
 
@@ -80,9 +84,9 @@ def version() -> str:
     return str(importlib.import_module("sglang").__version__)
 
 
-def role(manager: Any) -> str:
-    mode: str = manager.disaggregation_mode.value
-    return "ordinary" if mode == "null" else mode
+def role(process: Scheduler | TokenizerManager) -> Role:
+    mode = process.disaggregation_mode.value
+    return Role.ORDINARY if mode == "null" else Role(mode)
 
 
 def reachable(host: str) -> str:
@@ -90,17 +94,28 @@ def reachable(host: str) -> str:
     return {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
 
 
-def skips_transfer(req: Any, fake_backend: bool) -> bool:
-    """Whether SGLang gives this request its fake receiver, which writes nothing."""
-    return bool(req.bootstrap_host == upstream(PD, "FAKE_BOOTSTRAP_HOST") or (fake_backend and not req.bootstrap_host))
+@functools.cache
+def fake_host() -> str:
+    """The bootstrap_host with which a request selects SGLang's fake receiver, which writes nothing."""
+    return str(upstream(PD, "FAKE_BOOTSTRAP_HOST"))
 
 
-def _ranks(scheduler: Any) -> Any:
+def skips_transfer(req: Req) -> bool:
+    return req.bootstrap_host == fake_host()
+
+
+def abort_of(req: Req) -> Finish | None:
+    """The abort with which SGLang has ended this request, or is about to."""
+    ending = req.finished_reason or req.to_finish
+    return ending if ending is not None and upstream(PD, "is_aborted")(req) else None
+
+
+def _ranks(scheduler: Scheduler) -> Any:
     # On the scheduler up to 0.5.20, in the process's context since.
     return getattr(scheduler, "ps", None) or upstream("sglang.srt.runtime_context", "get_parallel")()
 
 
-def speaks_for_ranks(scheduler: Any) -> bool:
+def speaks_for_ranks(scheduler: Scheduler) -> bool:
     """Whether this is the one rank that counts and logs a request which several ranks handle."""
     ranks = _ranks(scheduler)
     return bool(ranks.attn_tp_rank == 0 and ranks.attn_cp_rank == 0 and ranks.pp_rank == 0)
@@ -111,10 +126,10 @@ def _limit_offset() -> int:
     return 0 if has(_LENGTHS, "get_input_length_error") else 1
 
 
-def limits(scheduler: Any) -> Limits:
+def limits(scheduler: Scheduler) -> Limits:
     context = scheduler.model_config.context_len
     reserved = 0
-    if role(scheduler) == "decode":
+    if role(scheduler) is Role.DECODE:
         queue = scheduler.disagg_decode_prealloc_queue
         pool = queue._allocatable_token_budgets(count_retracted=False)
         reserved = queue.num_reserved_decode_tokens
@@ -142,6 +157,22 @@ def length_error(length: int, limit: int) -> str:
     return str(upstream(_LENGTHS, "validate_input_length")(prompt, limit + 1, False))
 
 
+def with_proper_status(failure: Failure) -> Failure:
+    """SGLang answers this fault of the client's with 503, which routers charge to the worker."""
+    return Failure(400, _PRIORITY_OFF) if failure.status >= 500 and _PRIORITY_OFF in failure.message else failure
+
+
+def skip_abort_on_cancel(manager: TokenizerManager, rids: Iterable[str]) -> None:
+    """From 0.5.20 a cancelled handler aborts every request whose id begins with its own."""
+    for state in map(manager.rid_to_state.get, rids):
+        if state is not None and hasattr(state, "abort_sent"):
+            state.abort_sent = True
+
+
+def is_elastic(args: ServerArgs) -> bool:
+    return bool(getattr(args, "elastic_ep_backend", None))
+
+
 def prefill_answers_alone() -> bool:
     """From 1.0.1 prefill may answer a request that names no peer."""
     return has(PD, "answered_by_prefill")
@@ -152,11 +183,11 @@ def queues_refuse_rejected() -> bool:
     return has(PD, "is_unadmitted_reject")
 
 
-def retire(scheduler: Any, req: Any) -> None:
+def retire(scheduler: Scheduler, req: Req) -> None:
     """Answer an aborted request that holds nothing yet, where the queues would not."""
     req.finished_reason = req.finished_reason or req.to_finish
     req.to_finish = None
-    if req.session is not None and req.session.streaming:
+    if req.finished_reason is not None and req.session is not None and req.session.streaming:
         # A turn that the session itself refused never held it; another turn may.
         if not req.finished_reason.message.startswith("Streaming session"):
             req.session.abort_req()
@@ -164,14 +195,9 @@ def retire(scheduler: Any, req: Any) -> None:
     scheduler.output_streamer.stream_output([req], req.return_logprob)
 
 
-def entries(queue: Any) -> Iterable[Any]:
+def entries(queue: Queue) -> list[Any]:
     """A PD queue is a list before 1.0.1."""
-    return queue if isinstance(queue, list) else list(queue.items())
-
-
-def transfer_class(scheduler: Any, kind: str) -> Any:
-    """The back end's SENDER or RECEIVER."""
-    return upstream(PD, "get_kv_class")(scheduler.transfer_backend, upstream(PD, "KVClassType")[kind])
+    return queue.queue if isinstance(queue.queue, list) else list(queue.queue.items())
 
 
 def worker_app_variable() -> Any:
@@ -179,7 +205,7 @@ def worker_app_variable() -> Any:
     return getattr(upstream("sglang.srt.environ", "envs"), "SGLANG_HTTP_SERVER_APP_PATH", None)
 
 
-def require_admin_key(path: str, endpoint: Any) -> None:
+def require_admin_key(path: str, endpoint: object) -> None:
     """Put a route behind --admin-api-key or, without one, --api-key. From 1.0.1 a table says so, not a decorator."""
     level = upstream(_AUTH, "AuthLevel").ADMIN_OPTIONAL
     if has(_AUTH, "AUTH_LEVELS"):
@@ -188,7 +214,7 @@ def require_admin_key(path: str, endpoint: Any) -> None:
         upstream(_AUTH, "auth_level")(level)(endpoint)
 
 
-def reserved_length(req: Any) -> int:
+def reserved_length(req: Req) -> int:
     """The tokens that decode reserves: the prompt and, on re-bootstrap, the outputs so far."""
     if has(PD, "pre_alloc_fill_len"):
         return int(upstream(PD, "pre_alloc_fill_len")(req))

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from sglang_guard.engine import compat
+from sglang_guard.engine.compat.protocols import Scheduler, ServerArgs
 
 RADIX = "sglang.srt.mem_cache.radix_cache"
 UNIFIED = "sglang.srt.mem_cache.unified_radix_cache"
@@ -16,8 +17,7 @@ CHAT = "sglang.srt.entrypoints.openai.protocol"
 
 # These reach their nodes only through the methods of FORKED. The Python and Rust cores sit below the last.
 _FORKABLE = ("RadixCache", "PureSWARadixCache", "UnifiedRadixCache")
-_IN_EVERY_TREE = ("match_prefix", "insert")
-FORKED = (*_IN_EVERY_TREE, "touch_prefix", "_match_tree")  # the last two came with 0.5.22
+FORKED = ("match_prefix", "insert", "touch_prefix", "_match_tree")  # the last two came with 0.5.22
 _WALK = re.compile(r"\.(tree_core\.(match_prefix|begin_insert)|_(match_prefix|insert)_helper)\(")
 # Besides its tokens and its adapter, what changes a prompt's KV or says something of its sender. A tenant could
 # otherwise put KV of its own making under a public prefix.
@@ -43,13 +43,13 @@ def storage_keeps_salt() -> bool:
     return _mentions("utils.py", "def storage_namespace_seed(")
 
 
-def _flags(args: Any, *names: str) -> Iterator[str]:
+def _flags(args: ServerArgs, *names: str) -> Iterator[str]:
     for name in names:
         if value := getattr(args, name, None):
             yield f"--{name.replace('_', '-')}" + (f" {value}" if name.endswith("_backend") else "")
 
 
-def salt_losers(args: Any) -> Iterator[str]:
+def salt_losers(args: ServerArgs) -> Iterator[str]:
     """Each part of this configuration that would not keep namespaces apart, with the reason."""
     blind = ["enable_flexkv"]
     if not storage_keeps_salt():
@@ -65,12 +65,12 @@ def salt_losers(args: Any) -> Iterator[str]:
         yield "SGLANG_EXPERIMENTAL_CPP_RADIX_TREE, which fails on any cache salt"
 
 
-def tree(scheduler: Any) -> Any:
+def tree(scheduler: Scheduler) -> Any:
     """Up to 0.5.21 streaming sessions may wrap the tree."""
     return getattr(scheduler.tree_cache, "inner", scheduler.tree_cache)
 
 
-def sharing_obstacle(scheduler: Any) -> str:
+def sharing_obstacle(scheduler: Scheduler) -> str:
     """Why this scheduler cannot share public prefixes, or nothing. A fork's tag means something only in this process,
     so no key may leave it. HiCache can be given a storage tier at any time."""
     exporters = ("enable_hierarchical_cache", "enable_unified_cache_external_linker", "enable_lmcache")
@@ -93,17 +93,7 @@ def _unforked_walks(path: str) -> Iterator[str]:
             yield name
 
 
-def tree_methods() -> list[str]:
-    """Each method through which a request's key enters a tree."""
-    return [
-        f"{module}:{owner}.{method}"
-        for module, owner in [(RADIX, "RadixCache"), (UNIFIED, "UnifiedRadixCache")]
-        for method in FORKED
-        if method in _IN_EVERY_TREE or compat.has(module, f"{owner}.{method}")
-    ]
-
-
-def is_plain(tokenized: Any) -> bool:
+def is_plain(tokenized: object) -> bool:
     """Whether this is a generation whose KV depends only on its tokens and its adapter."""
     return (
         hasattr(tokenized, "cache_salt")

@@ -6,27 +6,35 @@ from collections.abc import Iterator
 from typing import Any
 
 from sglang_guard.engine import compat
+from sglang_guard.engine.compat.protocols import KVManager, Receiver, Scheduler, Sender
+from sglang_guard.policy.capacity import Role
 
 _UNGUARDED_TIMEOUT_S = 30.0
 # States whose indices name whole items of their buffers. The first is one slot a request; the others are paged.
 KNOWN_STATES = ("mamba", "swa", "dsa")
 
 
-def manager(scheduler: Any) -> Any:
-    prefill = compat.role(scheduler) == "prefill"
+def manager(scheduler: Scheduler) -> KVManager:
+    prefill = compat.role(scheduler) is Role.PREFILL
     return (scheduler.disagg_prefill_bootstrap_queue if prefill else scheduler.disagg_decode_prealloc_queue).kv_manager
 
 
+def classes(scheduler: Scheduler) -> dict[str, type]:
+    """The back end's sender and receiver."""
+    find, kinds = compat.upstream(compat.PD, "get_kv_class"), compat.upstream(compat.PD, "KVClassType")
+    return {kind: find(scheduler.transfer_backend, kinds[kind.upper()]) for kind in ("sender", "receiver")}
+
+
 def can_fence(backend: object) -> bool:
-    """Whether a back end's transfer threads work as fence.py assumes, told by one of its objects."""
+    """Whether a back end's transfer threads work as late_writes/prefill.py assumes, told by one of its objects."""
     return any(part in ("mooncake", "nixl", "ascend") for part in type(backend).__module__.split("."))
 
 
-def broken_assumptions(scheduler: Any) -> Iterator[str]:
+def broken_assumptions(scheduler: Scheduler) -> Iterator[str]:
     """What holding and fencing read from the back end, and no longer find."""
     found = manager(scheduler)
     names = ["request_status", "failure_records", "record_failure", "update_status", "kv_args"]
-    if compat.role(scheduler) == "prefill" and can_fence(found):
+    if compat.role(scheduler) is Role.PREFILL and can_fence(found):
         names += ["dist_init_addr", "bootstrap_host", "bootstrap_port"]
         queues = getattr(found, "transfer_queues", ())
         if {type(queue) for queue in queues} != {compat.upstream(compat.QUEUES, "FastQueue")}:
@@ -36,7 +44,7 @@ def broken_assumptions(scheduler: Any) -> Iterator[str]:
     yield from (f"{type(found).__name__}.{name} is gone" for name in names if not hasattr(found, name))
 
 
-def bootstrap_url(manager: Any) -> str:
+def bootstrap_url(manager: KVManager) -> str:
     """Where a prefill rank finds its own bootstrap server."""
     address = compat.upstream(compat.CONN, "NetworkAddress")
     if manager.dist_init_addr:
@@ -46,46 +54,42 @@ def bootstrap_url(manager: Any) -> str:
     return str(address(host, manager.bootstrap_port).to_url())
 
 
-def fail_room(manager: Any, room: int, reason: str) -> None:
+def fail_room(manager: KVManager, room: int, reason: str) -> None:
     if manager.request_status.get(room) not in (None, compat.FAILED, compat.SUCCESS):
         manager.record_failure(room, reason)
         manager.update_status(room, compat.FAILED)
 
 
-def may_still_land(manager: Any, room: int) -> bool:
+def may_still_land(manager: KVManager, room: int) -> bool:
     """From 0.5.23 a back end marks a room whose write failed without being known to have ended."""
     return room in getattr(manager, "_deferred_ack_poisoned_rooms", ())
 
 
-def writers(receiver: Any) -> list[tuple[str, int]]:
+def writers(receiver: Receiver) -> list[tuple[str, int]]:
     return [(info["rank_ip"], int(info["rank_port"])) for info in receiver.bootstrap_infos or ()]
 
 
-def has_deferred_release() -> bool:
-    return compat.has(compat.CONN, "CommonKVManager.is_abort_release_safe")
-
-
-def acknowledged(receiver: Any) -> bool:
+def acknowledged(receiver: Receiver) -> bool:
     """Whether SGLang's own deferred release is on, and has every writer's acknowledgement."""
-    found = receiver.kv_mgr
+    found: Any = receiver.kv_mgr
     if not getattr(found, "enable_deferred_decode_kv_release", False):
         return False
     if hasattr(receiver, "ensure_abort_notified"):
         receiver.ensure_abort_notified(force_arm=True)
-    return bool(found.is_abort_release_safe(receiver.bootstrap_room, len(receiver.bootstrap_infos)))
+    return bool(found.is_abort_release_safe(receiver.bootstrap_room, len(receiver.bootstrap_infos or ())))
 
 
-def release_timeout(scheduler: Any) -> float:
+def release_timeout(scheduler: Scheduler) -> float:
     return float(getattr(scheduler.disagg_decode_transfer_queue, "deferred_kv_release_timeout", _UNGUARDED_TIMEOUT_S))
 
 
-def replica(scheduler: Any) -> int:
+def replica(scheduler: Scheduler) -> int:
     """Which of a worker's data-parallel pools this is."""
     found = manager(scheduler)
     return int(found.system_dp_rank or found.attn_dp_rank or 0)
 
 
-def why_not_in_place(scheduler: Any) -> str:
+def why_not_in_place(scheduler: Scheduler) -> str:
     """Why the indices of a hand-off do not simply name pages of the registered buffers, or nothing."""
     found = manager(scheduler)
     args = found.kv_args
@@ -101,7 +105,7 @@ def why_not_in_place(scheduler: Any) -> str:
     return next((reason for reason, present in reasons.items() if present), "")
 
 
-def why_not_whole(scheduler: Any) -> str:
+def why_not_whole(scheduler: Scheduler) -> str:
     """Why one rank's pages would not arrive whole at one rank of the other leg, or nothing."""
     found = manager(scheduler)
     reasons = {
@@ -112,7 +116,7 @@ def why_not_whole(scheduler: Any) -> str:
     return next((reason for reason, present in reasons.items() if present), "")
 
 
-def await_source(sender: Any, indices_event: Any) -> None:
+def await_source(sender: Sender, indices_event: Any) -> None:
     """Wait for what the transfer thread would wait for before it reads this chunk."""
     names = ("_early_send_wait_event", "_next_send_wait_event")  # the second from 1.0.1
     for event in (indices_event, *(getattr(sender, name, None) for name in names)):

@@ -14,12 +14,16 @@ from types import SimpleNamespace
 import pytest
 
 from sglang_guard.config import Settings
-from sglang_guard.engine import compat, patching, run, sharing, tenancy, tenant_setup, warmup
+from sglang_guard.engine import compat
+from sglang_guard.engine.boot import patching, run
 from sglang_guard.engine.compat import cache
+from sglang_guard.engine.tenants import scheduler as tenants
+from sglang_guard.engine.tenants import setup
 from sglang_guard.policy import namespace
+from sglang_guard.policy.capacity import Role
 from sglang_guard.policy.prefixes import Boundaries
 from sglang_guard.policy.releases import TESTED
-from tests.lab.rig import ROOM, Rig
+from tests.lab.rig import ROOM, Rig, rank_of
 
 RELEASE = os.environ["GUARD_LAB_RELEASE"]
 PARAMS = "sglang.srt.mem_cache.base_prefix_cache"
@@ -38,12 +42,14 @@ def secret(monkeypatch, tmp_path):
     settings = Settings(
         tenant_source="authorization", tenant_secret_file=f"{tmp_path}/secret", public_prefix=(f"{tmp_path}/prefix",)
     )
-    monkeypatch.setattr(run, "_current", run.Run(settings))
-    monkeypatch.setattr(tenant_setup, "current", functools.cache(tenant_setup.current.__wrapped__))
-    for patch in sharing.patches():
-        original = inspect.getattr_static(*patch.locate())
-        monkeypatch.setattr(*patch.locate(), functools.wraps(original)(patch.wrap(original)))
-    return tenant_setup.current().secret
+    monkeypatch.setattr(run, "_current", run.Run(settings=settings))
+    monkeypatch.setattr(setup, "current", functools.cache(setup.current.__wrapped__))
+    others = dict(patching.wrappers)
+    attached = patching.attach(*(kind() for kind in tenants.protections_for(settings)))
+    yield setup.current().secret
+    for wrapper in attached:
+        setattr(*wrapper.patch.locate(), wrapper.original)
+    patching.wrappers = others
 
 
 def request(ids, salt=None, custom_params=None):
@@ -54,22 +60,16 @@ def request(ids, salt=None, custom_params=None):
     )
 
 
-def test_every_target_is_there(secret):
-    patches = [*sharing.patches(), *tenancy.PATCHES, *warmup.TENANT_PATCHES]
-    assert [patch.problem() for patch in patches if patch.problem()] == []
-    assert len(cache.tree_methods()) == (7 if since("0.5.22") else 4)
+def test_every_method_of_the_trees_is_forked():
+    methods = [patch.name.partition(".")[2] for patch in patching.patches_of(tenants.ForkedTrees)]
+    assert (len(methods), set(methods) <= set(cache.FORKED)) == (7 if since("0.5.22") else 4, True)
     assert "target=_wait_and_warmup" in patching.source_of(compat.HTTP)
-
-
-def test_without_a_source_nothing_is_hooked(monkeypatch):
-    monkeypatch.setattr(run, "_current", run.Run(Settings()))
-    assert (sharing.patches(), sharing.prepare(None)) == ([], {})
 
 
 def test_only_a_stamp_gives_a_shared_namespace(secret):
     name = secret.namespace(b"acme")
     assert request([1], secret.stamp(name)).cache_salt == name
-    assert request([1], custom_params={sharing.STAMP: secret.stamp(name)}).cache_salt == name
+    assert request([1], custom_params={tenants.STAMP: secret.stamp(name)}).cache_salt == name
     bypassing = [None, "", "own", name, f"{name}/1/1", f"{name}:0:{'0' * 32}", "guard-public"]
     salts = [request([1], salt, "not a mapping").cache_salt for salt in bypassing * 2]
     assert (len(set(salts)), any(map(namespace.is_tenants, salts))) == (len(salts), False)
@@ -149,7 +149,7 @@ def test_a_tree_with_a_walk_that_is_not_forked_turns_sharing_off(secret, monkeyp
 
 def refusal(**arguments):
     try:
-        tenant_setup.check(SimpleNamespace(**{"api_key": None, **arguments}))
+        setup.check(SimpleNamespace(**{"api_key": None, **arguments}))
     except patching.StartupRefused as error:
         return str(error)
     return ""
@@ -174,7 +174,7 @@ def test_a_storage_tier_keeps_the_salt_or_cannot_be_attached(secret):
     if since("0.5.20"):
         seed = compat.upstream("sglang.srt.mem_cache.utils", "storage_namespace_seed")
         assert seed(None, "one") != seed(None, "other")
-        assert sharing.STORAGE_PATCH not in sharing.patches()
+        assert tenants.NoStorage not in tenants.protections_for(run.current().settings)
     else:
         answer = compat.upstream(compat.SCHEDULER, "Scheduler").attach_hicache_storage_wrapped(None, None)
         assert (answer.success, RELEASE in answer.message) == (False, True)
@@ -185,11 +185,17 @@ def test_a_storage_tier_keeps_the_salt_or_cannot_be_attached(secret):
 )
 def test_keys_that_leave_the_process_turn_sharing_off(secret, monkeypatch, caplog, name):
     assert hasattr(Rig().queue.scheduler.server_args, name)
-    monkeypatch.setattr(compat, "speaks_for_ranks", lambda _: True)
     scheduler = SimpleNamespace(tree_cache=make_tree("plain", 4, False, monkeypatch), server_args=SimpleNamespace())
-    assert sharing.prepare(scheduler)[sharing.PAGE] == 4
+
+    def sharing():
+        tenants.protect(
+            rank_of(scheduler, Role.ORDINARY, run.current().settings), report := run.Report(kind="scheduler")
+        )
+        return report.public_page, report.protections["public_prefixes"].state
+
+    assert sharing() == (4, "active")
     setattr(scheduler.server_args, name, True)
-    assert sharing.prepare(scheduler)[sharing.PAGE] == 0
+    assert sharing() == (0, "unavailable")
     assert f"fully isolated: --{name.replace('_', '-')}" in caplog.text
 
 

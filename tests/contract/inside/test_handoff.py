@@ -11,28 +11,23 @@ from types import SimpleNamespace
 import pytest
 
 from sglang_guard.config import Settings
-from sglang_guard.engine import activation, compat, patching
+from sglang_guard.engine import compat
+from sglang_guard.engine.admission.internal_requests import is_internal
+from sglang_guard.engine.boot import activation, patching
+from sglang_guard.engine.compat import transfer
+from sglang_guard.engine.late_writes.prefill import PrefillFences
+from sglang_guard.engine.receipt.decode import DecodeReceipts
 from sglang_guard.policy import receipt
+from sglang_guard.policy.fences import RankFences
+from sglang_guard.policy.handoff import Finding
 from sglang_guard.policy.notice import is_length_error
 from sglang_guard.policy.receipt import Verdict
 from sglang_guard.policy.releases import TESTED
+from tests.lab import hooks
 from tests.lab.rig import ROOM, Rig
 
 activation.begin(Settings())
 importlib.import_module(compat.HTTP)
-
-from sglang_guard.engine import (  # noqa: E402
-    board,
-    confirmation,
-    exchange,
-    fence,
-    holding,
-    judging,
-    pages,
-    preflight,
-    sending,
-    web,
-)
 
 PROMPT = list(range(100, 140))
 
@@ -46,50 +41,50 @@ def test_this_is_the_release():
     assert compat.version() == os.environ["GUARD_LAB_RELEASE"]
 
 
-def test_every_hook_is_in_place_and_still_called():
-    groups = [
-        confirmation.SCHEDULER_PATCHES,
-        confirmation.TOKENIZER_PATCHES,
-        board.PATCHES,
-        preflight.PATCHES,
-        web.PATCHES,
-    ]
-    patches = [patch for group in groups for patch in group]
-    assert len(patching.confirm(patches)) == len(patches)
-    assert [patch.problem() for patch in patches if patch.problem()] == []
+def test_every_hook_of_a_default_worker_is_in_place():
+    assert len(patching.confirm(patching.wrappers.values())) > 20
     assert list(compat.broken_assumptions()) == []
 
 
 @pytest.mark.parametrize("backend", ["mooncake", "nixl"])
-@pytest.mark.parametrize(("side", "kind"), [(sending, "SENDER"), (judging, "RECEIVER")])
-def test_the_back_ends_can_be_hooked(backend, side, kind):
+def test_every_hook_fits_its_target_and_no_two_share_one(backend):
     scheduler = SimpleNamespace(transfer_backend=compat.upstream(compat.PD, "TransferBackend")(backend))
-    assert side.backend_patch(compat.transfer_class(scheduler, kind)).problem() is None
+    classes = transfer.classes(scheduler)
+    patches = [patch for kind in hooks.protections() for patch in patching.patches_of(kind, **classes)]
+    assert [patch.problem() for patch in patches if patch.problem()] == []
+    assert len({patch.locate() for patch in patches}) == len(patches)
+    names = {patch.name for patch in patches}
+    assert {f"{classes['sender'].__name__}.send", f"{classes['receiver'].__name__}.poll"} <= names
+    assert ("CommonKVManager.is_abort_release_safe" in names) == (compat.version() != "0.5.18")
 
 
-@pytest.mark.parametrize("backend", ["mooncake", "nixl"])
-def test_the_receivers_can_hold_pages(backend):
-    scheduler = SimpleNamespace(transfer_backend=compat.upstream(compat.PD, "TransferBackend")(backend))
-    patches = [*holding.patches(compat.transfer_class(scheduler, "RECEIVER")), pages.FAKE_RECEIVER]
-    patches += [holding.DEFERRED_RELEASE] if compat.version() != "0.5.18" else []
-    assert [patch.problem() for patch in patches] == [None] * len(patches)
-
-
-def test_a_fence_waits_for_the_chunk_in_hand_and_fails_the_rest():
-    manager = object.__new__(compat.upstream(compat.CONN, "CommonKVManager"))
+@pytest.fixture
+def fences():
+    fences = PrefillFences()
+    fences.manager = manager = object.__new__(compat.upstream(compat.CONN, "CommonKVManager"))
     vars(manager).update(request_status={ROOM: compat.WAITING}, failure_records={}, deferred_bootstrap=None)
     manager.failure_lock = manager._status_lock = threading.RLock()
-    fences, queue = fence.Fences(), compat.upstream(compat.QUEUES, "FastQueue")()
-    fences.manager, get = manager, inspect.unwrap(type(queue).get)
+    return fences
+
+
+def test_a_fence_waits_for_the_chunk_in_hand_and_fails_the_rest(fences):
+    manager, queue = fences.manager, compat.upstream(compat.QUEUES, "FastQueue")()
+    get = inspect.unwrap(type(queue).get)
     for room in (ROOM, 7, ROOM):
         queue.put(SimpleNamespace(room=room))
-    fences.take(get, queue)
+    fences.get(get, queue)
     assert (fences.stop(ROOM), manager.request_status[ROOM]) == (False, compat.FAILED)
-    fences.take(get, queue)
+    fences.get(get, queue)
     assert fences.stop(ROOM)
     manager.request_status[ROOM] = compat.WAITING  # as when decode's addresses arrive after the fence
-    fences.take(get, queue)
+    fences.get(get, queue)
     assert manager.request_status[ROOM] == compat.FAILED
+
+
+def test_a_rank_with_no_room_for_a_fence_says_so_and_confirms_nothing(fences, caplog):
+    fences.fences = RankFences(limit=2)
+    assert [fences.stop(room) for room in (1, 2, 3, 4, 1)] == [True, True, False, False, True]
+    assert caplog.text.count("too many rooms are fenced") == 1
 
 
 def test_a_receipt_that_cannot_be_made_is_not_mistaken_for_none(rig):
@@ -113,7 +108,7 @@ def test_sglangs_own_checksum_and_the_receipt_leave_each_other_alone(rig):
         assert rig.buffers.kv_checksum[0].tolist() == [5] * 8
         numbers = [9] * (len(inspect.signature(rig.buffers.set_kv_checksum).parameters) - 1)
         rig.buffers.set_kv_checksum(rig.prefill_request(PROMPT), *numbers)
-        assert rig.reduce(rig.reservation(PROMPT)) == [compat.SUCCESS + Verdict.VERIFIED]
+        assert rig.reduce(rig.reservation(PROMPT)) == Finding(Verdict.VERIFIED)
 
 
 def test_decode_clears_the_whole_row_on_release(rig):
@@ -138,13 +133,13 @@ def test_decode_clears_the_whole_row_on_release(rig):
 )
 def test_a_verdict_survives_sglangs_reduction(rig, sent, chunks, verdict):
     rig.hand_off(sent, chunks)
-    assert rig.reduce(rig.reservation(PROMPT)) == [compat.SUCCESS + verdict]
+    assert rig.reduce(rig.reservation(PROMPT)) == Finding(verdict)
 
 
 def test_decodes_own_prefix_is_allowed_for(rig):
     rig.hand_off(PROMPT, [8], held=32)
-    assert rig.reduce(rig.reservation(PROMPT, held=32)) == [compat.SUCCESS + Verdict.VERIFIED]
-    assert rig.reduce(rig.reservation(PROMPT, held=16)) == [compat.SUCCESS + Verdict.COUNT_MISMATCH]
+    assert rig.reduce(rig.reservation(PROMPT, held=32)) == Finding(Verdict.VERIFIED)
+    assert rig.reduce(rig.reservation(PROMPT, held=16)) == Finding(Verdict.COUNT_MISMATCH)
 
 
 def test_a_rebootstrap_covers_the_outputs(rig):
@@ -153,7 +148,7 @@ def test_a_rebootstrap_covers_the_outputs(rig):
     if not compat.has(compat.PD, "pre_alloc_fill_len"):
         entry.req.pd_rebootstrap_in_progress = True
     rig.hand_off(entry.req.build_rebootstrap_payload()["input_ids"])
-    assert rig.reduce(entry) == [compat.SUCCESS + Verdict.VERIFIED]
+    assert rig.reduce(entry) == Finding(Verdict.VERIFIED)
 
 
 def test_placeholder_ids_may_differ_but_the_text_around_them_may_not(rig):
@@ -161,8 +156,8 @@ def test_placeholder_ids_may_differ_but_the_text_around_them_may_not(rig):
     first = compat.upstream(f"sglang.srt.managers.{home}", "MM_PAD_SHIFT_VALUE")
     media = SimpleNamespace(compute_mm_token_counts=lambda: (1, 0, 0))
     rig.hand_off([5, first, 6], multimodal_inputs=media)
-    assert rig.reduce(rig.reservation([5, first + 99, 6])) == [compat.SUCCESS + Verdict.VERIFIED]
-    assert rig.reduce(rig.reservation([5, first, 7])) == [compat.SUCCESS + Verdict.CHECKSUM_MISMATCH]
+    assert rig.reduce(rig.reservation([5, first + 99, 6])) == Finding(Verdict.VERIFIED)
+    assert rig.reduce(rig.reservation([5, first, 7])) == Finding(Verdict.CHECKSUM_MISMATCH)
 
 
 def test_prompts_are_arrays_so_they_are_hashed_in_place():
@@ -205,9 +200,9 @@ def test_a_row_that_lands_in_two_parts_is_no_false_alarm(rig):
     row = rig.buffers.bootstrap_room.numpy()[0]
     whole, entry = row.copy(), rig.reservation(PROMPT)
     row[4:] = 0
-    assert rig.reduce(entry) == [compat.TRANSFERRING]
+    assert rig.reduce(entry) is None
     row[:] = whole
-    assert rig.reduce(entry) == [compat.SUCCESS + Verdict.VERIFIED]
+    assert rig.reduce(entry) == Finding(Verdict.VERIFIED)
 
 
 def test_a_rejected_request_is_a_stub_that_says_so(rig, monkeypatch):
@@ -227,11 +222,11 @@ def test_custom_warmups_count_as_sglangs_own_and_nothing_after_them_does():
 
     @compat.upstream("sglang.srt.entrypoints.warmup", "warmup")("contract")
     async def _(*args):
-        seen.append(exchange.internal.get())
+        seen.append(is_internal.get())
 
     async def start():
         await compat.upstream(compat.HTTP, "execute_warmups")("decode", ["contract"], None)
-        seen.append(exchange.internal.get())
+        seen.append(is_internal.get())
 
     asyncio.run(start())
     assert seen == [True, False]
@@ -257,5 +252,5 @@ def test_the_structural_check_names_what_moved(monkeypatch, module, old, new, co
             "source_of",
             lambda name: real(name).replace(old, new) if module in (name, None) else real(name),
         )
-    found = [*compat.broken_assumptions(), *(patch.problem() or "" for patch in judging.PATCHES)]
+    found = [*compat.broken_assumptions(), *(patch.problem() or "" for patch in patching.patches_of(DecodeReceipts))]
     assert complaint in " ".join(found)

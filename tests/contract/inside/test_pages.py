@@ -1,23 +1,29 @@
 """Held pages and scrub where no cluster on a CPU can take them, on the real classes of the release on the path."""
 
 import importlib
+import threading
 import time
 from types import SimpleNamespace
 
 import pytest
 
 from sglang_guard.config import Settings
-from sglang_guard.engine import activation, compat
+from sglang_guard.engine import compat
+from sglang_guard.engine.boot import activation
+from sglang_guard.engine.boot.patching import StartupRefused
 from sglang_guard.engine.compat import transfer
-from sglang_guard.engine.patching import StartupRefused
+from sglang_guard.engine.kv_bytes.digest import Digest
+from sglang_guard.engine.kv_bytes.scrub import Scrub
+from sglang_guard.engine.late_writes.decode import DecodeHolds
+from sglang_guard.engine.records import Part, ReceiverRecord
+from sglang_guard.policy.capacity import Role
 from tests.lab.cluster import free_port
-from tests.lab.rig import ROOM
+from tests.lab.rig import ROOM, Rig, ignore, rank_of
 
 activation.begin(Settings())
 importlib.import_module(compat.HTTP)
 
-from sglang_guard.engine import holding, holds, pages  # noqa: E402
-
+PROMPT = list(range(100, 140))
 BASE = "sglang.srt.disaggregation.base.conn"
 TIMEOUT_S = 0.2
 
@@ -26,11 +32,11 @@ def decode_scheduler(state_types=(), dcp_size=1, **fields):
     args = compat.upstream(BASE, "KVArgs")()
     args.kv_item_lens, args.state_types = [64], list(state_types)
     manager = SimpleNamespace(kv_args=args, dcp_size=dcp_size, system_dp_rank=0, attn_dp_rank=0)
+    manager.pp_size = manager.attn_cp_size = 1
     return SimpleNamespace(
         disaggregation_mode=compat.upstream(compat.PD, "DisaggregationMode").DECODE,
-        disagg_decode_prealloc_queue=SimpleNamespace(kv_manager=manager, _allocatable_token_budgets=lambda **_: 1024),
+        disagg_decode_prealloc_queue=SimpleNamespace(kv_manager=manager),
         disagg_decode_transfer_queue=SimpleNamespace(deferred_kv_release_timeout=TIMEOUT_S, queue=[]),
-        ps=SimpleNamespace(attn_tp_rank=0, attn_cp_rank=0, pp_rank=0),
         **fields,
     )
 
@@ -41,20 +47,18 @@ def cannot_start(_):
 
 @pytest.mark.parametrize("broken", ["the writers' addresses", "the asking thread"])
 def test_an_error_in_a_hold_keeps_the_pages_until_sglangs_time_out(monkeypatch, caplog, broken):
-    scheduler = decode_scheduler(model_config=SimpleNamespace(context_len=1024), page_size=1, max_req_input_len=1018)
-    scheduler.disagg_decode_prealloc_queue.num_reserved_decode_tokens = 0
-    monkeypatch.setattr(holding, "keeper", holding.Keeper(scheduler))
-    poll, clear = (patch.wrap(lambda _: compat.FAILED) for patch in holding.patches(SimpleNamespace))
-    receiver = SimpleNamespace(bootstrap_addr=f"127.0.0.1:{free_port()}", bootstrap_room=ROOM, _guard_pages=3)
+    holds = DecodeHolds(rank_of(decode_scheduler(), Role.DECODE, Settings()))
+    receiver = SimpleNamespace(bootstrap_addr=f"127.0.0.1:{free_port()}", bootstrap_room=ROOM, kv_mgr=None)
+    receiver._guard = ReceiverRecord(reserved=Part([1, 2, 3], 0, None))
     receiver.bootstrap_infos = [{}] if broken == "the writers' addresses" else []
-    monkeypatch.setattr(holds.threading.Thread, "start", cannot_start)
+    monkeypatch.setattr(threading.Thread, "start", cannot_start)
     began = time.monotonic()
-    while poll(receiver) == compat.TRANSFERRING:
+    while holds.poll(lambda _: compat.FAILED, receiver) == compat.TRANSFERRING:
         assert time.monotonic() < began + 30
     assert time.monotonic() >= began + TIMEOUT_S
     assert caplog.text.count("until the time-out") == 1
-    clear(receiver)
-    assert holding.keeper.prefills == {}
+    holds.clear(ignore, receiver)
+    assert holds.prefills == {}
 
 
 def test_scrub_stops_the_server_where_it_could_not_clear_all_that_is_written():
@@ -65,5 +69,55 @@ def test_scrub_stops_the_server_where_it_could_not_clear_all_that_is_written():
     assert len(cases) > 2
     for reason, fields in cases:
         with pytest.raises(StartupRefused, match=f"--guard-scrub cannot be used with {reason}"):
-            pages._prepare_scrub(decode_scheduler(**fields))
+            Scrub(decode_scheduler(**fields))
     assert transfer.why_not_in_place(decode_scheduler([kinds(kind) for kind in transfer.KNOWN_STATES])) == ""
+
+
+def test_a_digest_that_cannot_apply_is_reported_as_unavailable():
+    digest = Digest(rank_of(decode_scheduler(enable_hisparse=True), Role.DECODE, Settings(kv_digest=True)))
+    assert (digest.state.state, "HiSparse" in digest.state.reason, digest.layout_name) == ("unavailable", True, None)
+
+
+def without_memory(kind, fails):
+    """A Scrub or Digest whose kernels do nothing, or raise."""
+
+    def kernel(parts):
+        if fails():
+            raise RuntimeError("device error")
+        return [0] * len(parts)
+
+    made = object.__new__(kind)
+    made._buffers, made.layout = SimpleNamespace(scrub=kernel, digests=kernel), 6
+    return made
+
+
+def status_after_poll(rig, entry):
+    """The status of the refusal, or None if the hand-off is admitted."""
+    began = time.monotonic()
+    while rig.poll(entry) != [compat.SUCCESS]:
+        assert time.monotonic() < began + 30
+    return getattr(entry.req.finished_reason, "status_code", None)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.parametrize("skips", [False, True], ids=["hand-off", "skip path"])
+def test_a_failed_scrub_refuses_the_request_even_in_observe_mode(skips, fails):
+    rig = Rig(Settings(mode="observe"), scrub=without_memory(Scrub, lambda: fails))
+    rig.hand_off(PROMPT)
+    entry = rig.reservation(PROMPT)
+    if skips:
+        entry.req.bootstrap_host = compat.fake_host()
+        entry.kv_receiver = compat.upstream(compat.FAKE, "FakeKVReceiver")(None, "")
+        entry.kv_receiver.init(0)
+        entry.kv_receiver.send_metadata([1, 2])
+    assert status_after_poll(rig, entry) == (500 if fails else None)
+
+
+@pytest.mark.parametrize("failing", ["prefill", "decode"])
+@pytest.mark.parametrize(("observed", "status"), [("receipt", 500), ("digest", None)])
+def test_an_error_in_the_digest_follows_the_digests_own_mode(failing, observed, status):
+    rig = Rig(Settings(checks={observed: "observe"}), digest=without_memory(Digest, lambda: side == failing))
+    side = "prefill"
+    rig.hand_off(PROMPT)
+    side = "decode"
+    assert status_after_poll(rig, rig.reservation(PROMPT)) == status

@@ -1,0 +1,1 @@
+"""Start-up: which process gets which hooks, and the proof that it has them."""

@@ -1,0 +1,90 @@
+"""The launching process: start guarded schedulers, and be ready only with their reports and a sound pool."""
+
+from __future__ import annotations
+
+import functools
+import json
+from typing import Any
+
+from sglang_guard import __version__
+from sglang_guard.engine import compat, status
+from sglang_guard.engine.boot import run
+from sglang_guard.engine.boot.patching import Function, StartupRefused, hook
+from sglang_guard.engine.compat.protocols import ServerArgs
+from sglang_guard.events import logger
+from sglang_guard.policy.capacity import explain_shortfall
+from sglang_guard.policy.releases import TESTED
+
+WORKER_APP = "sglang_guard.engine.frontends.tokenizer_worker:app"
+
+
+class Launcher:
+    def __init__(self, run_scheduler: Function) -> None:
+        """`run_scheduler(original, ...)` becomes the first function of each scheduler process."""
+        self._run_scheduler = run_scheduler
+
+    @hook(f"{compat.ENGINE}:Engine._launch_scheduler_processes", called_in=compat.ENGINE)
+    def launch_scheduler_processes(
+        self,
+        original: Function,
+        engine: type,
+        server_args: ServerArgs,
+        port_args: object,
+        run_scheduler_process_func: Function,
+        *args: Any,
+        **kwargs: Any,
+    ) -> object:
+        """Start each scheduler guarded; check their reports and the pool."""
+        prepare(server_args)
+        guarded = functools.partial(self._run_scheduler, run_scheduler_process_func)
+        launched = original(engine, server_args, port_args, guarded, *args, **kwargs)
+        wait = launched[0].wait_for_ready
+
+        def wait_for_ready() -> None:
+            wait()
+            accept()
+
+        launched[0].wait_for_ready = wait_for_ready
+        return launched
+
+
+def prepare(server_args: ServerArgs) -> None:
+    if compat.version() not in TESTED:
+        logger.warning(
+            "sglang-guard: SGLang %s is not a tested release (%s). Its structure matches, so the guard runs.",
+            compat.version(),
+            ", ".join(TESTED),
+        )
+    run.open_folder(server_args.tokenizer_worker_num)
+    if server_args.nnodes > 1 and compat.is_elastic(server_args):
+        run.update(key="")  # these ranks join at any time, so there is no moment at which to hand them a key
+    variable = compat.worker_app_variable()
+    if variable is not None and variable.get() != WORKER_APP:
+        run.update(worker_app=variable.get())
+        variable.set(WORKER_APP)
+
+
+def accept() -> None:
+    """Raise unless every scheduler has confirmed its hooks and the pool passes."""
+    schedulers = run.reports("scheduler")
+    for report in schedulers:
+        if report.problem:
+            raise SystemExit(report.problem)
+    if not schedulers or not all(report.hooks for report in schedulers):
+        raise StartupRefused("a scheduler became ready without confirming its hooks.")
+    limits, settings = run.limits(), run.current().settings
+    if limits.short:
+        shortfall = explain_shortfall(limits)
+        if settings.enforces("pool") and limits.input_limit < 1:
+            raise StartupRefused(shortfall)
+        if settings.enforces("pool") and settings.pool == "fail":
+            raise StartupRefused(
+                f"{shortfall}\n        or  --guard-pool clamp, to serve prompts of up to {limits.input_limit} tokens"
+            )
+        logger.warning("sglang-guard: %s", shortfall)
+    logger.info(
+        "sglang-guard %s is active: mode=%s role=%s schedulers=%d pool=%d context=%d input_limit=%d settings=%s",
+        *(__version__, settings.mode, limits.role.value, len(schedulers)),
+        *(limits.pool, limits.context, limits.input_limit, json.dumps(settings.model_dump(mode="json"))),
+    )
+    status.start_publishing()

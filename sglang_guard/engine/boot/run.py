@@ -1,0 +1,109 @@
+"""What the processes of one server share: the settings, and each one's report that it is guarded.
+
+Children inherit the settings through a private variable, so that all use what the launcher resolved.
+Reports are files in a private folder, because SGLang's own channel drops them behind a DP controller.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import secrets
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from sglang_guard.config import Settings
+from sglang_guard.policy.capacity import Limits, tightest
+from sglang_guard.policy.protections import KnownPrefill, Protection
+
+_VARIABLE = "_SGLANG_GUARD_RUN"
+Kind = Literal["scheduler", "tokenizer"]
+
+
+class Run(BaseModel):
+    settings: Settings
+    token: str = Field(default_factory=secrets.token_hex, repr=False)  # proves that a warm-up request is ours
+    key: str = Field(default_factory=secrets.token_hex, repr=False)  # proves a message to a scheduler is ours
+    folder: str = ""  # empty until the schedulers are launched
+    tokenizers: int = 1
+    worker_app: str = "sglang.srt.entrypoints.http_server:app"
+
+
+class Report(BaseModel):
+    """One process's account of itself. A scheduler's has no hooks until it is ready."""
+
+    kind: Kind
+    pid: int = Field(default_factory=os.getpid)
+    node: int = 0  # 0 for this node; otherwise its --node-rank plus 1
+    hooks: list[str] = []
+    problem: str = ""  # why the server must not start
+    # What the two legs, or the nodes of one worker, should have in common.
+    traits: dict[str, int | str] = {}
+
+    # From a scheduler.
+    limits: Limits | None = None
+    protections: dict[str, Protection] = {}
+    prefills: list[KnownPrefill] = []
+    kv_layout: str | None = None
+    public_page: int = 0  # the prefix cache's page size, or 0 if it cannot share public prefixes
+
+    # From a tokenizer.
+    truncates: bool = False
+    prefix_tokens: list[int] = []  # the length of each declared public prefix
+
+
+_current: Run | None = None
+_reports: dict[str, Report] = {}
+
+
+def start(run: Run) -> None:
+    global _current
+    _current = run
+    os.environ[_VARIABLE] = run.model_dump_json()
+
+
+def update(**changes: object) -> None:
+    start(current().model_copy(update=changes))
+
+
+def resume() -> bool:
+    """Join the run of this process or its parent, if there is one."""
+    if _current is None and _VARIABLE in os.environ:
+        start(Run.model_validate_json(os.environ[_VARIABLE]))
+    return _current is not None
+
+
+def current() -> Run:
+    if _current is None:
+        raise RuntimeError("the guard is not active in this process")
+    return _current
+
+
+def open_folder(tokenizers: int) -> None:
+    folder = tempfile.mkdtemp(prefix="sglang-guard-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    _reports.clear()
+    update(folder=folder, tokenizers=tokenizers)
+
+
+def publish(report: Report) -> None:
+    folder = Path(current().folder)
+    folder.mkdir(mode=0o700, exist_ok=True)
+    draft = folder / f"{os.getpid()}.draft"
+    draft.write_text(report.model_dump_json(), "utf-8")
+    draft.replace(folder / f"{report.kind}-{report.node}-{report.pid}.json")
+
+
+def reports(kind: Kind) -> list[Report]:
+    """Reports are remembered once read, so a cleaner of temporary files cannot take a server down."""
+    for path in Path(current().folder).glob(f"{kind}-*.json"):
+        _reports[path.name] = Report.model_validate_json(path.read_bytes())
+    return [report for _, report in sorted(_reports.copy().items()) if report.kind == kind]
+
+
+def limits() -> Limits:
+    return tightest(report.limits for report in reports("scheduler") if report.limits)

@@ -1,0 +1,168 @@
+"""The guard of a scheduler process. It builds the protections that are on, and reports what is in effect."""
+
+from __future__ import annotations
+
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from sglang_guard.config import Settings
+from sglang_guard.engine import compat
+from sglang_guard.engine.admission.scheduler import SchedulerAdmission
+from sglang_guard.engine.boot import patching, preflight, run
+from sglang_guard.engine.boot.patching import Function, StartupRefused, hook, on_error
+from sglang_guard.engine.compat import transfer
+from sglang_guard.engine.compat.protocols import Scheduler, ServerArgs
+from sglang_guard.engine.late_writes.decode import DecodeHolds
+from sglang_guard.engine.late_writes.prefill import PrefillFences
+from sglang_guard.engine.peer_abort.scheduler import SchedulerAborts
+from sglang_guard.engine.rank import Rank
+from sglang_guard.engine.receipt.decode import DecodeReceipts
+from sglang_guard.engine.receipt.prefill import PrefillReceipts
+from sglang_guard.engine.records import attach_guard
+from sglang_guard.policy.capacity import Role
+from sglang_guard.policy.protections import KnownPrefill, active, by_mode, off, unavailable
+
+if TYPE_CHECKING:
+    from sglang_guard.engine.kv_bytes.digest import Digest
+    from sglang_guard.engine.kv_bytes.scrub import Scrub
+
+_OTHER_NODES = timedelta(seconds=60)
+_OF_HANDOFF = ("receipt", "skip", "hold_pages", "scrub", "kv_digest")
+
+
+class SchedulerGuard:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._fences = PrefillFences()
+        self._attached: list[patching.Wrapper] = []
+        self._report = run.Report(kind="scheduler")
+        self.receipts: PrefillReceipts | DecodeReceipts | None = None
+
+    def install(self) -> None:
+        """Check and wrap every target now, before the model loads. The role and the back end are not known yet."""
+        kinds: list[type] = [Rank, SchedulerAdmission, SchedulerAborts, PrefillReceipts, DecodeReceipts, DecodeHolds]
+        if self._settings.tenant_source != "none":
+            from sglang_guard.engine.tenants.scheduler import protections_for
+
+            kinds += protections_for(self._settings)
+        problems = [patch.problem() for kind in kinds for patch in patching.patches_of(kind)]
+        patching.require([*problems, *compat.broken_assumptions()])
+        patching.install(*kinds)
+        # The transfer threads start before the scheduler is ready, and each then waits inside the fences' hook.
+        self._attached = patching.attach(self, *([self._fences] if self._settings.hold_pages else []))
+
+    @hook(f"{compat.SCHEDULER}:Scheduler.get_init_info", called_in=compat.SCHEDULER)
+    def get_init_info(self, original: Function, scheduler: Scheduler, *args: Any, **kwargs: Any) -> object:
+        """Put this rank's protections into effect, and report them with its pool."""
+        if not run.current().folder:
+            raise RuntimeError("sglang-guard: this scheduler was not launched by a guarded SGLang engine")
+        self._report = run.Report(kind="scheduler")
+        try:
+            preflight.check(scheduler.server_args)
+            self._protect(scheduler)
+            self._report.hooks = patching.confirm(self._attached)
+            for remote in _meet_other_nodes(scheduler.server_args, self._report):
+                run.publish(remote)
+        except StartupRefused as refusal:
+            # The launcher prints it last. Exiting here would hang on the transfer engine's threads.
+            self._report.problem = str(refusal)
+        run.publish(self._report)
+        return original(scheduler, *args, **kwargs)
+
+    def _protect(self, scheduler: Scheduler) -> None:
+        attach_guard(scheduler, self)
+        rank = Rank(scheduler, self._settings)
+        self._report.limits = rank.limits
+        self._report.protections = {
+            "admission": by_mode(self._settings, "admission", "A request that cannot be served is refused early."),
+            **dict.fromkeys(_OF_HANDOFF, off("An ordinary server has no hand-off.")),
+            **dict.fromkeys(("tenants", "public_prefixes"), off("No --guard-tenant-source is set.")),
+        }
+        holds = None
+        if rank.transfers:
+            holds = self._protect_handoff(rank)
+        elif rank.role is not Role.ORDINARY:
+            self._report.protections |= dict.fromkeys(_OF_HANDOFF, unavailable("The fake back end transfers nothing."))
+        self._attached += patching.attach(rank, SchedulerAdmission(rank), SchedulerAborts(rank, holds))
+        if self._settings.tenant_source != "none":
+            from sglang_guard.engine.tenants.scheduler import protect
+
+            self._attached += protect(rank, self._report)
+
+    def _protect_handoff(self, rank: Rank) -> DecodeHolds | None:
+        settings, scheduler, states = self._settings, rank.scheduler, self._report.protections
+        patching.require(transfer.broken_assumptions(scheduler))
+        classes = transfer.classes(scheduler)
+        decode = rank.role is Role.DECODE
+        optional = "--guard-receipts optional serves a hand-off that has no receipt."
+        leniency = optional if decode and settings.receipts == "optional" else ""
+        states["receipt"] = by_mode(settings, "receipt", "Decode compares what was sent and reserved.", leniency)
+        leniency = "--guard-allow-fake-transfer lets any request skip it." if settings.allow_fake_transfer else ""
+        states["skip"] = by_mode(settings, "skip", "Only the server's own requests skip the transfer.", leniency)
+
+        holds = DecodeHolds(rank) if settings.hold_pages and decode else None
+        if not settings.hold_pages:
+            states["hold_pages"] = off("--guard-hold-pages is off.")
+        elif not transfer.can_fence(transfer.manager(scheduler)):
+            states["hold_pages"] = unavailable("This back end cannot confirm that it has stopped writing.")
+        else:
+            states["hold_pages"] = active("Decode keeps an ended request's pages until prefill has stopped writing.")
+            if not decode:
+                self._fences.serve(transfer.manager(scheduler))
+
+        scrub, digest = self._scrub(rank), self._digest(rank)
+        if decode:
+            self.receipts = DecodeReceipts(rank, holds, scrub, digest, self._report_prefills)
+        else:
+            self.receipts = PrefillReceipts(rank, digest)
+        self._attached += patching.attach(self.receipts, *([] if holds is None else [holds]), **classes)
+        return holds
+
+    def _scrub(self, rank: Rank) -> Scrub | None:
+        if not (self._settings.scrub and rank.role is Role.DECODE):
+            why = "Only decode's pages are written by a peer." if self._settings.scrub else "--guard-scrub is off."
+            self._report.protections["scrub"] = off(why)
+            return None
+        from sglang_guard.engine.kv_bytes.scrub import Scrub
+
+        self._report.protections["scrub"] = active("Pages are zeroed before prefill learns their addresses.")
+        return Scrub(rank.scheduler)
+
+    def _digest(self, rank: Rank) -> Digest | None:
+        if not self._settings.kv_digest:
+            self._report.protections["kv_digest"] = off("--guard-kv-digest is off.")
+            return None
+        from sglang_guard.engine.kv_bytes.digest import Digest
+
+        digest = Digest(rank)
+        self._report.protections["kv_digest"], self._report.kv_layout = digest.state, digest.layout_name
+        return digest
+
+    @on_error("report what is known of the prefills", None)
+    def _report_prefills(self, prefills: list[KnownPrefill]) -> None:
+        run.publish(self._report.model_copy(update={"prefills": prefills}))
+
+
+def _meet_other_nodes(args: ServerArgs, report: run.Report) -> list[run.Report]:
+    """Swap reports and take the first node's key, through torch's store. A collective would hang on a stock node."""
+    if args.nnodes == 1 or compat.is_elastic(args):
+        return []
+    import torch.distributed as dist
+
+    store, node = dist.distributed_c10d._get_default_store(), args.node_rank + 1
+    if dist.get_rank() == 0:
+        store.set("sglang_guard/key", run.current().key)
+    store.set(f"sglang_guard/{dist.get_rank()}", report.model_copy(update={"node": node}).model_dump_json())
+    keys = [f"sglang_guard/{rank}" for rank in range(dist.get_world_size())]
+    try:
+        store.wait(keys, _OTHER_NODES)
+    except RuntimeError:
+        raise StartupRefused(
+            "a rank on another node did not confirm its hooks. Start every node of a worker with the guard."
+        ) from None
+    run.update(key=store.get("sglang_guard/key").decode())
+    everyone = [run.Report.model_validate_json(store.get(key)) for key in keys]
+    if any((other.traits, other.public_page) != (report.traits, report.public_page) for other in everyone):
+        # Their ranks would cache differently, and hang.
+        raise StartupRefused("the nodes of this worker differ in the tenant source, its secret or the public prefixes.")
+    return [other for other in everyone if other.node != node]

@@ -1,0 +1,75 @@
+"""The guard of a tokenizer process, which is built once SGLang has loaded the tokenizer and the chat template."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from typing import TYPE_CHECKING, Any
+
+from xxhash import xxh3_64_hexdigest
+
+from sglang_guard.config import Settings
+from sglang_guard.engine import compat
+from sglang_guard.engine.admission.tokenizer import TokenizerAdmission
+from sglang_guard.engine.boot import patching, run
+from sglang_guard.engine.boot.patching import Function, hook
+from sglang_guard.engine.compat.protocols import TemplateManager, TokenizerManager
+from sglang_guard.engine.peer_abort.tokenizer import TokenizerAborts
+from sglang_guard.engine.records import attach_guard
+
+if TYPE_CHECKING:
+    from sglang_guard.engine.tenants.tokenizer import TokenizerTenants
+
+_SAMPLE_TEXT = "The quick brown fox, 12345 times:\n\tnaïve 世界  <b>"
+
+
+class TokenizerGuard:
+    def __init__(self, settings: Settings, manager: TokenizerManager, templates: TemplateManager) -> None:
+        self.report = run.Report(kind="tokenizer", truncates=bool(manager.allow_auto_truncate))
+        self.report.traits = _traits(manager, templates)
+        tenants: TokenizerTenants | None = None
+        if settings.tenant_source != "none":
+            from sglang_guard.engine.tenants import tokenizer
+
+            tenants = tokenizer.TokenizerTenants(settings, manager, templates, self.report)
+        self.aborts = TokenizerAborts(settings, manager, self.report.traits)
+        self.protections: list[object] = [self.aborts, TokenizerAdmission(settings, manager, self.aborts, tenants)]
+        self.protections += [] if tenants is None else [tenants]
+
+
+class TokenizerStart:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        patching.install(TokenizerAborts, TokenizerAdmission)
+
+    @hook(f"{compat.ENGINE}:TemplateManager.initialize_templates", called_in=compat.ENGINE)
+    def initialize_templates(
+        self,
+        original: Function,
+        templates: TemplateManager,
+        tokenizer_manager: TokenizerManager,
+        *args: Any,
+        **kwargs: Any,
+    ) -> object:
+        """Put this tokenizer's protections into effect, and report them."""
+        result = original(templates, tokenizer_manager, *args, **kwargs)
+        guard = TokenizerGuard(self._settings, tokenizer_manager, templates)
+        attach_guard(tokenizer_manager, guard)
+        guard.report.hooks = patching.confirm(patching.attach(self, *guard.protections))
+        run.publish(guard.report)
+        return result
+
+
+def _traits(manager: TokenizerManager, templates: TemplateManager) -> dict[str, int | str]:
+    """What decides how a request turns into tokens. Used to explain a refusal, never to cause one."""
+
+    def digest(*values: object) -> str:
+        return xxh3_64_hexdigest(json.dumps(values, sort_keys=True, default=str).encode())
+
+    traits: dict[str, int | str] = {"context length": manager.model_config.context_len}
+    tokenizer = manager.tokenizer
+    with contextlib.suppress(Exception):  # there may be no tokenizer, or one of a model's own making
+        traits["chat template"] = digest(templates.chat_template_name, tokenizer.chat_template)
+    with contextlib.suppress(Exception):
+        traits["tokenizer"] = digest(tokenizer.get_vocab(), tokenizer.encode(_SAMPLE_TEXT))
+    return traits

@@ -1,0 +1,137 @@
+"""The guard on SGLang's HTTP server: its own routes, readiness, the advertised limit, and held statuses."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from fastapi import FastAPI, HTTPException
+from fastapi.responses import JSONResponse
+from starlette.middleware import Middleware
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from sglang_guard.config import CHECKS
+from sglang_guard.engine import commands, compat, status
+from sglang_guard.engine.admission.internal_requests import Warmups, is_internal, is_signed
+from sglang_guard.engine.boot import patching, run
+from sglang_guard.engine.boot.launcher import WORKER_APP
+from sglang_guard.engine.boot.patching import Function, hook
+from sglang_guard.engine.frontends import held_response
+from sglang_guard.engine.frontends.held_response import HeldResponse
+from sglang_guard.engine.peer_abort.tokenizer import TokenizerAborts
+from sglang_guard.policy.capacity import Role
+
+_RELEASE = "/guard/release"
+_HEALTH = ("/health", "/health_generate")
+_GENERATING = frozenset(
+    {"/generate", "/invocations", "/vertex_generate", "/api/chat", "/api/generate"}
+    | {"/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"}
+)
+
+
+def install(app: FastAPI) -> None:
+    patching.attach(Warmups(), TokenizerWorkers())
+    if run.current().settings.tenant_source != "none":
+        from sglang_guard.engine.tenants.warmup import OrdinaryWarmup
+
+        patching.attach(OrdinaryWarmup())
+    app.add_api_route("/guard/status", status.describe, methods=["GET"], response_model=None)
+    compat.require_admin_key(_RELEASE, release)
+    app.add_api_route(_RELEASE, release, methods=["POST"], status_code=202, response_model=None)
+    # Innermost: behind the API key, and after a compressed body has been unpacked.
+    app.user_middleware.append(Middleware(GuardMiddleware))
+
+
+def _aborts() -> TokenizerAborts:
+    aborts: TokenizerAborts = compat.upstream(compat.HTTP, "get_global_state")().tokenizer_manager._guard.aborts
+    return aborts
+
+
+async def release(prefill: str) -> dict[str, str]:
+    """Free the pages held for the prefill at this bootstrap address (HOST:PORT), which an operator knows is dead."""
+    if run.limits().role is not Role.DECODE:
+        raise HTTPException(400, "Only a decode worker holds pages.")
+    if not prefill.rpartition(":")[2].isdecimal() or len(prefill) > 300:
+        raise HTTPException(400, "prefill must be a bootstrap address, HOST:PORT, as decode's log gives it.")
+    commands.send(_aborts().manager, commands.Command.RELEASE, prefill)
+    return {"prefill": prefill}
+
+
+class TokenizerWorkers:
+    @hook(f"{compat.HTTP}:uvicorn.run")
+    def uvicorn_run(self, original: Function, app: object, *args: Any, **kwargs: Any) -> object:
+        """Start each of several tokenizer workers guarded."""
+        return original(WORKER_APP if app == run.current().worker_app else app, *args, **kwargs)
+
+
+class GuardMiddleware:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._settings = settings = run.current().settings
+        self._hold = any(settings.enforces(check) for check in CHECKS if check != "pool")
+        self._ready = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope.get("path", "").removeprefix(scope.get("root_path", "")) if scope["type"] == "http" else ""
+        response = HeldResponse(scope, receive, send, self._hold, _tell_peer) if path in _GENERATING else None
+        # Set for every request, since a server may hand one request's context on to the next on a connection.
+        # The health handler builds its own request and reads no body.
+        internal = path in _HEALTH or is_signed(scope.get("headers", ()))
+        before = held_response.current.set(response), is_internal.set(internal)
+        try:
+            if response is not None:
+                await self._generate(scope, response)
+            elif path in _HEALTH and not self._is_ready():
+                waiting = {"error": "a tokenizer worker has not confirmed its hooks"}
+                await JSONResponse(waiting, 503)(scope, receive, send)
+            elif path.startswith("/v1/models") and self._clamps():
+                await self._app(scope, receive, _advertising(run.limits().input_limit, send))
+            else:
+                await self._app(scope, receive, send)
+        finally:
+            held_response.current.reset(before[0])
+            is_internal.reset(before[1])
+
+    async def _generate(self, scope: Scope, response: HeldResponse) -> None:
+        try:
+            await self._app(scope, response.receive, response.send)
+            if response.hung_up:
+                response.tell_peer(400)
+        except Exception:
+            response.tell_peer(500)
+            await response.answer_refusal()
+            if not response.replaced:
+                raise
+
+    def _clamps(self) -> bool:
+        return self._settings.pool == "clamp" and self._settings.enforces("pool") and run.limits().short
+
+    def _is_ready(self) -> bool:
+        self._ready = self._ready or len(status.live_tokenizers()) >= run.current().tokenizers
+        return self._ready
+
+
+def _tell_peer(body: bytes, status: int) -> None:
+    _aborts().tell_of_early_refusal(body, status)
+
+
+def _advertising(limit: int, send: Send) -> Send:
+    """Pass on a model list, or one model's card, with the real limit as max_model_len."""
+    start: Message = {}
+    body = bytearray()
+
+    async def edit(message: Message) -> None:
+        start.update(message if message["type"] == "http.response.start" else {})
+        body.extend(message.get("body", b""))
+        if start["status"] != 200:
+            await send(message)
+        elif message["type"] == "http.response.body" and not message.get("more_body"):
+            listing = json.loads(body)
+            for card in listing.get("data", [listing]):
+                if card.get("max_model_len") is not None:
+                    card["max_model_len"] = limit
+            edited = JSONResponse(listing)
+            await send({**start, "headers": edited.raw_headers})
+            await send({**message, "body": edited.body})
+
+    return edit

@@ -1,0 +1,45 @@
+"""How a tokenizer's protections refuse a request."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from sglang_guard import events
+from sglang_guard.config import Settings
+from sglang_guard.engine.compat.protocols import ApiRequest
+from sglang_guard.policy.causes import Cause
+
+
+class Objection(NamedTuple):
+    cause: Cause
+    message: str = ""  # if the cause has none
+    counts: Mapping[str, int] = {}
+
+
+class Refused(ValueError):
+    """SGLang's handlers expect a ValueError, and /generate reads its status_code."""
+
+    def __init__(self, status_code: int, message: str) -> None:
+        super().__init__(message)
+        self.status_code = status_code
+
+
+def each(field: Any) -> list[Any]:
+    """A request's field, with one value for each item."""
+    return field if isinstance(field, list) else [field]
+
+
+def report(obj: ApiRequest, cause: Cause, enforced: bool, counts: Mapping[str, int] | None = None) -> None:
+    fields = (each(getattr(obj, name, None)) for name in ("rid", "bootstrap_room", "bootstrap_host"))
+    rid, room, host = (next(iter(values), None) for values in fields)
+    events.report(events.Refusal(cause.label, enforced, rid, room, host, counts or {}))
+
+
+def refuse(settings: Settings, obj: ApiRequest, objection: Objection | None) -> None:
+    """Report the objection, if there is one, and raise it unless its check only observes."""
+    if objection is not None:
+        cause, message, counts = objection
+        report(obj, cause, enforced := settings.enforces(cause.check), counts)
+        if enforced:
+            raise Refused(cause.status, message or cause.message)

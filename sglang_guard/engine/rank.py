@@ -1,0 +1,40 @@
+"""One scheduler rank as its protections see it, and how they refuse a request there."""
+
+from __future__ import annotations
+
+from http import HTTPStatus
+
+from sglang_guard import events, metrics
+from sglang_guard.config import Settings
+from sglang_guard.engine import compat
+from sglang_guard.engine.boot.patching import Function, hook
+from sglang_guard.engine.compat.protocols import Req, Scheduler
+from sglang_guard.engine.records import RequestRecord, record
+from sglang_guard.policy.capacity import Role
+from sglang_guard.policy.causes import Cause
+
+
+class Rank:
+    def __init__(self, scheduler: Scheduler, settings: Settings) -> None:
+        self.scheduler, self.settings = scheduler, settings
+        self.limits = compat.limits(scheduler)
+        self.role = self.limits.role
+        self.transfers = self.role is not Role.ORDINARY and scheduler.transfer_backend.value != "fake"
+        # Several ranks handle each request, and only one of them counts and logs it.
+        self.speaks = compat.speaks_for_ranks(scheduler)
+
+    def count(self, metric: metrics.Metric, label: str) -> None:
+        if self.speaks:
+            events.count(metric, label)
+
+    def report(self, req: Req, cause: Cause, enforced: bool, peer: str | None, **counts: int) -> None:
+        if self.speaks:
+            events.report(events.Refusal(cause.label, enforced, req.rid, req.bootstrap_room, peer, counts))
+
+    @hook(f"{compat.PREFILL}:prepare_abort", called_in=compat.PREFILL)
+    @hook(f"{compat.DECODE}:prepare_abort", called_in=compat.DECODE)
+    def prepare_abort(self, original: Function, req: Req, error_message: str, status_code: int | None = None) -> None:
+        """Give a transfer that the guard has failed the status and message of its cause, in place of SGLang's 500."""
+        if cause := record(req, RequestRecord).cause:
+            error_message, status_code = cause.message, HTTPStatus(cause.status)
+        original(req, error_message, status_code)

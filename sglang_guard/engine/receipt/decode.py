@@ -1,0 +1,177 @@
+"""Decode's side of the receipt: a verdict on each hand-off, before its first token.
+
+Ranks agree without a collective of our own. SGLang takes the minimum of the ranks' poll states, so a rank that has a
+finding reports SUCCESS plus that finding's code. The minimum is then "not yet" until every rank has one, and after
+that the worst. A bare SUCCESS means that a rank did not check, and is an error.
+"""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from http import HTTPStatus
+from typing import TYPE_CHECKING, Any
+
+from sglang_guard import events, metrics
+from sglang_guard.engine import compat
+from sglang_guard.engine.boot.patching import Function, hook, on_error
+from sglang_guard.engine.compat import FAILED, SUCCESS, TRANSFERRING
+from sglang_guard.engine.compat.protocols import DecodeRequest, Indices, MetadataBuffers, Queue, Receiver, Req
+from sglang_guard.engine.late_writes.decode import DecodeHolds
+from sglang_guard.engine.rank import Rank
+from sglang_guard.engine.receipt.metadata_row import ReceiptCells, prompt_checksum
+from sglang_guard.engine.records import Part, ReceiverRecord, record
+from sglang_guard.policy import receipt
+from sglang_guard.policy.causes import Cause
+from sglang_guard.policy.handoff import CAUSES, UNCHECKED, Finding, Judge
+from sglang_guard.policy.protections import KnownPrefill, KnownPrefills
+from sglang_guard.policy.receipt import Bytes, Receipt, Verdict
+
+if TYPE_CHECKING:
+    from sglang_guard.engine.kv_bytes.digest import Digest
+    from sglang_guard.engine.kv_bytes.scrub import Scrub
+
+_QUEUE = f"{compat.DECODE}:DecodeTransferQueue"
+_TIMED_ONE_IN = 16  # timing a receipt costs as much as checking it
+_SAY_WHAT_PREFILL_SENDS = (Verdict.VERIFIED, Verdict.UNVERIFIED, Verdict.DIGEST_MISMATCH)
+
+
+class DecodeReceipts:
+    def __init__(
+        self,
+        rank: Rank,
+        holds: DecodeHolds | None,
+        scrub: Scrub | None,
+        digest: Digest | None,
+        report_prefills: Callable[[list[KnownPrefill]], None],
+    ) -> None:
+        self._rank, self._holds, self.scrub, self.digest = rank, holds, scrub, digest
+        self._cells = ReceiptCells(rank.scheduler.disagg_metadata_buffers)
+        self.judge = Judge(rank.settings, receipt.NO_DIGEST if digest is None else digest.layout)
+        self._prefills, self._report_prefills = KnownPrefills(), report_prefills
+        self._receipts_read = itertools.count()
+
+    @hook("{receiver}.send_metadata", f"{compat.FAKE}:FakeKVReceiver.send_metadata", called_in=compat.DECODE)
+    def send_metadata(
+        self,
+        original: Function,
+        receiver: Receiver,
+        kv_indices: Indices,
+        aux_index: int | None = None,
+        state_indices: list[Indices] | None = None,
+        *,
+        decode_prefix_len: int | None = None,
+        **kwargs: Any,
+    ) -> object:
+        """Note what decode reserved, and scrub it, before prefill is given its addresses."""
+        known = record(receiver, ReceiverRecord)
+        known.cached, known.reserved = decode_prefix_len or 0, Part(kv_indices, 0, state_indices)
+        if self.scrub is not None and not self.scrub.clear(known.reserved):
+            known.handoff.finding = Finding(Verdict.SCRUB_ERROR)
+        return original(receiver, kv_indices, aux_index, state_indices, decode_prefix_len=decode_prefix_len, **kwargs)
+
+    @hook(f"{compat.PD}:_apply_metadata_gate", called_in=compat.PD)
+    def apply_metadata_gate(
+        self,
+        original: Function,
+        polls: list[int],
+        decode_reqs: Sequence[DecodeRequest],
+        metadata_buffers: MetadataBuffers,
+        *args: Any,
+    ) -> None:
+        """Find this rank's verdict on each finished transfer, just before the ranks compare their poll states."""
+        if FAILED in polls and self._holds is not None:
+            self._holds.catch_other_failures(polls, decode_reqs)
+        done = [i for i, poll in enumerate(polls) if poll == SUCCESS] if SUCCESS in polls else []
+        original(polls, decode_reqs, metadata_buffers, *args)  # holds SUCCESS back until the row has landed
+        if not done:
+            return
+        records = [record(decode_reqs[i].kv_receiver, ReceiverRecord) for i in done]
+        for i, known in zip(done, records, strict=True):
+            undecided = known.handoff.finding is None and known.handoff.receipt is None
+            if undecided and not self._check_receipt(decode_reqs[i], known, landed=polls[i] == SUCCESS):
+                known.handoff.finding = UNCHECKED
+        if self.digest is not None:
+            self.digest.compare(self.judge, [k for k in records if k.handoff.receipt and not k.handoff.finding])
+        for i, known in zip(done, records, strict=True):
+            finding = known.handoff.finding
+            polls[i] = TRANSFERRING if finding is None else SUCCESS + self.judge.codes[finding]
+
+    @hook(f"{_QUEUE}._poll_with_metadata_gate", f"{_QUEUE}._poll_with_staging", called_in=compat.DECODE)
+    def poll(self, original: Function, queue: Queue) -> list[int]:
+        """Act on the verdicts that the ranks have agreed on."""
+        polls: list[int] = original(queue)
+        if polls and (max(polls) >= SUCCESS or FAILED in polls):
+            for i, entry in enumerate(compat.entries(queue)):
+                if polls[i] >= SUCCESS:
+                    self._settle(entry, self.judge.findings[polls[i] - SUCCESS])
+                    polls[i] = SUCCESS
+                elif polls[i] == FAILED and self._holds is not None:
+                    self._holds.note_ended(entry.req.bootstrap_room)
+        return polls
+
+    @hook(f"{_QUEUE}._commit_transfer_to_req", called_in=compat.DECODE)
+    def commit(self, original: Function, queue: Queue, decode_req: DecodeRequest, *args: Any, **kwargs: Any) -> object:
+        """Commit nothing without a good verdict."""
+        if not self._settle(decode_req, UNCHECKED):
+            return original(queue, decode_req, *args, **kwargs)
+        # Not even the first token is taken over: prefill sampled it from another prompt.
+        decode_req.kv_receiver.clear()
+        decode_req.kv_receiver = None  # type: ignore[assignment]  # as the original leaves it
+        return None
+
+    @on_error("check a receipt", False)
+    def _check_receipt(self, entry: DecodeRequest, known: ReceiverRecord, landed: bool) -> bool:
+        req, handoff, began = entry.req, known.handoff, time.perf_counter()
+        if compat.skips_transfer(req):  # admission has let it in
+            handoff.finding = Finding(Verdict.SKIPPED)
+        elif not landed:
+            self.judge.row_absent(handoff)
+        elif isinstance(
+            found := receipt.decode(req.bootstrap_room, self._cells.read(entry.metadata_buffer_index)), Receipt
+        ):
+            outputs = _outputs_sent_again(req)
+            length = len(req.origin_input_ids) + len(outputs)
+            checksum = prompt_checksum(found.flags, req.origin_input_ids, outputs)
+            self.judge.receipt_read(handoff, found, receipt.judge(found, known.cached, length, checksum))
+            if next(self._receipts_read) % _TIMED_ONE_IN == 0:
+                events.time_step("receipt", began)
+        else:
+            self.judge.row_without_receipt(handoff, found)
+        return True
+
+    def _settle(self, entry: DecodeRequest, finding: Finding) -> bool:
+        """Act on the first finding that the ranks share, and say whether the request is refused."""
+        known = record(entry.kv_receiver, ReceiverRecord)
+        if known.handoff.refused is None:
+            known.handoff.refused = finding.verdict in self.judge.refused
+            cause = CAUSES.get(finding.verdict)
+            if cause is Cause.CHECKSUM_MISMATCH and entry.req.session is not None:
+                cause = Cause.SESSION_MISMATCH
+            if cause is not None and known.handoff.refused:  # SGLang frees an aborted request's pages uncached
+                compat.upstream(compat.PD, "prepare_abort")(entry.req, cause.message, HTTPStatus(cause.status))
+            if self._rank.speaks:
+                self._report(entry, known, finding, cause)
+        return known.handoff.refused
+
+    @on_error("report a verdict", None)
+    def _report(self, entry: DecodeRequest, known: ReceiverRecord, finding: Finding, cause: Cause | None) -> None:
+        req, handoff = entry.req, known.handoff
+        events.count(metrics.HANDOFFS, finding.verdict.label)
+        if finding.of_bytes is not Bytes.NOT_ASKED:
+            events.count(metrics.DIGESTS, finding.of_bytes.value)
+        if cause is not None:
+            reserved = len(req.origin_input_ids) + len(_outputs_sent_again(req)) - known.cached
+            counts = {"held": known.cached, "reserved": reserved}
+            counts |= {"sent": handoff.receipt.sent} if handoff.receipt else {}
+            self._rank.report(req, cause, bool(handoff.refused), f"{req.bootstrap_host}:{req.bootstrap_port}", **counts)
+        tells = finding.verdict in _SAY_WHAT_PREFILL_SENDS
+        if tells and self._prefills.note(entry.kv_receiver.bootstrap_addr, finding.of_bytes):
+            self._report_prefills(self._prefills.list())
+
+
+def _outputs_sent_again(req: Req) -> Sequence[int]:
+    """When decode asks prefill to compute a request again, the outputs so far are part of the prompt."""
+    outputs = req.output_ids
+    return outputs[: compat.reserved_length(req) - len(req.origin_input_ids)] if outputs else ()

@@ -1,0 +1,85 @@
+"""Prefill's side of the receipt: count what goes to the transfer back end, and send that with the last chunk."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from sglang_guard.engine import compat
+from sglang_guard.engine.boot.patching import Function, hook, on_error
+from sglang_guard.engine.compat.protocols import Indices, MetadataBuffers, Queue, Req, Sender
+from sglang_guard.engine.rank import Rank
+from sglang_guard.engine.receipt.metadata_row import ReceiptCells, prompt_checksum
+from sglang_guard.engine.records import Part, RequestRecord, SenderRecord, record
+from sglang_guard.policy import receipt
+from sglang_guard.policy.causes import Cause
+from sglang_guard.policy.receipt import Receipt
+
+if TYPE_CHECKING:
+    from sglang_guard.engine.kv_bytes.digest import Digest
+
+
+class PrefillReceipts:
+    def __init__(self, rank: Rank, digest: Digest | None) -> None:
+        self._rank, self.digest = rank, digest
+        self._cells = ReceiptCells(rank.scheduler.disagg_metadata_buffers)
+
+    @hook(f"{compat.PREFILL}:PrefillBootstrapQueue.finalize_bootstrap", called_in=compat.PREFILL)
+    def finalize_bootstrap(self, original: Function, queue: Queue, req: Req, *args: Any, **kwargs: Any) -> object:
+        """Refuse a request of which decode already has more tokens than prefill's whole prompt."""
+        if finalized := original(queue, req, *args, **kwargs):
+            self._check_prefix(req)
+        return finalized
+
+    @hook(f"{compat.PD}:MetadataBuffers.set_buf", called_in=compat.PREFILL)
+    def set_buf(self, original: Function, buffers: MetadataBuffers, req: Req, *args: Any, **kwargs: Any) -> object:
+        """Take the checksum of the prompt. SGLang fills the metadata row here, just before it sends the last chunk."""
+        result = original(buffers, req, *args, **kwargs)
+        self._draft(req)
+        return result
+
+    @hook("{sender}.send", called_in=compat.PREFILL)
+    def send(
+        self,
+        original: Function,
+        sender: Sender,
+        kv_indices: Indices,
+        state_indices: list[Indices] | None = None,
+        *args: Any,
+        num_kv_tokens: int | None = None,
+        **kwargs: Any,
+    ) -> object:
+        """Count the tokens of each chunk and digest its bytes; with the last chunk, write the receipt."""
+        sent = record(sender, SenderRecord)
+        sent.tokens += num_kv_tokens or 0
+        if self.digest is not None:
+            # A chunk that cannot be digested leaves the sum wrong, so decode's digest check decides, in its own mode.
+            part = Part(kv_indices, sent.pages, state_indices)
+            sent.digest += self.digest.of_chunk(sender, part, kwargs.get("indices_event"))
+            sent.pages += len(kv_indices)
+        if sent.row is not None:
+            self._write(sender.bootstrap_room, sent.row, sent)
+        return original(sender, kv_indices, state_indices, *args, num_kv_tokens=num_kv_tokens, **kwargs)
+
+    @on_error("check decode's prefix", None)  # decode still judges whatever is sent
+    def _check_prefix(self, req: Req) -> None:
+        """SGLang would send nothing, not even a receipt, and both legs would wait for their time-outs."""
+        cached, length, cause = req.disagg_decode_prefix_len, len(req.origin_input_ids), Cause.PREFIX_OUTGROWS_PROMPT
+        if cached > length:
+            if enforced := self._rank.settings.enforces(cause.check):
+                record(req, RequestRecord).cause = cause
+                req.disagg_kv_sender.abort()
+            self._rank.report(req, cause, enforced, None, held=cached, prompt=length)
+
+    @on_error("draft a receipt", None)  # the row stays unreadable, so decode refuses
+    def _draft(self, req: Req) -> None:
+        self._cells.write(req.metadata_buffer_index, receipt.UNREADABLE)
+        sent = record(req.disagg_kv_sender, SenderRecord)
+        sent.flags = 0 if req.multimodal_inputs is None else receipt.PADS_MASKED
+        sent.start, sent.checksum = req.disagg_decode_prefix_len, prompt_checksum(sent.flags, req.origin_input_ids)
+        sent.row = req.metadata_buffer_index
+
+    @on_error("write a receipt", None)  # likewise
+    def _write(self, room: int, row: int, sent: SenderRecord) -> None:
+        layout = receipt.NO_DIGEST if self.digest is None else self.digest.layout
+        made = Receipt(sent.start, sent.tokens, sent.checksum, sent.flags, sent.digest, layout)
+        self._cells.write(row, receipt.encode(room, made))

@@ -1,0 +1,137 @@
+"""What a worker says of itself in /guard/status, its log and its gauges. All three come from its processes' reports."""
+
+from __future__ import annotations
+
+import json
+import threading
+import time
+from dataclasses import asdict
+
+import psutil
+
+from sglang_guard import __version__, events, metrics
+from sglang_guard.config import CHECKS
+from sglang_guard.engine import compat
+from sglang_guard.engine.boot import run
+from sglang_guard.engine.boot.patching import on_error
+from sglang_guard.events import logger
+from sglang_guard.policy.capacity import Role
+from sglang_guard.policy.protections import KnownPrefill, Protection, State, active, by_mode, unavailable, weakest
+from sglang_guard.policy.receipt import Bytes, Verdict
+from sglang_guard.policy.releases import TESTED
+
+_REFRESH_S = 2.0
+
+
+def describe() -> dict[str, object]:
+    """Versions, settings, limits, the protections in effect and the hooks of each process."""
+    settings, limits, schedulers = run.current().settings, run.limits(), run.reports("scheduler")
+    return {
+        "version": __version__,
+        "sglang_version": compat.version(),
+        "sglang_tested": compat.version() in TESTED,
+        "role": limits.role.value,
+        "settings": settings.model_dump(mode="json"),
+        "enforcing": {check: settings.enforces(check) for check in CHECKS},
+        "protections": _as_json(protections()),
+        "prefills": [asdict(prefill) for prefill in _prefills()],
+        "kv_layout": schedulers[0].kv_layout,
+        "pool_tokens": limits.pool,
+        "capacity_tokens": limits.capacity,
+        "context_tokens": limits.context,
+        "input_limit_tokens": limits.input_limit,
+        "pool_short": limits.short,
+        "public_prefix_tokens": _public_lengths(),
+        "processes": [
+            {"kind": report.kind, "pid": report.pid, "remote": report.node > 0, "hooks": report.hooks}
+            for report in [*live_tokenizers(), *schedulers]
+        ],
+    }
+
+
+def live_tokenizers() -> list[run.Report]:
+    return [report for report in run.reports("tokenizer") if psutil.pid_exists(report.pid)]
+
+
+def protections() -> dict[str, Protection]:
+    settings = run.current().settings
+    warned = "The pool is short, and --guard-pool warn advertises the whole context."
+    leniency = warned if run.limits().short and settings.pool == "warn" else ""
+    found = {"pool": by_mode(settings, "pool", "The pool holds every prompt that this worker advertises.", leniency)}
+    found |= weakest(report.protections for report in run.reports("scheduler"))
+    unequal = [prefill for prefill in _prefills() if not prefill.bytes_comparable]
+    if unequal and found["kv_digest"].state in (State.ACTIVE, State.OBSERVING):
+        found["kv_digest"] = unavailable(f"The bytes of {unequal[0].address} are not compared. {unequal[0].reason}")
+    if found["public_prefixes"].state is State.ACTIVE:  # the schedulers can share; the tokenizer knows what
+        if lengths := _public_lengths():
+            found["public_prefixes"] = active(f"Tenants share prefixes of these numbers of tokens: {lengths}.")
+        else:
+            found["public_prefixes"] = unavailable("No prefix is known to fill a page and leave room for a prompt.")
+    return found
+
+
+def _prefills() -> list[KnownPrefill]:
+    known = (prefill for report in run.reports("scheduler") for prefill in report.prefills)
+    # Where ranks disagree about a prefill, the worse answer comes last and so stands.
+    return list({each.address: each for each in sorted(known, key=lambda each: not each.bytes_comparable)}.values())
+
+
+def _public_lengths() -> list[int]:
+    if not run.current().settings.public_prefix:
+        return []
+    from sglang_guard.engine.tenants.public_prefixes import lengths_in_effect
+
+    declared = next((report.prefix_tokens for report in run.reports("tokenizer")), [])
+    return sorted(filter(None, lengths_in_effect(declared)), reverse=True)
+
+
+def _as_json(found: dict[str, Protection]) -> dict[str, dict[str, str]]:
+    return {name: {"state": each.state.value, "reason": each.reason} for name, each in found.items()}
+
+
+def start_publishing() -> None:
+    """Set the gauges, and from now on show each change of a protection's state."""
+
+    def follow(shown: object) -> None:
+        while True:
+            time.sleep(_REFRESH_S)
+            shown = _show_protections(shown)
+
+    _show_constants()
+    threading.Thread(target=follow, args=(_show_protections(None),), name="sglang-guard-status", daemon=True).start()
+
+
+@on_error("show the state of the protections", None)
+def _show_protections(shown: object) -> dict[str, Protection]:
+    found = protections()
+    if found != shown:
+        logger.info("sglang-guard protections: %s", json.dumps(_as_json(found)))
+        for name, protection in found.items():
+            for state in State:
+                events.show(metrics.PROTECTION, protection.state is state, name, state.value)
+    return found
+
+
+def _show_constants() -> None:
+    settings, limits = run.current().settings, run.limits()
+    metrics.POOL.set(limits.pool)
+    metrics.CAPACITY.set(limits.capacity)
+    metrics.CONTEXT.set(limits.context)
+    metrics.INPUT_LIMIT.set(limits.input_limit)
+    metrics.UNTESTED.set(compat.version() not in TESTED)
+    versions = __version__, compat.version()
+    metrics.INFO.set(1, *versions, limits.role.value, settings.mode, settings.pool, settings.receipts)
+    for check in CHECKS:
+        metrics.ENFORCING.set(settings.enforces(check), check)
+    for protection in ("hold_pages", "scrub", "kv_digest"):
+        metrics.ENABLED.set(getattr(settings, protection), protection)
+    metrics.ENABLED.set(settings.tenant_source != "none", "tenants")
+    # Counters start at zero, or increase() would miss the first event of each kind.
+    for reason in events.REASONS:
+        metrics.REJECTIONS.add(reason, amount=0)
+        metrics.WOULD_REJECT.add(reason, amount=0)
+    if limits.role is Role.DECODE:
+        for verdict in Verdict:
+            metrics.HANDOFFS.add(verdict.label, amount=0)
+        for result in set(Bytes) - {Bytes.NOT_ASKED}:
+            metrics.DIGESTS.add(result.value, amount=0)

@@ -1,0 +1,1 @@
+"""A prefix cache for each tenant. Imported only with a tenant source."""

@@ -1,0 +1,137 @@
+"""Tenants in the scheduler: each request gets the namespace of its stamp, or one of its own; trees fork by tenant.
+
+A request with a public prefix has the salt NAMESPACE/BOUNDARY/NUMBER for its whole life. Each time one of its keys
+enters a tree, a copy goes in its place: under the one public salt, with NUMBER tagged onto the first private token.
+To the tree, two tenants are then two prompts that differ at that token, so eviction, locks and chunks are SGLang's
+own. A cache class with a method that is not forked shares nothing (see compat.cache), and a key that entered a tree
+from elsewhere would still have its tenant's salt.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+from typing import Any
+
+from sglang_guard.config import Settings
+from sglang_guard.engine import compat
+from sglang_guard.engine.boot import patching, run
+from sglang_guard.engine.boot.patching import Function, hook
+from sglang_guard.engine.compat import cache
+from sglang_guard.engine.compat.protocols import Req, Scheduler
+from sglang_guard.engine.rank import Rank
+from sglang_guard.engine.tenants import setup
+from sglang_guard.events import logger
+from sglang_guard.policy import namespace, prefixes
+from sglang_guard.policy.protections import active, off, unavailable
+
+STAMP = "sglang_guard_stamp"  # where an embedding carries its stamp, in custom_params
+_PUBLIC = "guard-public"
+_TREES = f"{cache.RADIX}:RadixCache", f"{cache.UNIFIED}:UnifiedRadixCache"
+
+
+def protections_for(settings: Settings) -> list[type]:
+    kinds = {Namespaces: True, NoStorage: not cache.storage_keeps_salt(), ForkedTrees: settings.public_prefix}
+    return [kind for kind, wanted in kinds.items() if wanted]
+
+
+def protect(rank: Rank, report: run.Report) -> list[patching.Wrapper]:
+    """Put the hooks into effect, and say in the report whether this rank can share. All must, or none does."""
+    report.traits["tenant secret"] = setup.current().secret.fingerprint()
+    report.protections["tenants"] = active("Each tenant has a prefix cache of its own.")
+    if not rank.settings.public_prefix:
+        state = off("No --guard-public-prefix is set.")
+    elif cache.tree(rank.scheduler).disable:
+        state = off("This worker has no prefix cache.")
+    elif obstacle := cache.sharing_obstacle(rank.scheduler):
+        state = unavailable(f"Tenants are fully isolated, because {obstacle}.")
+        if rank.speaks:
+            logger.warning("sglang-guard: public prefixes are off and tenants are fully isolated: %s.", obstacle)
+    else:
+        state, report.public_page = active("The prefix cache can share."), cache.tree(rank.scheduler).page_size
+    report.protections["public_prefixes"] = state
+    return patching.attach(*(kind() for kind in protections_for(rank.settings)))
+
+
+class Namespaces:
+    def __init__(self) -> None:
+        self._secret, self._numbers = setup.current().secret, prefixes.Numbers()
+
+    @hook(f"{compat.SCHEDULER}:Req.__init__")
+    def init_req(
+        self,
+        original: Function,
+        req: Req,
+        rid: str,
+        origin_input_text: object,
+        origin_input_ids: object,
+        sampling_params: object,
+        *args: Any,
+        cache_salt: object = None,
+        **kwargs: Any,
+    ) -> None:
+        """Give a request the namespace of its stamp, or one of its own."""
+        if cache_salt is None and isinstance(custom := getattr(sampling_params, "custom_params", None), dict):
+            cache_salt = custom.get(STAMP)
+        salt = self._salt(cache_salt)
+        original(req, rid, origin_input_text, origin_input_ids, sampling_params, *args, cache_salt=salt, **kwargs)
+
+    @hook(f"{compat.SCHEDULER}:Req.build_rebootstrap_payload", called_in=compat.DECODE)
+    def build_rebootstrap_payload(self, original: Function, req: Req, *args: Any, **kwargs: Any) -> dict[str, object]:
+        """Carry the namespace back to prefill, when decode asks it to compute a request again."""
+        payload, name = original(req, *args, **kwargs), req.cache_salt.partition("/")[0]
+        return {**payload, "cache_salt": self._secret.make_pass(name, payload["bootstrap_room"], payload["input_ids"])}
+
+    def _salt(self, stamp: object) -> str:
+        claim = self._secret.read_stamp(stamp)
+        if claim is None:
+            if stamp is not None:
+                _warn_once()
+            return namespace.private()
+        name, boundary = claim
+        number = self._numbers.of(name) if boundary else None
+        return name if number is None else f"{name}/{boundary}/{number}"
+
+
+@functools.cache
+def _warn_once() -> None:
+    logger.warning(
+        "sglang-guard: a request came with a salt that the front end did not stamp; such requests share no cache. "
+        "If the tenant secret has changed since this worker started, restart it."
+    )
+
+
+class NoStorage:
+    @hook(f"{compat.SCHEDULER}:Scheduler.attach_hicache_storage_wrapped")
+    def attach_storage(self, original: Function, scheduler: Scheduler, recv_req: object) -> object:
+        """Before 0.5.20, refuse to attach a storage tier, whose keys would not hold the namespace."""
+        message = f"sglang-guard: on SGLang {compat.version()} a storage tier would not keep tenants apart."
+        return compat.upstream(compat.SCHEDULER, "AttachHiCacheStorageReqOutput")(success=False, message=message)
+
+
+class ForkedTrees:
+    @hook(*(f"{tree}.{method}" for tree in _TREES for method in ("match_prefix", "insert")))
+    @hook(*(f"{tree}._match_tree" for tree in _TREES), optional=True)
+    def with_params(self, original: Function, tree: object, params: Any, *args: Any, **kwargs: Any) -> object:
+        """With public prefixes, fork the key by tenant where its public part ends."""
+        key = params.key
+        params.key = _forked(key)  # in place, because the caller reads what the tree writes to the other fields
+        try:
+            return original(tree, params, *args, **kwargs)
+        finally:
+            params.key = key
+
+    @hook(*(f"{tree}.touch_prefix" for tree in _TREES), optional=True)
+    def with_key(self, original: Function, tree: object, key: object, *args: Any, **kwargs: Any) -> object:
+        """The same, for the method that takes a bare key (from 0.5.22)."""
+        return original(tree, _forked(key), *args, **kwargs)
+
+
+def _forked(key: Any) -> object:
+    name, _, fork = (key.cache_salt or "").partition("/")
+    if not (fork and namespace.is_tenants(name)):
+        return key
+    boundary, number = map(int, fork.split("/"))
+    forked = copy.copy(key)
+    forked.cache_salt, forked.token_ids = _PUBLIC, prefixes.tagged(key.token_ids, boundary, number)
+    return forked

@@ -1,0 +1,107 @@
+"""The tenant settings, checked, and their files, read. Each process reads them itself, so no secret is passed on."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from sglang_guard import small_files
+from sglang_guard.config import Settings
+from sglang_guard.engine import compat
+from sglang_guard.engine.boot import run
+from sglang_guard.engine.boot.patching import StartupRefused
+from sglang_guard.engine.compat import cache
+from sglang_guard.engine.compat.protocols import ServerArgs
+from sglang_guard.policy import identity, prefixes
+from sglang_guard.policy.namespace import Secret
+
+MIN_KEY_BYTES = 32
+MAX_FILE_BYTES = 16 << 20
+MAX_PREFIXES = 256
+
+_MAKE_ONE = "Make one with: openssl rand -hex 32"
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Setup:
+    secret: Secret
+    identifier: identity.Identifier
+    declared: Mapping[str, prefixes.Declared] = field(repr=False)  # by path
+
+
+@functools.cache
+def current() -> Setup:
+    return load(run.current().settings)
+
+
+def check(args: ServerArgs) -> None:
+    """Refuse a server whose tenants would not be kept apart as the settings say."""
+    if current().identifier.header == "authorization" and args.api_key:
+        raise StartupRefused(
+            "with --api-key every client sends the same credential, so all would be one tenant. "
+            "Check each client's own key in your gateway and drop --api-key, or use --guard-tenant-source header:NAME."
+        )
+    for part in cache.salt_losers(args):
+        raise StartupRefused(f"cannot keep tenants apart on SGLang {compat.version()} with {part}.")
+
+
+def load(settings: Settings) -> Setup:
+    if not settings.tenant_secret_file:
+        raise StartupRefused(f"--guard-tenant-source needs --guard-tenant-secret-file. {_MAKE_ONE}")
+    if len(settings.public_prefix) > MAX_PREFIXES:
+        raise StartupRefused(f"--guard-public-prefix: more than the limit of {MAX_PREFIXES} files.")
+    secret = _read("tenant_secret_file", settings.tenant_secret_file, _secret)
+    keys: list[bytes] = []
+    groups: dict[bytes, bytes] = {}
+    if path := settings.tenant_signing_key_file:
+        if settings.tenant_source == "authorization":
+            raise StartupRefused("--guard-tenant-signing-key-file needs --guard-tenant-source header:NAME.")
+        keys = _read("tenant_signing_key_file", path, _signing_keys)
+        if secret in keys:
+            raise StartupRefused("the signing key, which the gateway holds too, must differ from the tenant secret.")
+    if path := settings.tenant_groups_file:
+        groups = _read("tenant_groups_file", path, lambda path: identity.parse_groups(_text(path)))
+    declared = {path: _read("public_prefix", path, _prefix) for path in settings.public_prefix}
+    return Setup(Secret(secret), identity.Identifier(settings.tenant_source, groups, keys), declared)
+
+
+def unusable(setting: str, path: str, reason: object) -> StartupRefused:
+    return StartupRefused(f"--guard-{setting.replace('_', '-')} {path!r}: {reason}")
+
+
+def _read(setting: str, path: str, read: Callable[[str], _T]) -> _T:
+    try:
+        return read(path)
+    except ValueError as error:
+        raise unusable(setting, path, error) from None
+
+
+def _text(path: str) -> str:
+    return small_files.to_text(small_files.read_bytes(path, MAX_FILE_BYTES))
+
+
+def _secret(path: str) -> bytes:
+    """Random bytes count as they are. Text counts without the white space around it."""
+    secret = small_files.read_bytes(path, small_files.MAX_KEY_FILE_BYTES)
+    with contextlib.suppress(ValueError):
+        secret = small_files.to_text(secret).strip().encode()
+    return _long_enough(secret)
+
+
+def _signing_keys(path: str) -> list[bytes]:
+    """One key a line, so that a gateway can move to a new key while the old one still holds."""
+    return [_long_enough(key.encode()) for key in small_files.read_keys(path) or [""]]
+
+
+def _long_enough(key: bytes) -> bytes:
+    if len(key) < MIN_KEY_BYTES:
+        raise ValueError(f"too short: it needs at least {MIN_KEY_BYTES} bytes. {_MAKE_ONE}")
+    return key
+
+
+def _prefix(path: str) -> prefixes.Declared:
+    return prefixes.parse(_text(path), must_be_json=path.lower().endswith(".json"))

@@ -1,0 +1,65 @@
+"""Every cause for which the guard refuses a request.
+
+What a tenant can repeat at will is a 400, and a fault of the fleet is a 5xx. Routers retry a 5xx and charge it to both
+workers' circuit breakers, so with any other rule one tenant could shut out the rest.
+"""
+
+from __future__ import annotations
+
+import enum
+
+from sglang_guard.config import Check
+
+_HANDOFF = "KV hand-off refused:"
+
+
+class Cause(enum.Enum):
+    """A cause has a label for metrics and the log, the check whose mode applies, a status and a message.
+
+    An empty message means that SGLang or the caller supplies the words.
+    """
+
+    TOO_LONG = "too_long", "admission", 400, ""
+    ENGINE_REJECTED = "engine_rejected", "admission", 400, ""
+    UNPAIRED = (
+        *("unpaired", "admission", 400),
+        "A disaggregated request needs a bootstrap_host, a valid bootstrap_port and a bootstrap_room from 1 to "
+        "2**63 - 1. Send it through the router.",
+    )
+    UNPAIRED_SESSION = "unpaired", "admission", 400, "This SGLang release cannot disaggregate sessions."
+    DUPLICATE_ROOM = "duplicate_room", "admission", 400, "This bootstrap_room is already in use."
+    PARALLEL_SAMPLING = (
+        *("parallel_sampling", "admission", 400),
+        "Parallel sampling (n > 1) is not supported under PD disaggregation; send n separate requests instead.",
+    )
+    PEER_REFUSED = "peer_refused", "admission", 400, "The other leg refused this request."
+    NO_TENANT = "no_tenant", "admission", 400, ""
+    BAD_TENANT_SIGNATURE = "bad_tenant_signature", "admission", 400, ""
+    HELD_LIMIT = "held_limit", "admission", 503, "Too many KV pages are held for this request's prefill worker."
+    ADMISSION_ERROR = "guard_error", "admission", 500, "The admission check failed."
+    SKIP_TRANSFER = "skip_transfer", "skip", 400, "This bootstrap_host is reserved for the server's own health checks."
+    PREFIX_OUTGROWS_PROMPT = (
+        *("count_mismatch", "receipt", 400),
+        "Decode already holds more tokens than prefill's prompt has.",
+    )
+
+    COUNT_MISMATCH = (
+        *("count_mismatch", "receipt", 400),
+        f"{_HANDOFF} prefill sent another number of tokens than decode reserved.",
+    )
+    CHECKSUM_MISMATCH = "checksum_mismatch", "receipt", 500, f"{_HANDOFF} prefill computed a different prompt."
+    # A session's history differs between the legs by design, so its tenant can repeat this mismatch.
+    SESSION_MISMATCH = "checksum_mismatch", "receipt", 400, f"{_HANDOFF} prefill computed a different prompt."
+    MISSING_RECEIPT = "missing_receipt", "receipt", 500, f"{_HANDOFF} prefill sent no receipt."
+    UNREADABLE_RECEIPT = "unreadable_receipt", "receipt", 500, f"{_HANDOFF} prefill's receipt is unreadable."
+    RECEIPT_ERROR = "guard_error", "receipt", 500, f"{_HANDOFF} it could not be checked."
+    DIGEST_MISMATCH = "digest_mismatch", "digest", 500, f"{_HANDOFF} the KV bytes differ from prefill's."
+    SCRUB_ERROR = "guard_error", "receipt", 500, f"{_HANDOFF} its pages could not be cleared."
+    DIGEST_ERROR = "guard_error", "digest", 500, f"{_HANDOFF} it could not be checked."
+
+    def __init__(self, label: str, check: Check, status: int, message: str) -> None:
+        self.label, self.check, self.status, self.message = label, check, status, message
+
+
+# A scheduler can give its tokenizer only a status and a message, so the message is how a verdict travels.
+VERDICT_MESSAGES = frozenset(cause.message for cause in Cause if cause.message.startswith(_HANDOFF))
