@@ -41,7 +41,7 @@ class PrefillFences:
         chunk = original(queue)
         room = getattr(chunk, "room", None)
         if room is not None and not self.fences.begin_write(thread, room) and self.manager is not None:
-            transfer.fail_room(self.manager, room, _ABORTED)
+            transfer.fail_room(self.manager, room, "Decode has given up this room's pages.")
         return chunk
 
     def serve(self, manager: KVManager) -> None:
