@@ -56,10 +56,15 @@ DIGESTS = Metric(
     "Hand-offs by their KV digest: verified, mismatch, one_side_off, unequal_layout or unsupported.",
     ("result",),
 )
+WRITE_CHECKS = Metric(
+    "sglang_guard_write_checks_total",
+    "Copies into KV memory (handoff, restore or load) by what the write check found: written or unwritten.",
+    ("copy", "result"),
+)
 TENANT_REQUESTS = Metric("sglang_guard_tenant_requests_total", "Requests, identified or anonymous.", ("identity",))
 PUBLIC_PREFIXES = Metric("sglang_guard_public_prefixes", "Public prefixes in effect.")
 STEP_SECONDS = Metric(
-    "sglang_guard_step_seconds", "Time in one step of the guard: receipt (sampled), digest or scrub.", ("step",)
+    "sglang_guard_step_seconds", "Time in one step of the guard: receipt (sampled), write, digest or scrub.", ("step",)
 )
 INFO = Metric(
     "sglang_guard_info",

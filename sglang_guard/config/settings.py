@@ -8,7 +8,7 @@ from typing import Annotated, Literal, get_args, get_origin
 from pydantic import BaseModel, Field, ValidationInfo, field_validator
 
 Mode = Literal["enforce", "observe"]
-Check = Literal["pool", "admission", "receipt", "skip", "digest"]
+Check = Literal["pool", "admission", "receipt", "skip", "digest", "write"]
 CHECKS: tuple[Check, ...] = get_args(Check)
 ON = ("on", "true", "yes", "1")
 ON_OR_OFF = (*ON, "off", "false", "no", "0")
@@ -37,6 +37,13 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
     )
     held_percent: int = Field(
         default=25, title="N", description="The share of the pool held for one prefill at which its hand-offs get 503."
+    )
+    hold_until: Literal["lease", "confirmed"] = Field(
+        default="lease",
+        description="Without prefill's confirmation a hold ends when its lease has run out, or lasts without limit.",
+    )
+    write_check: bool = Field(
+        default=False, description="Mark KV memory before a copy into it, and refuse the request if a mark is left."
     )
     scrub: bool = Field(default=False, description="Zero decode's pages before their addresses go to prefill.")
     kv_digest: bool = Field(

@@ -56,6 +56,12 @@ class Cause(enum.Enum):
     DIGEST_MISMATCH = "digest_mismatch", "digest", 500, f"{_HANDOFF} the KV bytes differ from prefill's."
     SCRUB_ERROR = "guard_error", "receipt", 500, f"{_HANDOFF} its pages could not be cleared."
     DIGEST_ERROR = "guard_error", "digest", 500, f"{_HANDOFF} it could not be checked."
+    STALE_METADATA = "metadata_mismatch", "receipt", 500, f"{_HANDOFF} the first token's data differ from prefill's."
+    ADAPTER_MISMATCH = "adapter_mismatch", "receipt", 500, f"{_HANDOFF} prefill used another LoRA adapter."
+    UNWRITTEN_HANDOFF = "write_mismatch", "write", 500, f"{_HANDOFF} a part of its KV was never written."
+    UNWRITTEN_RESTORE = "write_mismatch", "write", 500, "A part of this request's KV was not restored after retraction."
+    UNWRITTEN_LOAD = "write_mismatch", "write", 500, "A part of this request's cached KV was not loaded."
+    WRITE_CHECK_ERROR = "guard_error", "write", 500, f"{_HANDOFF} its KV could not be checked."
 
     def __init__(self, label: str, check: Check, status: int, message: str) -> None:
         self.label, self.check, self.status, self.message = label, check, status, message

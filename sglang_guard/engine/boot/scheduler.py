@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sglang_guard.config import Settings
 from sglang_guard.engine import compat
 from sglang_guard.engine.admission.scheduler import SchedulerAdmission
-from sglang_guard.engine.boot import patching, preflight, run
-from sglang_guard.engine.boot.patching import Function, StartupRefused, hook, on_error
-from sglang_guard.engine.compat import transfer
+from sglang_guard.engine.boot import handoff, patching, preflight, run
+from sglang_guard.engine.boot.patching import Function, StartupRefused, hook
 from sglang_guard.engine.compat.protocols import Scheduler, ServerArgs
 from sglang_guard.engine.late_writes.decode import DecodeHolds
 from sglang_guard.engine.late_writes.prefill import PrefillFences
@@ -20,14 +19,9 @@ from sglang_guard.engine.receipt.decode import DecodeReceipts
 from sglang_guard.engine.receipt.prefill import PrefillReceipts
 from sglang_guard.engine.records import attach_guard
 from sglang_guard.policy.capacity import Role
-from sglang_guard.policy.protections import KnownPrefill, active, by_mode, off, unavailable
-
-if TYPE_CHECKING:
-    from sglang_guard.engine.kv_bytes.digest import Digest
-    from sglang_guard.engine.kv_bytes.scrub import Scrub
+from sglang_guard.policy.protections import by_mode, off, unavailable
 
 _OTHER_NODES = timedelta(seconds=60)
-_OF_HANDOFF = ("receipt", "skip", "hold_pages", "scrub", "kv_digest")
 
 
 class SchedulerGuard:
@@ -36,7 +30,7 @@ class SchedulerGuard:
         self._fences = PrefillFences()
         self._attached: list[patching.Wrapper] = []
         self._report = run.Report(kind="scheduler")
-        self.receipts: PrefillReceipts | DecodeReceipts | None = None
+        self.handoff: handoff.HandoffProtections | None = None
 
     def install(self) -> None:
         """Check and wrap every target now, before the model loads. The role and the back end are not known yet."""
@@ -75,72 +69,23 @@ class SchedulerGuard:
         self._report.limits = rank.limits
         self._report.protections = {
             "admission": by_mode(self._settings, "admission", "A request that cannot be served is refused early."),
-            **dict.fromkeys(_OF_HANDOFF, off("An ordinary server has no hand-off.")),
+            **dict.fromkeys(handoff.NAMES, off("An ordinary server has no hand-off.")),
             **dict.fromkeys(("tenants", "public_prefixes"), off("No --guard-tenant-source is set.")),
         }
         holds = None
         if rank.transfers:
-            holds = self._protect_handoff(rank)
+            self.handoff = handoff.HandoffProtections(rank, self._fences, self._report)
+            self._attached += self.handoff.attached
+            holds = self.handoff.holds
         elif rank.role is not Role.ORDINARY:
-            self._report.protections |= dict.fromkeys(_OF_HANDOFF, unavailable("The fake back end transfers nothing."))
+            self._report.protections |= dict.fromkeys(
+                handoff.NAMES, unavailable("The fake back end transfers nothing.")
+            )
         self._attached += patching.attach(rank, SchedulerAdmission(rank), SchedulerAborts(rank, holds))
         if self._settings.tenant_source != "none":
             from sglang_guard.engine.tenants.scheduler import protect
 
             self._attached += protect(rank, self._report)
-
-    def _protect_handoff(self, rank: Rank) -> DecodeHolds | None:
-        settings, scheduler, states = self._settings, rank.scheduler, self._report.protections
-        patching.require(transfer.broken_assumptions(scheduler))
-        classes = transfer.classes(scheduler)
-        decode = rank.role is Role.DECODE
-        optional = "--guard-receipts optional serves a hand-off that has no receipt."
-        leniency = optional if decode and settings.receipts == "optional" else ""
-        states["receipt"] = by_mode(settings, "receipt", "Decode compares what was sent and reserved.", leniency)
-        leniency = "--guard-allow-fake-transfer lets any request skip it." if settings.allow_fake_transfer else ""
-        states["skip"] = by_mode(settings, "skip", "Only the server's own requests skip the transfer.", leniency)
-
-        holds = DecodeHolds(rank) if settings.hold_pages and decode else None
-        if not settings.hold_pages:
-            states["hold_pages"] = off("--guard-hold-pages is off.")
-        elif not transfer.can_fence(transfer.manager(scheduler)):
-            states["hold_pages"] = unavailable("This back end cannot confirm that it has stopped writing.")
-        else:
-            states["hold_pages"] = active("Decode keeps an ended request's pages until prefill has stopped writing.")
-            if not decode:
-                self._fences.serve(transfer.manager(scheduler))
-
-        scrub, digest = self._scrub(rank), self._digest(rank)
-        if decode:
-            self.receipts = DecodeReceipts(rank, holds, scrub, digest, self._report_prefills)
-        else:
-            self.receipts = PrefillReceipts(rank, digest)
-        self._attached += patching.attach(self.receipts, *([] if holds is None else [holds]), **classes)
-        return holds
-
-    def _scrub(self, rank: Rank) -> Scrub | None:
-        if not (self._settings.scrub and rank.role is Role.DECODE):
-            why = "Only decode's pages are written by a peer." if self._settings.scrub else "--guard-scrub is off."
-            self._report.protections["scrub"] = off(why)
-            return None
-        from sglang_guard.engine.kv_bytes.scrub import Scrub
-
-        self._report.protections["scrub"] = active("Pages are zeroed before prefill learns their addresses.")
-        return Scrub(rank.scheduler)
-
-    def _digest(self, rank: Rank) -> Digest | None:
-        if not self._settings.kv_digest:
-            self._report.protections["kv_digest"] = off("--guard-kv-digest is off.")
-            return None
-        from sglang_guard.engine.kv_bytes.digest import Digest
-
-        digest = Digest(rank)
-        self._report.protections["kv_digest"], self._report.kv_layout = digest.state, digest.layout_name
-        return digest
-
-    @on_error("report what is known of the prefills", None)
-    def _report_prefills(self, prefills: list[KnownPrefill]) -> None:
-        run.publish(self._report.model_copy(update={"prefills": prefills}))
 
 
 def _meet_other_nodes(args: ServerArgs, report: run.Report) -> list[run.Report]:
