@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
+
+from packaging.version import Version
 
 MARGIN = 6  # between the pool or context and SGLang's max_req_input_len
 
 
 def release_number(version: str) -> tuple[int, ...]:
     """(0, 5, 19) for 0.5.19 and for builds such as 0.5.19+acme.1; () if there is no number."""
-    found = re.match(r"v?(\d{1,4})\.(\d{1,4})\.(\d{1,4})", version)
-    return tuple(map(int, found.groups())) if found else ()
+    try:
+        numbers = Version(version).release
+    except ValueError:
+        return ()
+    return numbers[:3] if len(numbers) >= 3 else ()
 
 
 def longest_accepted(max_req_input_len: int, version: str) -> int:

@@ -8,9 +8,11 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import requests
-
+from sglang_guard.inspect import http
 from sglang_guard.inspect.findings import printable
+from sglang_guard.inspect.status import Status
+
+_TIMEOUT_S = 25  # for each request; /health waits up to 20 s for a token
 
 
 class Failure(Exception):
@@ -27,44 +29,33 @@ class Caller:
             raise Failure("API_KEY cannot be sent in a header. Does its Secret end with a line break?")
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
 
-    def call(self, url: str, body: Any = None, headers: Mapping[str, str] | None = None) -> requests.Response:
-        with requests.Session() as session:
-            session.trust_env = False
-            try:
-                return session.request(
-                    "GET" if body is None else "POST",
-                    url,
-                    json=body,
-                    headers={**self._headers, **(headers or {})},
-                    timeout=self._timeout,
-                    allow_redirects=False,
-                )
-            except requests.RequestException as error:
-                raise Failure(f"no answer from {url} ({type(error).__name__})") from None
+    def call(self, url: str, body: Any = None, headers: Mapping[str, str] | None = None) -> http.Response:
+        try:
+            return http.request(url, self._timeout, body, {**self._headers, **(headers or {})})
+        except http.NoReply as error:
+            raise Failure(f"no answer from {url}: {error}") from None
 
     def read(self, url: str) -> dict[str, Any]:
         return json_object(self.call(url))
 
-    def guard_status(self, worker: str) -> dict[str, Any]:
+    def guard_status(self, worker: str, backend: str | None = None) -> Status:
         """The worker's /guard/status, if each of its processes has hooks."""
         response = self.call(f"{worker}/guard/status")
-        if response.status_code == 404:
+        if response.status == 404:
             raise Failure(f"{worker} runs without the guard")
-        status = json_object(response)
-        if not status.get("processes") or not all(process["hooks"] for process in status["processes"]):
+        status = Status.read(json_object(response), backend)
+        if status is None:
+            raise Failure(f"{response.url} is not in a known format")
+        if not status.processes or not all(process.hooks for process in status.processes):
             raise Failure(f"a process of {worker} has not confirmed its hooks")
         return status
 
 
-def json_object(response: requests.Response) -> dict[str, Any]:
-    if response.status_code != 200:
-        hint = "; is API_KEY its key?" if response.status_code == 401 else f": {response.text[:200]}"
-        raise Failure(f"{response.url} answered {response.status_code}{hint}")
-    try:
-        value = response.json()
-    except ValueError:
-        value = None
-    if not isinstance(value, dict):
+def json_object(response: http.Response) -> dict[str, Any]:
+    if response.status != 200:
+        hint = "; is API_KEY its key?" if response.status == 401 else f": {response.text[:200]}"
+        raise Failure(f"{response.url} answered {response.status}{hint}")
+    if not isinstance(value := response.json(), dict):
         raise Failure(f"{response.url} did not answer with a JSON object")
     return value
 
@@ -80,9 +71,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     host = os.environ.get("POD_IP") or "127.0.0.1"
     worker = f"http://{f'[{host}]' if ':' in host else host}:{parser.parse_args(argv).port}"
     try:
-        caller = Caller(timeout=25)  # /health waits up to 20 s for a token
+        caller = Caller(_TIMEOUT_S)
         caller.guard_status(worker)
-        if (status := caller.call(f"{worker}/health").status_code) != 200:
+        if (status := caller.call(f"{worker}/health").status) != 200:
             raise Failure(f"{worker}/health answered {status}")
     except Failure as failure:
         print(f"Not ready: {printable(failure)}", file=sys.stderr)

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import argparse
 import hmac
-import json
 import random
 import secrets
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import requests
-
-from sglang_guard.inspect.findings import Finding, Result, finish, printable
+from sglang_guard import small_files
+from sglang_guard.inspect import http
+from sglang_guard.inspect.findings import BadInput, Finding, Result, finish, printable
 from sglang_guard.inspect.ready import Caller, Failure, json_object
+from sglang_guard.inspect.status import State, Status
 
 _CACHED_PROMPT_TOKENS = 1024  # several pages of any size in use
 _NEW_TOKENS = 4
-_MAX_KEY_FILE_BYTES = 4096
+_TIMEOUT_S = 120  # for each request
 Outcome = tuple[Result, str]
 
 
@@ -27,18 +27,18 @@ Outcome = tuple[Result, str]
 class Fleet:
     caller: Caller
     router: str
-    statuses: Sequence[dict[str, Any]]
+    statuses: Mapping[str, Status]  # by URL
     flags: Sequence[dict[str, Any]]  # of the workers that read prompts: prefill or ordinary
     new_tenant: Callable[[], dict[str, str]]  # the headers of a tenant that has sent nothing yet
 
     def input_limit(self) -> int:
         """The longest prompt that some route through the fleet can serve."""
-        roles = {status["role"] for status in self.statuses}
-        return int(min(max(s["input_limit_tokens"] for s in self.statuses if s["role"] == role) for role in roles))
+        statuses = self.statuses.values()
+        return min(max(s.input_limit_tokens for s in statuses if s.role == status.role) for status in statuses)
 
-    def send(self, prompt: list[int], tenant: dict[str, str]) -> requests.Response:
+    def send(self, prompt: list[int], tenant: dict[str, str]) -> http.Response:
         body = {
-            "model": self.flags[0]["served_model_name"],  # smg needs it once it discovers its workers
+            "model": self.flags[0].get("served_model_name"),  # smg needs it once it discovers its workers
             "input_ids": prompt,
             "sampling_params": {"max_new_tokens": _NEW_TOKENS, "ignore_eos": True},
         }
@@ -55,18 +55,22 @@ def _prompt(length: int) -> list[int]:
 def discover(caller: Caller, router: str, signing_key: bytes | None) -> Fleet:
     """The router's workers. Fails unless each is guarded."""
     listed = caller.read(f"{router}/workers").get("workers") or []
-    urls = sorted({worker["url"].partition("@")[0] for worker in listed})  # --dp-aware appends a rank
+    try:
+        urls = sorted({worker["url"].partition("@")[0] for worker in listed})  # --dp-aware appends a rank
+    except (TypeError, KeyError, AttributeError):
+        raise Failure(f"{router}/workers is not a router's list of workers") from None
     if not urls:
         raise Failure("the router knows no worker yet")
-    statuses = {url: caller.guard_status(url) for url in urls}
-    sources = {status["settings"]["tenant_source"] for status in statuses.values()}
+    flags = {url: caller.read(f"{url}/server_info") for url in urls}
+    statuses = {url: caller.guard_status(url, flags[url].get("disaggregation_transfer_backend")) for url in urls}
+    sources = {status.settings.tenant_source for status in statuses.values()}
     if len(sources) > 1:
         raise Failure(f"the workers name tenants in different ways: {', '.join(sorted(sources))}")
     source = sources.pop()
-    flags = [caller.read(f"{url}/server_info") for url in urls if statuses[url]["role"] != "decode"]
-    if not flags:
+    readers = [flags[url] for url in urls if statuses[url].role != "decode"]
+    if not readers:
         raise Failure("the router knows only decode workers")
-    return Fleet(caller, router, list(statuses.values()), flags, lambda: _new_tenant(source, signing_key))
+    return Fleet(caller, router, statuses, readers, lambda: _new_tenant(source, signing_key))
 
 
 def _new_tenant(source: str, signing_key: bytes | None) -> dict[str, str]:
@@ -82,13 +86,25 @@ def _new_tenant(source: str, signing_key: bytes | None) -> dict[str, str]:
 def read_signing_key(path: str) -> bytes:
     """The file's first key. The workers accept each."""
     try:
-        with open(path, "rb") as file:
-            data = file.read(_MAX_KEY_FILE_BYTES)
-        return data.decode(json.detect_encoding(data)).strip().splitlines()[0].strip().encode()
-    except OSError as error:
-        raise Failure(f"cannot read {path}: {error.strerror}") from None
-    except (UnicodeError, IndexError):
-        raise Failure(f"{path} holds no key as UTF-8 text") from None
+        return small_files.read_keys(path)[0].encode()
+    except ValueError as error:
+        raise Failure(f"{path}: {error}") from None
+    except IndexError:
+        raise Failure(f"{path} holds no key") from None
+
+
+def protections(statuses: Mapping[str, Status]) -> list[Finding]:
+    """One row for each set of workers with the same gaps. It passes only if all that is asked for is active."""
+    rows: dict[Outcome, list[str]] = {}
+    for url, status in statuses.items():
+        status = status.beside([other for other in statuses.values() if status.hands_off_with(other.role)])
+        if gaps := status.describe(State.OBSERVING, State.UNAVAILABLE):
+            rows.setdefault((Result.FINDING, gaps), []).append(url)
+        if doubts := status.describe(State.UNCONFIRMED):
+            rows.setdefault((Result.INCONCLUSIVE, doubts), []).append(url)
+    found = [Finding("protections", result, f"On {', '.join(urls)}: {text}") for (result, text), urls in rows.items()]
+    active = dict.fromkeys(name for status in statuses.values() for name in status.active())
+    return found or [Finding("protections", Result.PASS, f"All that is asked for is active: {', '.join(active)}.")]
 
 
 def generation(fleet: Fleet) -> Outcome:
@@ -99,13 +115,13 @@ def generation(fleet: Fleet) -> Outcome:
 def over_long(fleet: Fleet) -> Outcome:
     if any(flags.get("allow_auto_truncate") for flags in fleet.flags):
         return Result.NOT_RUN, "--allow-auto-truncate shortens such a prompt."
-    if all(status["enforcing"]["admission"] for status in fleet.statuses):
+    if all("admission" in status.active() for status in fleet.statuses.values()):
         length, bound = fleet.input_limit() + 1, "the fleet's input limit"
     else:  # a prompt between pool and context would then meet the fault itself
-        length, bound = max(status["context_tokens"] for status in fleet.statuses) + 1, "the context"
+        length, bound = max(status.context_tokens for status in fleet.statuses.values()) + 1, "the context"
     response = fleet.send(_prompt(length), fleet.new_tenant())
-    seen = f"A prompt of {length} tokens, one over {bound}, got {response.status_code}"
-    if response.status_code != 400 or f"{length} tokens" not in response.text:
+    seen = f"A prompt of {length} tokens, one over {bound}, got {response.status}"
+    if response.status != 400 or f"{length} tokens" not in response.text:
         return Result.FINDING, f"{seen} and no length error: {response.text[:200]}"
     result, _ = generation(fleet)
     return result, f"{seen}. The next request was {'' if result is Result.PASS else 'not '}served."
@@ -116,14 +132,14 @@ def tenant_cache(fleet: Fleet) -> Outcome:
         return Result.NOT_RUN, "No tenant source is set, so all clients share the prefix cache."
     if all(flags.get("disable_radix_cache") for flags in fleet.flags):
         return Result.NOT_RUN, "The prefix cache is off."
-    shortest = min(status["input_limit_tokens"] for status in fleet.statuses)
+    shortest = min(status.input_limit_tokens for status in fleet.statuses.values())
     prompt, owner = _prompt(min(_CACHED_PROMPT_TOKENS, shortest * 3 // 4)), fleet.new_tenant()
 
     def cached(tenant: dict[str, str]) -> int:
         return int(fleet.generate(prompt, tenant).get("cached_tokens") or 0)
 
     # The router picks the cache, and no process has two. With more requests than processes, one sees the prompt twice.
-    tries = range(1 + sum(len(status["processes"]) for status in fleet.statuses if status["role"] != "decode"))
+    tries = range(1 + sum(len(status.processes) for status in fleet.statuses.values() if status.role != "decode"))
     own = max(cached(owner) for _ in tries)
     other = max(cached(fleet.new_tenant()) for _ in tries)
     seen = f"Of {len(prompt)} tokens, their sender found {own} cached and other tenants {other}."
@@ -140,8 +156,7 @@ def examine(caller: Caller, router: str, signing_key: bytes | None) -> list[Find
     except Failure as failure:
         return [Finding("workers", Result.FINDING, str(failure))]
     findings = [Finding("workers", Result.PASS, f"Every worker is guarded. The router has {len(fleet.statuses)}.")]
-    if observing := sorted({check for s in fleet.statuses for check, on in s["enforcing"].items() if not on}):
-        findings.append(Finding("mode", Result.NOTE, f"These checks only observe: {', '.join(observing)}."))
+    findings += protections(fleet.statuses)
     for name, check in {"generation": generation, "over-long": over_long, "tenants": tenant_cache}.items():
         try:
             findings.append(Finding(name, *check(fleet)))
@@ -159,12 +174,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--tenant-signing-key-file", dest="key_file", metavar="FILE", help="as on the workers")
     arguments = parser.parse_args(argv)
     try:
-        caller = Caller(timeout=120)
+        caller = Caller(_TIMEOUT_S)
         signing_key = read_signing_key(arguments.key_file) if arguments.key_file else None
-    except Failure as failure:
+        findings = examine(caller, arguments.router.rstrip("/"), signing_key)
+    except (Failure, BadInput) as failure:
         print(f"sglang-guard: {printable(failure)}", file=sys.stderr)
         return 2
-    return finish("smoke", examine(caller, arguments.router.rstrip("/"), signing_key), json_output=False)
+    return finish("smoke", findings, json_output=False)
 
 
 if __name__ == "__main__":

@@ -143,7 +143,7 @@ class TestAPairWithKeysAndSignedTenants:
         passed, output = fleet.test()
         print(output)
         assert passed
-        for check in ("workers", "generation", "over-long", "tenants"):
+        for check in ("workers", "protections", "generation", "over-long", "tenants"):
             assert f"pass {check} " in " ".join(output.split())
         assert metric(fleet.node.newest("decode").url, "sglang_guard_handoffs_total", result="verified") > 0
         assert metric(fleet.node.newest("prefill").url, "sglang_guard_rejections_total", reason="too_long") > 0
@@ -157,7 +157,7 @@ class TestAPairWithKeysAndSignedTenants:
         assert smoke.tenant_cache(dataclasses.replace(seen, new_tenant=lambda: one))[0] is Result.FINDING
         dropped = dataclasses.replace(seen, new_tenant=lambda: {"X-Tenant-ID": secrets.token_hex()})
         assert smoke.tenant_cache(dropped)[0] is Result.INCONCLUSIVE
-        lower = [{**status, "input_limit_tokens": 100} for status in seen.statuses]
+        lower = {url: each.model_copy(update={"input_limit_tokens": 100}) for url, each in seen.statuses.items()}
         assert smoke.over_long(dataclasses.replace(seen, statuses=lower))[0] is Result.FINDING
 
     @pytest.mark.parametrize(
@@ -219,7 +219,7 @@ def test_from_observing_to_enforcing_under_traffic_no_request_fails(plane):
         fleet.upgrade(CHART / "examples/observe-first.yaml", **PAIR)
         fleet.settle()
         passed, output = fleet.test()
-        assert (passed, "only observe" in output) == (True, True), output
+        assert (passed, "observing" in output, output.count("FINDING")) == (False, True, output.count("  protections"))
         traffic = threading.Thread(target=send, args=[fleet.node.newest("router").url])
         traffic.start()
         try:
@@ -237,7 +237,7 @@ def test_from_observing_to_enforcing_under_traffic_no_request_fails(plane):
         replaced = [pod.component for pod in fleet.node.pods.values() if pod.ports and pod.deleted.is_set()]
         assert sorted(replaced) == ["decode", "prefill"]
         passed, output = fleet.test()
-        assert (passed, "only observe" in output) == (True, False), output
+        assert (passed, "observing" in output) == (True, False), output
 
 
 @full

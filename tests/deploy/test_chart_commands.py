@@ -21,7 +21,7 @@ def test_the_signing_key_is_the_first_line_however_it_was_saved(tmp_path, text, 
     assert smoke.read_signing_key(str(tmp_path / "key")) == KEY.encode()
 
 
-@pytest.mark.parametrize(("content", "message"), [(None, "cannot read"), (b" \n", "no key"), (b"key\xff", "no key")])
+@pytest.mark.parametrize(("content", "message"), [(None, "cannot read"), (b" \n", "no key"), (b"key\xff", "not UTF-8")])
 def test_an_unusable_signing_key_is_bad_usage(tmp_path, capsys, content, message):
     if content is not None:
         (tmp_path / "key").write_bytes(content)

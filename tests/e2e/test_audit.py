@@ -6,9 +6,10 @@ from types import SimpleNamespace
 import pytest
 import requests
 
-from sglang_guard.inspect import audit, exposure
+from sglang_guard.inspect import audit, exposure, ready, smoke
 from sglang_guard.inspect.audit import live
 from sglang_guard.inspect.audit.worker import Worker
+from sglang_guard.inspect.findings import verdict
 from sglang_guard.policy.releases import TESTED
 from tests.lab.client import PATIENCE_S, eventually, greedy, post, prompt
 from tests.lab.cluster import STOCK, Cluster
@@ -87,6 +88,36 @@ def test_a_router_the_workers_and_their_logs_tell_one_story(fleet, run):
     ]
 
 
+def test_a_decode_that_observes_says_so_at_its_url_and_in_its_log(fleet, run):
+    details = {
+        row["detail"]
+        for target in (fleet.decode.url, fleet.decode.log_file)
+        for row in run(audit, target).findings
+        if (row["check"], row["result"]) == ("guard", "finding")
+    }
+    [detail] = details
+    assert all(word in detail for word in ("receipt", "skip", "observing"))
+    assert helm_test_on(fleet.decode) == "finding"
+
+
+def helm_test_on(*workers):
+    return verdict(smoke.protections({each.url: ready.Caller(PATIENCE_S).guard_status(each.url) for each in workers}))
+
+
+@pytest.mark.full
+def test_legs_that_cannot_compare_their_bytes_are_found_before_any_traffic(run):
+    flags = "--guard-kv-digest on --guard-scrub on --guard-pool clamp"
+    with Cluster("1.0.1") as cluster:
+        decode, equal = (cluster.worker(role, flags) for role in ("decode", "prefill"))
+        unequal = cluster.worker("prefill", f"{flags} --page-size 16")
+        cluster.wait()
+        for prefill, overall, faults in ((equal, "pass", "pass"), (unequal, "finding", "note")):
+            report = run(audit, prefill.url, decode.url)
+            assert (report.result, results(report, decode.url)["faults"]) == (overall, faults)
+            assert helm_test_on(prefill, decode) == overall
+            assert run(audit, prefill.log_file, decode.log_file).result == "inconclusive"
+
+
 @pytest.mark.full
 def test_a_sound_server_passes_but_only_with_its_key(sound, run, monkeypatch):
     assert run(audit, sound.url).code == 3
@@ -101,8 +132,7 @@ def sizes_agree(server):
         requests.get(server.url + path, headers=AUTHORISED, timeout=PATIENCE_S).json()
         for path in ("/server_info", "/guard/status")
     )
-    worker = Worker.of("", info)
-    worker.version = info["version"]
+    worker = Worker.of("", info["version"], info)
     live._read_sizes(worker, info, 1024)
     assert [worker.summary()[name] for name in SIZES] == [status[name] for name in SIZES]
 

@@ -1,7 +1,6 @@
 """The checklist, on lines cut from real start-up logs."""
 
-import gzip
-import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,56 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sglang_guard.config import Settings
 from sglang_guard.inspect import audit, files, limits
-from sglang_guard.inspect.audit import coverage, logs
+from sglang_guard.inspect.audit import coverage, startup_lines
 from sglang_guard.inspect.findings import BadInput
 from sglang_guard.policy.capacity import Limits
 from sglang_guard.policy.releases import TESTED
-
-FIXTURES = Path(__file__).parent / "fixtures/audit"
-
-
-def log(name, **arguments):
-    """A fixture's text, with some server arguments changed."""
-    text = gzip.decompress((FIXTURES / f"{name}.log.gz").read_bytes()).decode()
-    for key, value in arguments.items():
-        before, found, after = text.partition(f"'{key}': ")
-        assert found
-        text = f"{before}{found}{value!r}{after[after.index(',') :]}"
-    return text
-
-
-def guarded(role, arguments=None, **settings):
-    shown = Settings(**{"pool": "clamp", **settings}).model_dump(mode="json")
-    lines = log(f"guarded-{role}", **arguments or {}).splitlines()
-    return "".join(f"{line} settings={json.dumps(shown)}\n" if "is active" in line else f"{line}\n" for line in lines)
-
-
-class Report:
-    def __init__(self, code, text):
-        self.code, self.text = code, text
-        self.findings, self.workers = (json.loads(text)[key] for key in ("findings", "workers"))
-
-    def __getitem__(self, check):
-        [row] = [row for row in self.findings if row["check"] == check]
-        return row
-
-    def result(self, check):
-        return self[check]["result"]
-
-
-@pytest.fixture
-def run(tmp_path, capsys, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*contents, flags=()):
-        for number, content in enumerate(contents):
-            Path(f"{number}.log").write_bytes(content if isinstance(content, bytes) else content.encode())
-        code = audit.main([*(f"{number}.log" for number in range(len(contents))), "--json", *flags])
-        return Report(code, capsys.readouterr().out)
-
-    return run
+from tests.unit.audit_logs import FIXTURES, guarded, log, reporting, run_on_logs  # noqa: F401
 
 
 @given(
@@ -79,7 +34,7 @@ def test_the_arithmetic_is_the_guards(role, pool, context, page, reserved, margi
 
 
 def test_every_tested_release_has_data_and_can_be_recognised():
-    assert coverage.releases() == list(TESTED) == list(reversed(logs.RELEASES))
+    assert coverage.releases() == list(TESTED) == list(reversed(startup_lines.RELEASES))
 
 
 @pytest.mark.parametrize("release", TESTED)
@@ -181,15 +136,16 @@ def test_a_guarded_fleet_passes(run):
         ("decode", {"receipts": "optional"}, "guard", "finding"),
         ("decode", {"allow_fake_transfer": True}, "guard", "finding"),
         ("decode", {"hold_pages": False}, "deferred release", "inconclusive"),
-        ("decode", {"kv_digest": True}, "checksum", "pass"),
+        ("decode", {"kv_digest": True}, "checksum", "note"),
+        ("decode", {"kv_digest": True}, "guard", "inconclusive"),
+        ("decode", {"kv_digest": True, "checks": {"digest": "observe"}}, "guard", "finding"),
         ("decode", {"kv_digest": True, "checks": {"digest": "observe"}}, "checksum", "note"),
         ("prefill", {"pool": "warn"}, "pool", "finding"),
         ("prefill", {"tenant_source": "authorization"}, "prefix cache", "pass"),
     ],
 )
 def test_one_setting_of_the_guard(run, role, settings, check, result):
-    text = guarded(role, **settings).replace("mode=enforce", f"mode={settings.get('mode', 'enforce')}")
-    assert run(text).result(check) == result
+    assert run(guarded(role, **settings)).result(check) == result
 
 
 def test_what_needs_both_legs(run):
@@ -197,12 +153,70 @@ def test_what_needs_both_legs(run):
     assert run(log("1.0.1-prefill"), guarded("decode")).result("receipts") == "finding"
 
 
-def test_a_fault_is_closed_only_with_the_setting_that_it_needs(run, monkeypatch):
-    row = {"title": "Lost", "stock": {"1.0.1": "leaks"}, "guarded": {"1.0.1": "500"}, "needs": "kv_digest"}
+def open_faults(report):
+    return {fault["fault"] for fault in report["faults"]["data"]["faults"]}
+
+
+def test_a_fault_is_closed_only_by_the_protection_that_it_needs(run, monkeypatch):
+    row = {"title": "Lost", "stock": {"1.0.1": "leaks"}, "guarded": {"1.0.1": "500"}, "needs": "a_later_one"}
     monkeypatch.setattr(coverage, "_data", lambda: {"bad": ["leaks"], "faults": {"lost": row}})
     without = run(guarded("decode"))["faults"]
-    assert (without["result"], without["remedy"]) == ("note", "Turn on --guard-kv-digest.")
-    assert run(guarded("decode", kv_digest=True)).result("faults") == "pass"
+    assert (without["result"], without["remedy"]) == ("note", "Turn on --guard-a-later-one.")
+    assert run(reporting("decode", a_later_one="active")).result("faults") == "pass"
+    assert run(reporting("prefill", a_later_one="off")).result("faults") == "pass"
+    for state, code in {"observing": 1, "unavailable": 1, "a later state": 3}.items():
+        report = run(reporting("decode", a_later_one=state))
+        assert (report.code, open_faults(report)) == (code, {"lost"})
+        assert "Because of a_later_one." in report["guard"]["detail"]
+
+
+def test_a_fleet_of_both_versions_passes(run):
+    assert run(guarded("prefill"), reporting("decode")).code == run(reporting("prefill"), guarded("decode")).code == 0
+
+
+@pytest.mark.parametrize(
+    "text",
+    [reporting("decode", hold_pages="unavailable"), guarded("decode", {"disaggregation_transfer_backend": "mori"})],
+    ids=["reported", "0.1.0 on Mori"],
+)
+def test_holds_that_are_not_in_effect_close_nothing(run, text):
+    report = run(text)
+    assert (report.result("guard"), report.result("deferred release")) == ("finding", "inconclusive")
+    assert "late_write" in open_faults(report)
+
+
+def test_decodes_holds_need_prefills(run):
+    rows = run(guarded("prefill", hold_pages=False), reporting("decode")).findings
+    assert [row["target"] for row in rows if "hold_pages is unavailable" in row["detail"]] == ["1.log"]
+
+
+@pytest.mark.parametrize("text", [guarded("decode", kv_digest=True), reporting("decode", kv_digest="active")])
+def test_no_log_shows_that_the_legs_can_compare_their_bytes(run, text):
+    report = run(text)
+    assert (report.code, "lost_write" in open_faults(report)) == (3, True)
+    assert "kv_digest is on, not known to be in effect" in report["guard"]["detail"]
+
+
+def test_the_faults_are_a_short_list(run):
+    assert run(log("1.0.1-prefill"))["faults"]["detail"] == (
+        "Open on SGLang 1.0.1. Leaks: two prompts in one room, a skipped transfer, a lost write, a late write, "
+        "a session's second turn. Hangs: an over-long prompt, a rejection by one leg."
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "result"),
+    [
+        ("KV Cache is allocated. dtype: torch.bfloat16, #tokens: 512, KV size: 0.01 GB", "not run"),
+        ("Mamba Cache is allocated. max_mamba_cache_size: 64,\n[2026-12-25 13:21:29] {}", "not run"),
+        ("", "note"),
+    ],
+    ids=["MLA", "Mamba", "unknown"],
+)
+def test_the_canary_is_asked_only_of_a_pool_that_can_have_one(run, line, result):
+    text = log("0.5.19-prefill")
+    [plain] = re.findall("KV Cache is allocated.*", text)
+    assert run(text.replace(plain, line.format(plain))).result("canary") == result
 
 
 def test_a_start_that_the_guard_refused(run):
@@ -216,89 +230,6 @@ def test_a_build_with_other_arguments_never_passes_unasked(run):
     report = run(text)
     assert (report.code, report.result("release"), report.result("truncation")) == (3, "inconclusive", "pass")
     assert run(text, flags=["--release", "1.0.1"]).code == 0
-
-
-@pytest.mark.parametrize("lost", ["server_args=", "is active"])
-def test_a_log_that_lacks_a_line_does_not_pass(run, lost):
-    assert run("".join(line for line in guarded("decode").splitlines(True) if lost not in line)).code != 0
-
-
-def test_a_log_cut_anywhere_does_not_pass(run):
-    text = guarded("decode")
-    for end in [*range(40, text.index("settings="), 997), text.index("settings=") + 30]:
-        assert run(text[:end]).code == 3
-    assert run(gzip.compress(text.encode())[:-4]).code == 3
-
-
-def _pieces(line):
-    return [line[at : at + 16384] for at in range(0, len(line), 16384)]
-
-
-def _cri(line):
-    *first, last = _pieces(line.rstrip("\n"))
-    return "".join(
-        f"2026-12-25T10:00:00.1Z stderr {tag} {piece}\n" for tag, piece in [*(("P", p) for p in first), ("F", last)]
-    )
-
-
-WRAPPINGS = {
-    "kubectl": lambda line: f"[pod/prefill-0/sglang] 2026-12-25T10:00:00.123456789Z {line}",
-    "compose": lambda line: f"\x1b[36mprefill-1  | \x1b[0m{line}",
-    "journald": lambda line: f"Dec 25 10:00:{len(line) % 60:02} gpu-7 python[{len(line)}]: {line}",
-    "colours": lambda line: "\x1b[32m" + line.replace("] ", "]\x1b[0m ", 1),
-    "docker": lambda line: "".join(
-        json.dumps({"log": p, "stream": "stderr", "time": "t"}) + "\n" for p in _pieces(line)
-    ),
-    "journald as JSON": lambda line: json.dumps({"MESSAGE": list(f"\x1b[1m{line.rstrip()}".encode())}) + "\n",
-    "containerd": _cri,
-    "another format": lambda line: f"INFO 10:00 scheduler.py: {line.partition('] ')[2]}",
-}
-
-
-@pytest.mark.parametrize("wrap", WRAPPINGS.values(), ids=WRAPPINGS)
-def test_a_collectors_wrapping_changes_nothing(run, wrap):
-    text = guarded("prefill")
-    assert run("".join(map(wrap, text.splitlines(True)))).text == run(text).text
-
-
-@pytest.mark.parametrize(
-    "save",
-    [
-        lambda text: gzip.compress(text.encode()),
-        lambda text: text.encode("utf-8-sig"),
-        lambda text: text.replace("\n", "\r"),
-        lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-        lambda text: b"\xff\xe9 noise\n" + text.encode(),
-    ],
-)
-def test_the_way_of_saving_changes_nothing(run, save):
-    assert run(save(log("0.5.18-prefill"))).text == run(log("0.5.18-prefill")).text
-
-
-@pytest.mark.parametrize("prefix", ["[pod/{}/sglang] ", "{}-1  | ", "Dec 25 10:00:00 gpu python[{}]: ", "{}\t"])
-def test_interleaved_workers_are_told_apart(run, prefix):
-    lines = [
-        [prefix.format(at) + line for line in log(f"0.5.19-{role}").splitlines(True)]
-        for at, role in enumerate(("prefill", "decode"))
-    ]
-    mixed = sorted((at, line) for leg in lines for at, line in enumerate(leg))
-    workers = run("".join(line.rstrip() + "\n" for _, line in mixed)).workers
-    assert sorted((worker["role"], worker["pool_tokens"]) for worker in workers) == [("decode", 1400), ("prefill", 512)]
-
-
-def test_each_different_start_is_reported_once(run):
-    text = log("0.5.19-prefill") + "\n"
-    workers = run(text * 3 + text.replace("tokens=512", "tokens=2048")).workers
-    assert [worker["pool_tokens"] for worker in workers] == [512, 2048]
-
-
-def test_a_logged_prompt_cannot_pose_as_a_start(run):
-    line = "sglang-guard 9 is active: mode=enforce role=prefill schedulers=1 pool=9999 context=1024 input_limit=1017"
-    text = log("0.5.19-prefill")
-    forged = (
-        f"{text}\n[2026-12-25 10:00:00] Receive: obj=GenerateReqInput(text='[2026-12-25 10:00:00] {line} Uvicorn')\n"
-    )
-    assert run(forged).text == run(text).text
 
 
 def test_no_key_is_reported_and_names_stay_text(tmp_path, capsys):

@@ -1,16 +1,20 @@
 """Where the key goes, and what odd replies do. tests/e2e/test_audit.py has the real workers and routers."""
 
+import contextlib
 import json
 import socket
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import pytest
 
-from sglang_guard.inspect import audit
+from sglang_guard.inspect import audit, ready, smoke
 from sglang_guard.inspect.audit import live
-from sglang_guard.inspect.findings import BadInput
+from sglang_guard.inspect.findings import BadInput, verdict
+from sglang_guard.inspect.status import Status
+from tests.unit.audit_logs import SETTINGS, protections
 
 BEARER = "Bearer made-up-key"
 
@@ -107,18 +111,98 @@ def test_odd_replies_are_inconclusive(serve, run, routes):
     assert run(serve(routes).url)[0] == 3
 
 
-def test_a_reply_has_a_limit(serve, run, monkeypatch):
-    monkeypatch.setattr(live, "MAX_REPLY_BYTES", 1000)
-    assert "larger than the limit" in run(serve({"/workers": "x" * 9000}).url)[1]["findings"][0]["detail"]
+def test_a_reply_has_a_limit(serve, run):
+    assert "over 32 MiB" in run(serve({"/workers": "x" * 2**25}).url)[1]["findings"][0]["detail"]
 
 
 def test_a_port_that_refuses_and_one_that_never_answers(run):
     with socket.socket() as port:
         port.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{port.getsockname()[1]}"
-        assert run(url)[1]["findings"][0]["detail"] == "The connection failed."
+        assert "a failed or broken connection" in run(url)[1]["findings"][0]["detail"]
         port.listen()
-        assert run(url, "--timeout", 0.2)[1]["findings"][0]["detail"] == "No answer to /workers in 0.2 s."
+        assert "no whole reply in 0.2 s" in run(url, "--timeout", 0.2)[1]["findings"][0]["detail"]
+
+
+@pytest.fixture(params=[b"HTTP/1.1 200 OK\r\nX-Slow: ", b"HTTP/1.1 200 OK\r\n\r\n"], ids=["headers", "body"])
+def trickling_port(request):
+    """A server that sends a byte at a time until its client hangs up, for at most 20 s."""
+
+    def trickle():
+        with contextlib.suppress(OSError), listener.accept()[0] as connection:
+            connection.sendall(request.param)
+            for _ in range(400):
+                connection.sendall(b"x")
+                time.sleep(0.05)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=trickle, daemon=True).start()
+        yield listener.getsockname()[1]
+
+
+@pytest.mark.parametrize("tool", ["audit", "ready", "smoke"])
+def test_the_time_out_bounds_the_whole_request(trickling_port, tool, monkeypatch, capsys):
+    monkeypatch.setenv("POD_IP", "127.0.0.1")
+    for module in (ready, smoke):
+        monkeypatch.setattr(module, "_TIMEOUT_S", 0.3)
+    url, began = f"http://127.0.0.1:{trickling_port}", time.monotonic()
+    main, argv, code = {
+        "audit": (audit.main, [url, "--timeout", "0.3"], 3),
+        "ready": (ready.main, [str(trickling_port)], 1),
+        "smoke": (smoke.main, [url], 1),
+    }[tool]
+    assert (main(argv), time.monotonic() - began < 5) == (code, True)
+    assert "no whole reply in 0.3 s" in " ".join("".join(capsys.readouterr()).split())
+
+
+def status(role, layout="a", version="0.2.0", prefills=(), **states):
+    """/guard/status with the digest on, and scrub on decode."""
+    found = {"version": version, "role": role, "settings": {**SETTINGS, "kv_digest": True, "scrub": True}}
+    found |= {f"{name}_tokens": 1000 for name in ("pool", "capacity", "context", "input_limit")}
+    if version != "0.1.0":
+        states = {"kv_digest": "active", "scrub": "active" if role == "decode" else "off", **states}
+        found |= {"protections": protections(**states), "kv_layout": layout, "prefills": [*prefills]}
+    return found
+
+
+KNOWN_PREFILL = {"address": "127.0.0.1:8998", "bytes_comparable": True, "reason": "The layouts are equal."}
+PAIRS = {
+    "one layout": ([status("prefill"), status("decode")], "pass"),
+    "two layouts": ([status("prefill", "b"), status("decode")], "finding"),
+    "one prefill of two differs": ([status("prefill"), status("prefill", "b"), status("decode")], "finding"),
+    "no usable digest": ([status("prefill", None, kv_digest="unavailable"), status("decode")], "finding"),
+    "off on one side": ([status("prefill", None, kv_digest="off"), status("decode")], "finding"),
+    "observing": ([status("prefill"), status("decode", receipt="observing")], "finding"),
+    "an old prefill": ([status("prefill", version="0.1.0"), status("decode")], "inconclusive"),
+    "an old decode": ([status("prefill"), status("decode", version="0.1.0")], "inconclusive"),
+    "a decode alone": ([status("decode")], "inconclusive"),
+    "a decode that has compared": ([status("decode", prefills=[KNOWN_PREFILL])], "pass"),
+}
+
+
+@pytest.mark.parametrize(("statuses", "result"), PAIRS.values(), ids=PAIRS)
+def test_audit_and_helm_test_pass_only_a_digest_that_both_legs_can_compare(serve, run, statuses, result):
+    info = {"version": "1.0.1", "disaggregation_transfer_backend": "mooncake", "kv_canary": "none"}
+    info |= dict.fromkeys(["allow_auto_truncate", "disable_radix_cache", "disaggregation_enable_kv_checksum"], False)
+    info |= dict.fromkeys(["hicache_storage_backend", "enable_lmcache", "enable_flexkv"])
+    routes = [
+        {"/server_info": {**info, "disaggregation_mode": each["role"]}, "/guard/status": each} for each in statuses
+    ]
+    report = run(*(serve(each).url for each in routes))[1]
+    on_decode = [row["result"] for row in report["findings"] if row["check"] == "faults"][-1]
+    assert (report["result"], on_decode == "pass") == (result, result == "pass")
+    rows = smoke.protections({f"w{i}": Status.read(each, "mooncake") for i, each in enumerate(statuses)})
+    assert verdict(rows) == result
+
+
+def test_a_later_version_that_reports_no_protections_is_not_judged_by_its_settings():
+    assert Status.read({**status("decode", version="0.1.0"), "version": "0.3.0"}) is None
+
+
+def test_an_mla_back_end_is_not_asked_for_the_canary(serve, run):
+    info = {"disaggregation_mode": "prefill", "kv_canary": "none", "attention_backend": "trtllm_mla"}
+    rows = run(serve({"/server_info": info}).url)[1]["findings"]
+    assert [row["result"] for row in rows if row["check"] == "canary"] == ["not run"]
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,10 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import islice
 
+from sglang_guard import small_files
 from sglang_guard.inspect.audit import checks, coverage, fleet, live, logs
 from sglang_guard.inspect.audit.worker import Worker
-from sglang_guard.inspect.files import TextFile
 from sglang_guard.inspect.findings import BadInput, Finding, Result, finish
 
 
@@ -28,16 +27,25 @@ def _parser() -> argparse.ArgumentParser:
     add("--api-key-file", metavar="FILE", help=f"the key for the URLs that you name (default: ${live.KEY_VARIABLE})")
     add("--send-key-to-workers", action="store_true", help="also send the key to the workers that a router lists")
     add("--release", choices=coverage.releases(), help="judge logs, and builds that were not measured, as this one")
-    add("--timeout", type=float, default=20, metavar="SECONDS", help="for each HTTP request (default: 20)")
+    add(
+        "--timeout",
+        type=float,
+        default=20,
+        metavar="SECONDS",
+        help="for each HTTP request, to its last byte (default: 20)",
+    )
     add("--json", action="store_true", help="print the report as JSON")
     return parser
 
 
 def _key(path: str | None) -> str:
-    text = "".join(islice(TextFile(path), 10)) if path else os.environ.get(live.KEY_VARIABLE, "")
-    if (path or text.strip()) and not re.fullmatch(r"[!-~]{1,8192}", text.strip()):
+    try:
+        key = "\n".join(small_files.read_keys(path)) if path else os.environ.get(live.KEY_VARIABLE, "").strip()
+    except ValueError as error:
+        raise BadInput(f"{path}: {error}") from None
+    if (path or key) and not re.fullmatch(r"[!-~]{1,8192}", key):
         raise BadInput(f"{path or live.KEY_VARIABLE} must hold one key of printable ASCII, and nothing else")
-    return text.strip()
+    return key
 
 
 def _gather(options: argparse.Namespace) -> list[Worker | Finding]:
@@ -77,6 +85,7 @@ def main(argv: Sequence[str]) -> int:
     for worker in workers:
         if options.release and worker.version not in coverage.releases():
             worker.version = options.release
+    fleet.apply_other_legs(workers)
     rows = [row for worker in workers for row in checks.of_worker(worker)] if options.json else _for_the_table(workers)
     findings = [*(item for item in found if isinstance(item, Finding)), *rows, *fleet.compare(workers)]
     return finish("audit", findings, options.json, workers=[worker.summary() for worker in workers])

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from sglang_guard.inspect.audit import coverage
-from sglang_guard.inspect.audit.worker import Worker
+from sglang_guard.inspect.audit.worker import OLDEST, Worker
 from sglang_guard.inspect.findings import Finding, Result
+from sglang_guard.inspect.status import State
 
 Row = tuple[Result, str] | tuple[Result, str, str]  # with the remedy, if there is one
 _ASK_IT = "Audit the worker's URL, or its whole start-up log."
@@ -19,7 +20,7 @@ _NO_ARGUMENTS = Result.INCONCLUSIVE, "The server's arguments are missing or cut 
 
 def _unless_guarded(worker: Worker) -> Result:
     """How much a missing safeguard of SGLang's weighs."""
-    if worker.enforces("receipt"):
+    if worker.has("receipt"):
         return Result.NOTE
     return Result.INCONCLUSIVE if worker.guard_doubt else Result.FINDING
 
@@ -30,20 +31,16 @@ def _guard(worker: Worker) -> Row:
         return Result.INCONCLUSIVE, f"Not known: {worker.guard_doubt}.", _ASK_IT
     if guard is None:
         result = Result.FINDING if worker.hands_off else Result.NOTE
-        return result, "Not active.", "Start the worker with python -m sglang_guard.launch."
-    checks = ("pool", "admission", "receipt", "skip") if worker.hands_off else ("pool", "admission")
-    gaps = {}
-    if observed := [check for check in checks if not guard.enforces(check)]:
-        gaps[f"only observes {', '.join(observed)}"] = "--guard-mode enforce, and no observe in --guard-checks"
-    if worker.role == "decode" and guard.setting("receipts") == "optional":
-        gaps["accepts hand-offs without a receipt"] = "--guard-receipts require, once every prefill is guarded"
-    if worker.hands_off and guard.has("allow_fake_transfer"):
-        gaps["lets requests skip the transfer"] = "--guard-allow-fake-transfer off"
-    if gaps:
-        return Result.FINDING, f"Active, but it {'; it '.join(gaps)}.", f"Set {'; '.join(gaps.values())}."
-    if guard.settings is None:
-        return Result.INCONCLUSIVE, "Active in enforce mode, but the log lacks its other settings.", _ASK_IT
-    return Result.PASS, f"Version {guard.version} is active and enforcing."
+        if worker.too_old:
+            return result, f"Not active: it needs SGLang {OLDEST} or later.", "Upgrade SGLang, then add the guard."
+        return result, "Not active.", "Start the worker with python -m sglang_guard.launch, or SGLANG_GUARD_ENABLE=1."
+    runs = f"Version {guard.version} runs"
+    if gaps := guard.describe(State.OBSERVING, State.UNAVAILABLE):
+        remedy = "Enforce what only observes. Remove the cause of what is unavailable, or turn it off."
+        return Result.FINDING, f"{runs}, but {gaps}", remedy
+    if doubts := guard.describe(State.UNCONFIRMED):
+        return Result.INCONCLUSIVE, f"{runs}, but {doubts}", "Audit the URLs of both legs, with 0.2.0 or later on each."
+    return Result.PASS, f"{runs}. Active: {', '.join(guard.active())}."
 
 
 def _pool(worker: Worker) -> Row:
@@ -58,25 +55,23 @@ def _pool(worker: Worker) -> Row:
     fixes = [f"--max-total-tokens {sizes.pool_needed} or more (raise --mem-fraction-static if memory limits the pool)"]
     fixes += [f"--context-length {sizes.capacity} or less on every worker"] * (sizes.capacity > 0)
     remedy = f"Set {', or '.join([*fixes, 'run the guard with --guard-pool clamp'])}."
-    if worker.guard is None or not worker.enforces("admission"):
+    if worker.guard is None or not worker.has("admission"):
         return Result.FINDING, f"{facts} At risk: prompts of {lengths}.", remedy
     refused = f"{facts} The guard refuses prompts of {lengths}"
-    if worker.enforces("pool") and worker.guard.settings is None:
-        return Result.INCONCLUSIVE, f"{refused}; the log does not say which limit it advertises.", _ASK_IT
-    if worker.enforces("pool") and worker.guard.setting("pool") == "clamp":
+    if worker.has("pool") and worker.guard.settings.pool == "clamp":
         return Result.PASS, f"{refused}, and advertises the real limit."
     return Result.FINDING, f"{refused}, but the worker advertises the whole context.", remedy
 
 
 def _truncation(worker: Worker) -> Row:
     if "allow_auto_truncate" not in worker.args:
-        return _NO_ARGUMENTS
+        return (Result.NOTE, "This release always cuts a long prompt.") if worker.too_old else _NO_ARGUMENTS
     remedy = "Remove --allow-auto-truncate."
     if not worker.args["allow_auto_truncate"]:
         return Result.PASS, "Off."
     if not worker.hands_off:
         return Result.NOTE, "On: a long prompt is cut without an error.", remedy
-    if worker.enforces("receipt"):
+    if worker.has("receipt"):
         return Result.NOTE, "On. A guarded decode refuses a prompt that the legs cut differently.", remedy
     detail = "On: each leg cuts to its own limit, and decode reads the pages that prefill left unwritten."
     return _unless_guarded(worker), detail, remedy
@@ -86,9 +81,11 @@ def _checksum(worker: Worker) -> Row:
     if not worker.hands_off:
         return _NO_HANDOFF
     if worker.has("kv_digest"):
-        return Result.PASS, "The guard's digest of the KV bytes is on."
+        return Result.PASS, "The guard's digest of the KV bytes is active."
     if worker.args.get("disaggregation_enable_kv_checksum"):
         return Result.PASS, "SGLang's KV checksum is on."
+    if (state := worker.state("kv_digest")) is not State.OFF:
+        return _unless_guarded(worker), f"The guard's digest is {state.value}, and SGLang's checksum is not on."
     digest = "--guard-kv-digest on both legs"
     if "disaggregation_enable_kv_checksum" in worker.args:
         remedy = f"Set --disaggregation-enable-kv-checksum (GPU only) or {digest}."
@@ -104,10 +101,14 @@ def _canary(worker: Worker) -> Row:
         return _NO_HANDOFF
     mode = worker.args.get("kv_canary")
     if mode is None:
-        return _NO_ARGUMENTS
+        return (Result.NOT_RUN, "This release has no canary.") if worker.too_old else _NO_ARGUMENTS
     if mode != "none":
         return Result.PASS, f"--kv-canary {mode}."
-    return _unless_guarded(worker), "Off.", "Set --kv-canary log on both legs, if SGLang supports the model's pool."
+    if worker.fits_canary is None:
+        return Result.NOTE, "Off.", "Set --kv-canary log on both legs, unless the model has an MLA or Mamba pool."
+    if not worker.fits_canary:
+        return Result.NOT_RUN, "SGLang has no canary for an MLA or Mamba pool."
+    return _unless_guarded(worker), "Off.", "Set --kv-canary log on both legs."
 
 
 def _deferred_release(worker: Worker) -> Row:
@@ -116,11 +117,12 @@ def _deferred_release(worker: Worker) -> Row:
     if worker.has("hold_pages"):
         return Result.PASS, "The guard holds an aborted request's pages while prefill may write them."
     backend = worker.args.get("disaggregation_transfer_backend")
-    if worker.guard_doubt or (worker.guard and worker.guard.settings is None):
+    if worker.guard_doubt or worker.state("hold_pages") is State.UNCONFIRMED:
         return Result.INCONCLUSIVE, "It is not known whether the guard holds an aborted request's pages.", _ASK_IT
     if not worker.release or not backend:
         return Result.INCONCLUSIVE, "It depends on the release and the transfer back end.", _ASK_IT
-    remedy, risk = "Run the guard with --guard-hold-pages on", "a late write can land in the next request's pages."
+    remedy = "Run the guard with --guard-hold-pages on both legs, on Mooncake or NIXL"
+    risk = "a late write can land in the next request's pages."
     if backend not in _DEFERRING_FROM or worker.release < _DEFERRING_FROM[backend]:
         return Result.FINDING, f"This release has none for {backend}: {risk}", f"{remedy}."
     default, remedy = worker.release >= (0, 5, 21), f"{remedy}, or set {_DEFERRED}=1 on both legs."
@@ -160,7 +162,7 @@ def _storage(worker: Worker) -> Row:
 
 
 def _prefix_cache(worker: Worker) -> Row:
-    if worker.has("tenant_source"):
+    if worker.has("tenants"):
         return Result.PASS, "The guard gives each tenant a namespace."
     if "disable_radix_cache" not in worker.args:
         return _NO_ARGUMENTS

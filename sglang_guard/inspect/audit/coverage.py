@@ -8,13 +8,24 @@ from collections.abc import Iterator
 from importlib import resources
 from typing import Any
 
-from sglang_guard.inspect.audit.worker import Worker
+from sglang_guard.inspect.audit.worker import OLDEST, Worker
 from sglang_guard.inspect.findings import Finding, Result
+from sglang_guard.inspect.status import State
 
 # Each depends on this worker's own flags, and has a check of its own.
-_CHECKED_APART = frozenset({"advertised_limit", "auto_truncate", "late_write"})
-_CACHE_OUTCOME = "hits"
+_CHECKED_APART = frozenset({"advertised_limit", "auto_truncate", "shared_cache"})
 _CHECKS = ("admission", "receipt", "skip")
+_NEEDS = {"late_write": "hold_pages"}  # the data names only the protections that are off by default
+# For the table, where faults of one kind share a name. Any other fault goes by its title.
+_KINDS = {
+    "over_long": "an over-long prompt",
+    **dict.fromkeys(("prefill_rejects", "decode_rejects"), "a rejection by one leg"),
+    **dict.fromkeys(("shorter_prefill", "longer_prefill", "equal_length"), "two prompts in one room"),
+    **dict.fromkeys(("lost_write", "lost_layer", "lost_write_unchecked"), "a lost write"),
+    "late_write": "a late write",
+    "skip_path": "a skipped transfer",
+    "second_turn": "a session's second turn",
+}
 
 
 @functools.cache
@@ -28,19 +39,21 @@ def releases() -> list[str]:
 
 
 def _open_faults(worker: Worker, release: str) -> Iterator[dict[str, Any]]:
-    guarded = all(worker.enforces(check) for check in _CHECKS)
+    guarded = worker.has(*_CHECKS)
     for name, row in _data()["faults"].items():
-        needs = row.get("needs")
+        needs = row.get("needs", _NEEDS.get(name))
+        if guarded and worker.role == "prefill" and needs not in (None, "kv_digest"):
+            continue  # decode's protection closes it, so decode's row lists it
         outcome = row["guarded" if guarded and (not needs or worker.has(needs)) else "stock"].get(release)
-        if outcome in _data()["bad"] and outcome != _CACHE_OUTCOME and name not in _CHECKED_APART:
+        if outcome in _data()["bad"] and name not in _CHECKED_APART:
             yield {"fault": name, "title": row["title"].replace("`", ""), "outcome": outcome, "needs": needs}
 
 
 def _in_words(faults: list[dict[str, Any]]) -> str:
-    by_outcome: dict[str, list[str]] = {}
+    kinds: dict[str, dict[str, None]] = {}
     for fault in faults:
-        by_outcome.setdefault(fault["outcome"], []).append(fault["title"])
-    return " ".join(f"It {outcome}: {'; '.join(titles)}." for outcome, titles in by_outcome.items())
+        kinds.setdefault(fault["outcome"], {})[_KINDS.get(fault["fault"], fault["title"])] = None
+    return " ".join(f"{outcome.capitalize()}: {', '.join(names)}." for outcome, names in kinds.items())
 
 
 def check(worker: Worker) -> Iterator[Finding]:
@@ -48,30 +61,36 @@ def check(worker: Worker) -> Iterator[Finding]:
     release = ".".join(map(str, worker.release))
     if release not in releases():
         detail = f"SGLang {worker.version} has not been measured." if worker.version else "The release is not known."
-        remedy = f"Run one of {', '.join(releases())}." if worker.version else "Give --release, or the worker's URL."
+        remedy = f"Run a release from {OLDEST} to {releases()[-1]}."
+        remedy = remedy if worker.version else "Give --release, or the worker's URL."
         yield Finding("release", Result.INCONCLUSIVE, detail, remedy)
         return
     if worker.version_doubt or worker.version != release:
         detail = f"Judged as {release}, but {worker.version_doubt or f'{worker.version} has not been measured'}."
         yield Finding("release", Result.INCONCLUSIVE, detail, f"If it serves as that does, give --release {release}.")
-    if not worker.hands_off:
-        yield Finding("faults", Result.NOT_RUN, f"SGLang {release}. Its known faults are in the hand-off.")
-        return
-    faults = list(_open_faults(worker, release))
-    data = {"release": release, "faults": faults}
-    flags = sorted({f"--guard-{fault['needs'].replace('_', '-')}" for fault in faults if fault["needs"]})
-    if not faults:
-        yield Finding("faults", Result.PASS, f"No known fault of SGLang {release} is open.", data=data)
-    elif all(worker.enforces(check) for check in _CHECKS):
-        # The guard is doing all that it does by default, so this is a choice to weigh and not a misconfiguration.
-        detail = f"SGLang {release}: the guard's settings leave some faults open. {_in_words(faults)}"
-        yield Finding("faults", Result.NOTE, detail, f"Turn on {' and '.join(flags)}." if flags else "", data=data)
-    elif worker.guard_doubt:
-        detail = f"SGLang {release}, unless it is guarded. {_in_words(faults)}"
-        yield Finding("faults", Result.INCONCLUSIVE, detail, data=data)
+    if worker.hands_off:
+        faults = list(_open_faults(worker, release))
+        yield Finding("faults", *_judge(worker, release, faults), data={"release": release, "faults": faults})
     else:
-        remedy = ", with ".join(["Run the guard in enforce mode", *filter(None, [" and ".join(flags)])])
-        newest = releases()[-1]
-        if left := sum(_data()["faults"][fault["fault"]]["stock"][newest] in _data()["bad"] for fault in faults):
-            remedy += f". An upgrade to {newest} alone leaves {left} of these {len(faults)}" * (release != newest)
-        yield Finding("faults", Result.FINDING, f"SGLang {release}. {_in_words(faults)}", f"{remedy}.", data=data)
+        yield Finding("faults", Result.NOT_RUN, f"SGLang {release}. Its known faults are in the hand-off.")
+
+
+def _judge(worker: Worker, release: str, faults: list[dict[str, Any]]) -> tuple[Result, str, str]:
+    if not faults and worker.role == "prefill":
+        return Result.PASS, f"No known fault of SGLang {release} is open on prefill's side.", ""
+    if not faults:
+        return Result.PASS, f"No known fault of SGLang {release} is open.", ""
+    off = {fault["needs"] for fault in faults if fault["needs"] and worker.state(fault["needs"]) is State.OFF}
+    off -= set() if worker.guard else {*_NEEDS.values()}  # these come with the guard
+    flags = " and ".join(f"--guard-{name.replace('_', '-')}" for name in sorted(off))
+    if worker.has(*_CHECKS):
+        # What is off is a choice to weigh. What is asked for and not in effect is a finding of the check `guard`.
+        return Result.NOTE, f"Open on SGLang {release}. {_in_words(faults)}", flags and f"Turn on {flags}."
+    if worker.guard_doubt:
+        return Result.INCONCLUSIVE, f"Open on SGLang {release}, unless it is guarded. {_in_words(faults)}", ""
+    remedy = "Run the guard in enforce mode" + (flags and f", with {flags}")
+    newest = releases()[-1]
+    left = sum(_data()["faults"][fault["fault"]]["stock"][newest] in _data()["bad"] for fault in faults)
+    if left and release != newest:
+        remedy += f". An upgrade to {newest} alone leaves {left} of {len(faults)} known faults"
+    return Result.FINDING, f"Open on SGLang {release}. {_in_words(faults)}", f"{remedy}."

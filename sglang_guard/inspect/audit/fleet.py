@@ -8,10 +8,10 @@ from dataclasses import replace
 from sglang_guard.inspect.audit.checks import Row
 from sglang_guard.inspect.audit.worker import Worker
 from sglang_guard.inspect.findings import Finding, Result
+from sglang_guard.inspect.status import State
 
 
-def compare(workers: Sequence[Worker]) -> Iterator[Finding]:
-    """Compare the workers that serve one model."""
+def _by_model(workers: Sequence[Worker]) -> dict[str, list[Worker]]:
     models: dict[str, list[Worker]] = {}
     for worker in workers:
         if not worker.refusal:
@@ -20,6 +20,21 @@ def compare(workers: Sequence[Worker]) -> Iterator[Finding]:
     for name in [name for name, group in models.items() if _one_leg(group)] if len(models) > 1 else []:
         group = models.pop(name)
         models[""] = [*models.get("", []), *group]
+    return models
+
+
+def apply_other_legs(workers: Sequence[Worker]) -> None:
+    """Correct each worker's protections for what the other leg keeps from working."""
+    for group in _by_model(workers).values():
+        own = [(worker.role, worker.guard) for worker in group if not worker.guard_doubt]
+        for worker in group:
+            if guard := worker.guard:
+                worker.guard = guard.beside([other for role, other in own if guard.hands_off_with(role)])
+
+
+def compare(workers: Sequence[Worker]) -> Iterator[Finding]:
+    """Compare the workers that serve one model."""
+    models = _by_model(workers)
     for name, group in models.items():
         target = f"Workers of {name}" if name and len(models) > 1 else "Between workers"
         yield replace(Finding("limits", *_limits(group)), target=target)
@@ -31,8 +46,7 @@ def compare(workers: Sequence[Worker]) -> Iterator[Finding]:
 
 def _receipts(group: Sequence[Worker]) -> Iterator[Finding]:
     stock = [worker.name for worker in group if worker.role == "prefill" and not (worker.guard or worker.guard_doubt)]
-    decodes = [worker.guard for worker in group if worker.role == "decode" and worker.guard]
-    if stock and any(guard.enforces("receipt") and guard.setting("receipts") == "require" for guard in decodes):
+    if stock and any(worker.role == "decode" and worker.has("receipt") for worker in group):
         detail = f"A decode requires receipts, so every request through {', '.join(stock)} fails: it sends none."
         remedy = "Guard every prefill. Until then, set --guard-receipts optional on decode."
         yield Finding("receipts", Result.FINDING, detail, remedy)
@@ -49,7 +63,7 @@ def _one_sided(group: Sequence[Worker]) -> dict[str, list[bool]]:
             bool(leg.args.get("disaggregation_enable_kv_checksum")) for leg in legs
         ],
         "--kv-canary": [leg.args["kv_canary"] != "none" for leg in legs],
-        "--guard-kv-digest": [leg.has("kv_digest") for leg in legs if not leg.guard or leg.guard.settings],
+        "--guard-kv-digest": [leg.state("kv_digest") is not State.OFF for leg in legs if not leg.guard_doubt],
     }
     return {flag: values for flag, values in states.items() if len(set(values)) > 1}
 
@@ -63,7 +77,7 @@ def _limits(group: Sequence[Worker]) -> Row:
             f"prompts of {low + 1:,} to {high:,} tokens",
             f"limit prompts to {low} tokens in the gateway.",
         )
-        if all(worker.enforces("admission") or not worker.hands_off for worker in group):
+        if all(worker.has("admission") or not worker.hands_off for worker in group):
             return Result.NOTE, f"{detail} Some refuse {lengths}.", gateway.capitalize()
         remedy = f"Give all one --context-length that every pool holds, or run the guard and {gateway}"
         return Result.FINDING, f"{detail} At risk: {lengths}, which only one leg may accept.", remedy

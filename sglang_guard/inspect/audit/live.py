@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import os
 import re
-import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
-import requests
-
-from sglang_guard.inspect import limits
-from sglang_guard.inspect.audit.worker import Guard, Worker
-from sglang_guard.inspect.files import parse_json
+from sglang_guard.inspect import http, limits
+from sglang_guard.inspect.audit.worker import Worker
 from sglang_guard.inspect.findings import BadInput, Finding, Result
 
 KEY_VARIABLE = "SGLANG_API_KEY"
-MAX_REPLY_BYTES = 32 * 2**20
 _AT_ONCE = 16
+_REMEDIES = {http.TimedOut: "Raise --timeout.", http.NoReply: "Run audit where this address is reachable."}
 
 
 class Unanswered(Exception):
@@ -37,35 +32,13 @@ class Endpoint:
 
     def get(self, path: str) -> dict[str, Any] | None:
         """None if there is no such JSON route."""
-        deadline = time.monotonic() + self.timeout
-        body = bytearray()
+        headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
         try:
-            with requests.Session() as session:
-                session.trust_env = False  # a proxy would see the key, and .netrc would add one
-                reply = session.get(
-                    self.url + path,
-                    headers={"Authorization": f"Bearer {self.key}"} if self.key else {},
-                    timeout=self.timeout,
-                    allow_redirects=False,
-                    stream=True,
-                    verify=os.environ.get("REQUESTS_CA_BUNDLE") or True,
-                )
-                with reply:
-                    self._accept(path, reply.status_code)
-                    for chunk in reply.iter_content(2**12) if reply.status_code == 200 else ():
-                        body += chunk
-                        if len(body) > MAX_REPLY_BYTES:
-                            raise Unanswered(f"{path} is larger than the limit of {MAX_REPLY_BYTES // 2**20} MiB.")
-                        if time.monotonic() > deadline:
-                            raise requests.Timeout
-        except requests.Timeout:
-            raise Unanswered(f"No answer to {path} in {self.timeout:g} s.", "Raise --timeout.") from None
-        except requests.exceptions.SSLError:
-            raise Unanswered("TLS failed.", "Check the scheme; name a private CA in REQUESTS_CA_BUNDLE.") from None
-        except (OSError, ValueError):
-            raise Unanswered("The connection failed.", "Run audit where this address is reachable.") from None
-        value = parse_json(body.decode(errors="replace"))
-        return value if isinstance(value, dict) else None
+            reply = http.request(self.url + path, self.timeout, headers=headers)
+        except http.NoReply as error:
+            raise Unanswered(f"The request for {path} got {error}.", _REMEDIES.get(type(error), "")) from None
+        self._accept(path, reply.status)
+        return value if reply.status == 200 and isinstance(value := reply.json(), dict) else None
 
     def _accept(self, path: str, status: int) -> None:
         if status in (401, 403):
@@ -149,16 +122,18 @@ def _counts(*values: Any) -> bool:
 def _worker(endpoint: Endpoint) -> Worker | Finding:
     try:
         info = endpoint.get("/server_info") or endpoint.get("/get_server_info") or {}
-        if "disaggregation_mode" not in info:
+        if not info.keys() & {"disaggregation_mode", "mem_fraction_static"}:  # old releases have only the second
             raise Unanswered("Neither an SGLang worker nor a router.", "Behind a gateway, use sglang-guard probe.")
     except Unanswered as error:
         return _unchecked(endpoint.url, error.detail, error.remedy)
-    worker = Worker.of(endpoint.url, info)
-    worker.version = str(info.get("version") or "")[:80]
+    worker = Worker.of(endpoint.url, str(info.get("version") or "")[:80], info)
+    if re.search("mla|^[dn]sa$", worker.args.get("attention_backend") or ""):  # these read only an MLA pool
+        worker.fits_canary = False
     if isinstance(variables := _at(info, "internal_states", 0, "env_vars"), dict):
         worker.variables = variables
     try:
-        _read_guard(worker, endpoint.get("/guard/status"))
+        if (status := endpoint.get("/guard/status")) is not None and not worker.take_status(status):
+            raise Unanswered("/guard/status is not in a known format.")
     except Unanswered as error:
         worker.guard_doubt = error.detail.rstrip(".")
     try:
@@ -167,17 +142,6 @@ def _worker(endpoint: Endpoint) -> Worker | Finding:
     except Unanswered as error:
         worker.sizes_doubt = error.detail.rstrip(".")
     return worker
-
-
-def _read_guard(worker: Worker, status: dict[str, Any] | None) -> None:
-    if status is None:
-        return
-    sizes: list[Any] = [status.get(f"{name}_tokens") for name in ("pool", "context", "input_limit", "capacity")]
-    mode = _at(status, "settings", "mode")
-    if not isinstance(mode, str) or any(type(size) is not int for size in sizes):
-        raise Unanswered("/guard/status is not in a known format.")
-    worker.guard = Guard(str(status.get("version"))[:80], mode, status["settings"])
-    worker.take_from_guard(*sizes)
 
 
 def _read_sizes(worker: Worker, info: dict[str, Any], context: Any) -> None:

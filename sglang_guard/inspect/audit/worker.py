@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from sglang_guard.inspect import limits
+from sglang_guard.inspect.status import State, Status
 
 # The server arguments that the checks read, with their types. No other is kept: some hold keys.
 ARGUMENTS: dict[str, type] = {
@@ -14,31 +15,20 @@ ARGUMENTS: dict[str, type] = {
     **dict.fromkeys(("speculative_eagle_topk", "speculative_num_draft_tokens"), int),
     **dict.fromkeys(("disaggregation_mode", "disaggregation_transfer_backend", "served_model_name", "kv_canary"), str),
     **dict.fromkeys(("hicache_storage_backend", "radix_cache_backend", "speculative_algorithm"), str),
-    **dict.fromkeys(("dllm_algorithm", "device"), str),
+    **dict.fromkeys(("dllm_algorithm", "attention_backend"), str),
     **dict.fromkeys(("allow_auto_truncate", "disaggregation_enable_kv_checksum", "disable_radix_cache"), bool),
     **dict.fromkeys(("enable_lmcache", "enable_flexkv", "enable_unified_cache_external_linker"), bool),
     **dict.fromkeys(("enable_hisparse", "enable_kv_cache_sharding"), bool),
 }
+# What an old release does, if it is from before the argument.
+_BEFORE_THE_ARGUMENT = {
+    "disaggregation_mode": "null",
+    "num_reserved_decode_tokens": 512,
+    **dict.fromkeys(("hicache_storage_backend", "enable_lmcache", "enable_flexkv")),
+}
 _ROLES = {"prefill": "prefill", "decode": "decode", "null": "ordinary"}
-
-
-@dataclass(frozen=True)
-class Guard:
-    version: str
-    mode: str
-    settings: Mapping[str, Any] | None  # None where the log does not give them
-
-    def setting(self, name: str) -> Any:
-        return (self.settings or {}).get(name)
-
-    def enforces(self, check: str) -> bool:
-        checks = self.setting("checks")
-        return bool((checks.get(check, self.mode) if isinstance(checks, dict) else self.mode) == "enforce")
-
-    def has(self, name: str) -> bool:
-        """Whether an optional protection is at work."""
-        on = self.setting(name) not in (None, False, "", "none", [])
-        return on and (name != "kv_digest" or self.enforces("digest"))
+OLDEST = "0.5.18"  # the first release that the guard runs on
+BEFORE_OLDEST = f"before {OLDEST}"  # in place of the version, where a log shows no more than that
 
 
 @dataclass
@@ -50,34 +40,41 @@ class Worker:
     version_doubt: str = ""  # why it may only resemble that version
     sizes: limits.Sizes | None = None
     sizes_doubt: str = ""
-    guard: Guard | None = None
+    guard: Status | None = None
     guard_doubt: str = ""  # why it is not known whether there is one
     refusal: str = ""  # why the guard did not let it start
+    fits_canary: bool | None = None  # whether SGLang has a canary for its kind of KV pool; None if unknown
     variables: Mapping[str, Any] | None = field(default=None, repr=False)  # its SGLANG_* variables, if it shows them
 
     @classmethod
-    def of(cls, name: str, arguments: Mapping[str, Any]) -> Worker:
-        args = {
-            key: arguments[key]
-            for key, kind in ARGUMENTS.items()
-            if key in arguments and type(arguments[key]) in (kind, type(None))
-        }
-        return cls(name, args, _ROLES.get(args.get("disaggregation_mode") or "", ""))
+    def of(cls, name: str, version: str, arguments: Mapping[str, Any]) -> Worker:
+        worker = cls(name, {}, version=version)
+        for key, value in ({**_BEFORE_THE_ARGUMENT, **arguments} if worker.too_old else arguments).items():
+            if key in ARGUMENTS and type(value) in (ARGUMENTS[key], type(None)):
+                worker.args[key] = value
+        worker.role = _ROLES.get(worker.args.get("disaggregation_mode") or "", "")
+        return worker
 
     @property
     def release(self) -> tuple[int, ...]:
-        return limits.release_number(self.version)
+        """Empty if unknown."""
+        return (0,) if self.version == BEFORE_OLDEST else limits.release_number(self.version)
+
+    @property
+    def too_old(self) -> bool:
+        return () < self.release < limits.release_number(OLDEST)
 
     @property
     def hands_off(self) -> bool:
         """An unknown role gets the stricter checks."""
         return self.role != "ordinary"
 
-    def enforces(self, check: str) -> bool:
-        return self.guard is not None and self.guard.enforces(check)
+    def state(self, protection: str) -> State:
+        return self.guard.state(protection) if self.guard else State.OFF
 
-    def has(self, protection: str) -> bool:
-        return self.guard is not None and self.guard.has(protection)
+    def has(self, *protections: str) -> bool:
+        """Whether all of these are in effect."""
+        return all(self.state(name) is State.ACTIVE for name in protections)
 
     @property
     def margin(self) -> int:
@@ -104,18 +101,24 @@ class Worker:
         reserved = (self.args.get("num_reserved_decode_tokens") or 0) if self.role == "decode" else None
         self.sizes = limits.sizes(pool, context, accepted, max(self.args.get("page_size") or 1, 1), reserved)
 
-    def take_from_guard(self, pool: int, context: int, input_limit: int, capacity: int | None = None) -> None:
-        self.measure(pool, context)
+    def take_status(self, fields: object) -> bool:
+        """Go by the guard's own account of the worker. False if that cannot be read."""
+        self.guard = guard = Status.read(fields, self.args.get("disaggregation_transfer_backend"))
+        if guard is None:
+            return False
+        self.role = guard.role
+        self.measure(guard.pool_tokens, guard.context_tokens)
         assert self.sizes is not None
-        capacity = self.sizes.capacity if capacity is None else capacity
-        self.sizes = replace(self.sizes, input_limit=input_limit, capacity=capacity)
+        capacity = self.sizes.capacity if guard.capacity_tokens is None else guard.capacity_tokens
+        self.sizes = replace(self.sizes, input_limit=guard.input_limit_tokens, capacity=capacity)
+        return True
 
     def summary(self) -> dict[str, Any]:
         sizes = asdict(self.sizes) if self.sizes else {}
         return {
             "target": self.name,
             "role": self.role or None,
-            "sglang_version": self.version or None,
+            "sglang_version": None if self.version in ("", BEFORE_OLDEST) else self.version,
             "guard_version": self.guard.version if self.guard else None,
             **{f"{name}_tokens": sizes.get(name) for name in ("pool", "capacity", "context", "input_limit")},
         }

@@ -1,0 +1,146 @@
+"""A guarded worker's account of itself, from /guard/status or its log, and which protections it has in effect."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+# The transfer back ends on which prefill can confirm that it has stopped writing, in version 0.1.
+_BACKENDS_WITH_HOLDS = ("mooncake", "mooncake_tcp", "nixl", "ascend")
+
+
+class State(str, enum.Enum):
+    ACTIVE = "active"
+    OBSERVING = "observing"
+    OFF = "off"
+    UNAVAILABLE = "unavailable"
+    UNCONFIRMED = "on, not known to be in effect"  # no worker says this; we conclude it
+
+    @classmethod
+    def _missing_(cls, value: object) -> State:
+        return cls.UNCONFIRMED  # a state that a later version has added
+
+
+class Protection(BaseModel):
+    state: State
+    reason: str = ""
+
+
+class Settings(BaseModel):
+    mode: str
+    checks: dict[str, str] = {}
+    pool: str = "fail"
+    receipts: str = "require"
+    allow_fake_transfer: bool = False
+    hold_pages: bool = False
+    scrub: bool = False
+    kv_digest: bool = False
+    tenant_source: str = "none"
+
+
+class Process(BaseModel):
+    hooks: list[str]
+
+
+class Status(BaseModel):
+    version: str
+    role: Literal["prefill", "decode", "ordinary"]
+    settings: Settings
+    pool_tokens: int
+    context_tokens: int
+    input_limit_tokens: int
+    protections: dict[str, Protection] = {}
+    # A log has none of these.
+    capacity_tokens: int | None = None
+    kv_layout: str | None = None
+    prefills: list[object] = []
+    processes: list[Process] = []
+
+    @classmethod
+    def read(cls, fields: object, backend: str | None = None) -> Status | None:
+        """None unless the fields are whole. Version 0.1 reports no protections, so its transfer back end is needed."""
+        try:
+            status = cls.model_validate(fields)
+        except ValidationError:
+            return None
+        if not status.protections and status.version.startswith("0.1."):
+            status.protections = _from_settings(status.role, status.settings, backend)
+        return status if status.protections else None
+
+    def state(self, name: str) -> State:
+        return self.protections[name].state if name in self.protections else State.OFF
+
+    def active(self) -> list[str]:
+        return [name for name in self.protections if self.state(name) is State.ACTIVE]
+
+    def hands_off_with(self, role: str) -> bool:
+        return {self.role, role} == {"prefill", "decode"}
+
+    def describe(self, *states: State) -> str:
+        """The protections that are in one of these states, with their reasons. Empty if there are none."""
+        names: dict[tuple[State, str], list[str]] = {}
+        for name, protection in self.protections.items():
+            if protection.state in states:
+                names.setdefault((protection.state, protection.reason), []).append(name)
+        return " ".join(
+            f"{', '.join(group)} {'are' if group[1:] else 'is'} {state.value}. {reason}".strip()
+            for (state, reason), group in names.items()
+        )
+
+    def beside(self, other_leg: Sequence[Status | None]) -> Status:
+        """This status, less what the other leg's workers keep from working. None stands for one without the guard.
+
+        A decode learns of a prefill only from a hand-off, so it may not know yet.
+        """
+        protections = dict(self.protections)
+        if self.state("kv_digest") in (State.ACTIVE, State.UNCONFIRMED):
+            protections["kv_digest"] = self._digest_beside(other_leg)
+        if self.role == "decode" and self.state("hold_pages") is State.ACTIVE and _lacks(other_leg, "hold_pages"):
+            reason = "A prefill does not confirm that it has stopped writing, so its holds end by time-out."
+            protections["hold_pages"] = Protection(state=State.UNAVAILABLE, reason=reason)
+        return self.model_copy(update={"protections": protections})
+
+    def _digest_beside(self, other_leg: Sequence[Status | None]) -> Protection:
+        layouts = {status.kv_layout for status in (self, *other_leg) if status}
+        if len(layouts - {None}) > 1:
+            return Protection(state=State.UNAVAILABLE, reason="Prefill and decode lay out their KV bytes differently.")
+        if _lacks([peer for peer in other_leg if not (peer and peer.kv_layout)], "kv_digest"):
+            return Protection(state=State.UNAVAILABLE, reason="A worker of the other leg has no usable digest.")
+        if self.state("kv_digest") is State.ACTIVE and (None in layouts or not (other_leg or self.prefills)):
+            reason = "It needs one KV layout on both legs, which only the URLs of workers from 0.2.0 on show."
+            return Protection(state=State.UNCONFIRMED, reason=reason)
+        return self.protections["kv_digest"]
+
+
+def _lacks(workers: Sequence[Status | None], name: str) -> bool:
+    return any(worker is None or worker.state(name) in (State.OFF, State.UNAVAILABLE) for worker in workers)
+
+
+def _from_settings(role: str, settings: Settings, backend: str | None) -> dict[str, Protection]:
+    """Version 0.1 does not start without its hooks, its scrub or its tenants. It does without its digest and holds."""
+    hands_off = role != "ordinary"
+    asked = {
+        **dict.fromkeys(("pool", "admission"), True),
+        **dict.fromkeys(("receipt", "skip"), hands_off),
+        "hold_pages": hands_off and settings.hold_pages,
+        "scrub": role == "decode" and settings.scrub,
+        "kv_digest": hands_off and settings.kv_digest,
+        "tenants": settings.tenant_source != "none",
+    }
+    gaps = {"kv_digest": (State.UNCONFIRMED, "Version 0.1 of the guard does not say whether it can compare the bytes.")}
+    if not backend:
+        gaps["hold_pages"] = State.UNCONFIRMED, "It depends on the transfer back end."
+    elif backend not in _BACKENDS_WITH_HOLDS:
+        gaps["hold_pages"] = State.UNAVAILABLE, f"On {backend}, prefill cannot confirm that it has stopped writing."
+    if role == "decode" and settings.receipts == "optional":
+        gaps["receipt"] = State.OBSERVING, "--guard-receipts optional accepts hand-offs without a receipt."
+    if settings.allow_fake_transfer:
+        gaps["skip"] = State.OBSERVING, "--guard-allow-fake-transfer lets requests skip the transfer."
+    for name in ("pool", "admission", "receipt", "skip", "kv_digest"):
+        if settings.checks.get(name.removeprefix("kv_"), settings.mode) != "enforce":
+            gaps[name] = State.OBSERVING, "--guard-mode or --guard-checks is set to observe."
+    states = {name: gaps.get(name, (State.ACTIVE, "")) if on else (State.OFF, "") for name, on in asked.items()}
+    return {name: Protection(state=state, reason=reason) for name, (state, reason) in states.items()}
