@@ -90,15 +90,35 @@ groups:
           summary: "{{ or $labels.worker_addr $labels.pod $labels.instance }} accepts KV hand-offs that it cannot check: {{ $labels.result }}."
           runbook: docs/runbook.md#sglangguardunverifiedhandoffs
 
-      # By job and over 15 minutes, so that neither a replaced worker nor a failed scrape restarts the day.
+      # By job and over 15 minutes, so that neither a replaced worker nor a failed scrape restarts the wait.
+      - alert: SGLangGuardProtectionUnavailable
+        expr: |
+          count by (namespace, job, protection) (last_over_time(sglang_guard_protection{state="unavailable"}[15m]) == 1)
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.protection }} is asked for and not in effect on {{ $value }} worker(s) of {{ $labels.job }}."
+          runbook: docs/runbook.md#sglangguardprotectionunavailable
+
+      # By job too. The second half is for version 0.1.0 of the guard, which exports only its settings.
       - alert: SGLangGuardObserveModeLeftOn
         expr: |
           count by (namespace, job, check) (
-            last_over_time(sglang_guard_enforcing{check!="digest"}[15m]) == 0
+            label_replace(
+              last_over_time(sglang_guard_protection{state="observing"}[15m]) == 1,
+              "check", "$1$2", "protection", "kv_(digest)|(.+)"
+            )
             or (
-              last_over_time(sglang_guard_enforcing{check="digest"}[15m]) == 0
-              and on (namespace, job, instance, worker_addr)
-              last_over_time(sglang_guard_enabled{protection="kv_digest"}[15m]) == 1
+              (
+                last_over_time(sglang_guard_enforcing{check!="digest"}[15m]) == 0
+                or (
+                  last_over_time(sglang_guard_enforcing{check="digest"}[15m]) == 0
+                  and on (namespace, job, instance, worker_addr)
+                  last_over_time(sglang_guard_enabled{protection="kv_digest"}[15m]) == 1
+                )
+              )
+              unless on (namespace, job, instance, worker_addr) last_over_time(sglang_guard_protection[15m])
             )
           )
         for: 24h

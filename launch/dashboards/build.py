@@ -19,8 +19,11 @@ from queries import (
     FILTERS,
     GUARDED,
     LENIENT,
+    NOT_IN_EFFECT,
+    PROTECTED,
+    SETTINGS_ONLY,
+    UNAVAILABLE,
     UNGUARDED,
-    WORKER,
     events,
     guard,
     named,
@@ -51,7 +54,7 @@ def tile(title: str, text: str, expr: str, colours: dashboard.ThresholdsConfig) 
         .title(title)
         .description(text)
         .datasource(SOURCE)
-        .span(3)
+        .span(4)
         .height(4)
         .with_target(query(f"{expr} or 0 * count({EVERYONE})").instant())
         .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
@@ -87,29 +90,55 @@ def graph(title: str, text: str, unit: str, lines: dict[str, str]) -> timeseries
     )
 
 
+def listing(title: str, text: str, expr: str, columns: Sequence[str]) -> table.Panel:
+    """One row for each series, with the worker's name first."""
+    columns = ["worker", *columns]
+    options = {
+        "excludeByName": {"Time": True, "Value": True},
+        "indexByName": {column: i for i, column in enumerate(columns)},
+    }
+    return (
+        table.Panel()
+        .title(title)
+        .description(text)
+        .datasource(SOURCE)
+        .height(7)
+        .with_target(query(f"group by ({', '.join(columns)}) ({named(expr)})").instant().format(PromQueryFormat.TABLE))
+        .with_transformation(models.DataTransformerConfig(id_val="organize", options=options))
+    )
+
+
 def overview() -> list[stat.Panel | table.Panel]:
     alarm, caution = steps("green", 1, "red"), steps("green", 1, "orange")
-    protected = workers(f"{GUARDED} unless on ({WORKER}) ({LENIENT})")
     down = select("up") + " == 0"
     seen = upstream("context_len", form="last_over_time({}[1h])")
     labelled = select("up", 'sglang_role!=""')  # by the chart, even if it has never answered
     silent = f"count({labelled} == 0 or ({down} and on ({', '.join(FILTERS)}) {seen}))"
-    unverified = guard("handoffs_total", 'result="unverified"')
-    columns = ("worker", "namespace", "job", "role", "version", "sglang_version", "mode", "pool", "receipts")
-    absent = f'label_replace({UNGUARDED}, "mode", "NO GUARD", "", "")'
-    listing = f"group by ({', '.join(columns)}) ({named(f'{GUARDED} or {absent}')})"
     return [
         tile(
             "Workers protected",
-            "Of the workers that answer scrapes, the share that is guarded and not lenient.",
-            f"floor(100 * {protected} / count({EVERYONE}))",
+            "Of the workers that answer scrapes, the share that report every protection asked of them as active, "
+            "and are not lenient.",
+            f"floor(100 * {workers(PROTECTED)} / count({EVERYONE}))",
             steps("red", 100, "green"),
         ).unit("percent"),
         tile("Without the guard", "Workers with SGLang's metrics but not the guard's.", workers(UNGUARDED), alarm),
         tile(
             "Lenient",
-            "Workers on which a check only observes, and decodes that accept missing receipts or hold no pages.",
+            "Workers on which a protection finds faults and lets some through, and decodes that hold no pages.",
             workers(LENIENT),
+            caution,
+        ),
+        tile(
+            "Protection unavailable",
+            "Workers on which a protection is asked for and is not in effect. /guard/status gives the reason.",
+            workers(UNAVAILABLE),
+            alarm,
+        ),
+        tile(
+            "State not reported",
+            "Workers with version 0.1.0 of the guard, which exports its settings but not what is in effect.",
+            workers(SETTINGS_ONLY),
             caution,
         ),
         tile("Not answering", "Workers whose scrape fails: loading, down or unreachable.", silent, caution),
@@ -118,36 +147,37 @@ def overview() -> list[stat.Panel | table.Panel]:
             "Workers whose pool cannot hold the context, including those that clamp.",
             workers(f"({CAPACITY_OVER_CONTEXT}) < 1"),
             caution,
-        ),
+        ).span(6),
         tile(
             "Hand-offs refused",
             "In this time range. The guard stopped these before the first token.",
             events(guard("rejections_total", BAD_HANDOFF)),
             caution,
-        ),
+        ).span(6),
         tile(
             "Bad hand-offs served",
             "In this time range. A check that only observes objected: the answer may hold another tenant's text.",
             events(guard("would_reject_total", BAD_HANDOFF)),
             alarm,
-        ),
-        tile("Unverified hand-offs", "In this time range. Accepted without a receipt.", events(unverified), caution),
-        table.Panel()
-        .title("Workers")
-        .description("The versions and settings of each worker.")
-        .datasource(SOURCE)
-        .span(24)
-        .height(7)
-        .with_target(query(listing).instant().format(PromQueryFormat.TABLE))
-        .with_transformation(
-            models.DataTransformerConfig(
-                id_val="organize",
-                options={
-                    "excludeByName": {"Time": True, "Value": True},
-                    "indexByName": {column: i for i, column in enumerate(columns)},
-                },
-            )
-        ),
+        ).span(6),
+        tile(
+            "Unverified hand-offs",
+            "In this time range. Accepted without a receipt.",
+            events(guard("handoffs_total", 'result="unverified"')),
+            caution,
+        ).span(6),
+        listing(
+            "Workers",
+            "The versions and settings of each worker.",
+            f'{GUARDED} or label_replace({UNGUARDED}, "mode", "NO GUARD", "", "")',
+            ("namespace", "job", "role", "version", "sglang_version", "mode", "pool", "receipts"),
+        ).span(15),
+        listing(
+            "Protections not in effect",
+            "Each protection that is asked for and that its worker does not report as active.",
+            NOT_IN_EFFECT,
+            ("job", "protection", "state"),
+        ).span(9),
     ]
 
 

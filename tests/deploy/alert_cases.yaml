@@ -178,6 +178,51 @@ tests:
               runbook: docs/runbook.md#sglangguardobservemodelefton
       - {alertname: SGLangGuardObserveModeLeftOn, eval_time: 25h}
 
+  - name: a reported state counts, and not the settings beside it
+    interval: 5m
+    input_series:
+      - {series: 'sglang_guard_protection{job="llm", instance="optional", protection="receipt", state="observing"}', values: 1x290}
+      - {series: 'sglang_guard_enforcing{job="llm", instance="optional", check="receipt"}', values: 1x290}
+      - {series: 'sglang_guard_protection{job="llm", instance="new", protection="kv_digest", state="observing"}', values: 1x290}
+      - {series: 'sglang_guard_enforcing{job="llm", instance="new", check="digest"}', values: 0x290}
+      - {series: 'sglang_guard_enabled{job="llm", instance="new", protection="kv_digest"}', values: 1x290}
+      - {series: 'sglang_guard_enforcing{job="llm", instance="old", check="digest"}', values: 0x290}
+      - {series: 'sglang_guard_enabled{job="llm", instance="old", protection="kv_digest"}', values: 1x290}
+      - {series: 'sglang_guard_protection{job="llm", instance="ordinary", protection="skip", state="off"}', values: 1x290}
+      - {series: 'sglang_guard_protection{job="llm", instance="ordinary", protection="skip", state="observing"}', values: 0x290}
+      - {series: 'sglang_guard_enforcing{job="llm", instance="ordinary", check="skip"}', values: 0x290}
+    alert_rule_test:
+      - alertname: SGLangGuardObserveModeLeftOn
+        eval_time: 24h
+        exp_alerts:
+          - exp_labels: {job: llm, check: receipt, severity: warning}
+            exp_annotations:
+              summary: The receipt check has only observed for a day, now on 1 worker(s) of llm.
+              runbook: docs/runbook.md#sglangguardobservemodelefton
+          - exp_labels: {job: llm, check: digest, severity: warning}
+            exp_annotations:
+              summary: The digest check has only observed for a day, now on 2 worker(s) of llm.
+              runbook: docs/runbook.md#sglangguardobservemodelefton
+
+  - name: a protection that is asked for and not in effect, without any traffic
+    interval: 1m
+    input_series:
+      - {series: 'sglang_guard_protection{job="llm", instance="a", protection="hold_pages", state="unavailable"}', values: 1x40 0x9}
+      - {series: 'sglang_guard_protection{job="llm", instance="b", protection="hold_pages", state="unavailable"}', values: 1x40 0x9}
+      - {series: 'sglang_guard_protection{job="llm", instance="a", protection="scrub", state="unavailable"}', values: 0x50}
+      - {series: 'sglang_guard_protection{job="llm", instance="a", protection="scrub", state="off"}', values: 1x50}
+      - {series: 'sglang_guard_protection{job="llm", instance="briefly", protection="kv_digest", state="unavailable"}', values: 1x9 stale}
+    alert_rule_test:
+      - {alertname: SGLangGuardProtectionUnavailable, eval_time: 29m}
+      - alertname: SGLangGuardProtectionUnavailable
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {job: llm, protection: hold_pages, severity: warning}
+            exp_annotations:
+              summary: hold_pages is asked for and not in effect on 2 worker(s) of llm.
+              runbook: docs/runbook.md#sglangguardprotectionunavailable
+      - {alertname: SGLangGuardProtectionUnavailable, eval_time: 42m}
+
   - name: one alert for a stock worker, whatever its ranks
     interval: 1m
     input_series:

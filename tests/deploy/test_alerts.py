@@ -29,7 +29,7 @@ def test_the_rules_pass_lint():
 def test_alerts_fire_when_they_should_and_only_then(scrape, tmp_path):
     prefix, labels = SCRAPES[scrape]
     matchers = ", ".join(f'{label}="{value}"'.format(r"\g<1>") for label, value in labels.items())
-    cases = yaml.safe_load(CASE_FILE.read_text())["tests"]
+    cases = yaml.load(CASE_FILE.read_text(), yaml.BaseLoader)["tests"]  # as text: 0x9 is ten zeros, not a number
     for number, case in enumerate(cases):
         for item in case["input_series"]:
             item["series"] = re.sub(r'instance="(.+?)"', matchers, item["series"].replace("sglang:", prefix))

@@ -18,6 +18,7 @@ from tests.lab.cluster import STOCK, Cluster
 from tests.lab.faults import Fault
 from tests.lab.home import CHECKOUT
 
+CHECKS = ("pool", "admission", "receipt", "skip", "digest")
 FOLDER = CHECKOUT / "launch/dashboards"
 DASHBOARD = json.loads((FOLDER / "sglang-guard.json").read_text())
 PANELS = {panel["title"]: panel for panel in DASHBOARD["panels"] if panel["type"] != "row"}
@@ -51,6 +52,53 @@ def test_a_tile_counts_events_before_a_workers_first_scrape(tmp_path):
             }
         ],
     }
+    (tmp_path / "case.yaml").write_text(yaml.safe_dump({"tests": [case]}))
+    promtool("test", "rules", tmp_path / "case.yaml")
+
+
+def worker_series(name, role="decode", states=None, **settings):
+    """What a guarded worker exports. Without `states` it is of version 0.1.0."""
+    found = {f'info{{role="{role}", receipts="{settings.get("receipts", "require")}", ': 1}
+    found |= {f'enforcing{{check="{check}", ': check not in settings.get("observes", ()) for check in CHECKS}
+    on = settings.get("on", ["hold_pages"])
+    found |= {f'enabled{{protection="{each}", ': each in on for each in ("hold_pages", "kv_digest")}
+    for each, current in ({"pool": "active", **states} if states is not None else {}).items():
+        for state in ("active", "observing", "off", "unavailable"):
+            found[f'protection{{protection="{each}", state="{state}", '] = state == current
+    return [
+        {"series": f'sglang_guard_{start}job="llm", instance="{name}"}}', "values": f"{int(value)}x1"}
+        for start, value in found.items()
+    ]
+
+
+def test_the_top_row_goes_by_reported_states_and_claims_nothing_from_settings(tmp_path):
+    workers = [
+        *worker_series("sound", states={"kv_digest": "active", "scrub": "off"}, on=["hold_pages", "kv_digest"]),
+        *worker_series("ordinary", "ordinary", {"skip": "off"}, observes=["skip"]),
+        *worker_series("mori", states={"hold_pages": "unavailable"}),
+        *worker_series("later", states={"a_later_one": "observing"}),
+        *worker_series("no-holds", states={"hold_pages": "off"}, on=[]),
+        *worker_series("old-digest", "prefill", on=["kv_digest"]),
+        *worker_series("old-observing", "prefill", observes=["admission"], on=[]),
+        *worker_series("old-optional", receipts="optional"),
+    ]
+    tiles = {"Workers protected": 25, "Lenient": 4, "Protection unavailable": 1, "State not reported": 3}
+    expected = {title: [{"labels": "{}", "value": value}] for title, value in tiles.items()}
+    row = '{{job="llm", worker="{}", protection="{}", state="{}"}}'.format
+    expected["Protections not in effect"] = [
+        {"labels": row(*cells), "value": 1}
+        for cells in [
+            ("mori", "hold_pages", "unavailable"),
+            ("later", "a_later_one", "observing"),
+            ("old-digest", "kv_digest", "on, not known to be in effect"),
+            ("old-optional", "hold_pages", "on, not known to be in effect"),
+        ]
+    ]
+    checks = [
+        {"expr": fill_in(PANELS[title]["targets"][0]["expr"], "llm"), "eval_time": "1m", "exp_samples": samples}
+        for title, samples in expected.items()
+    ]
+    case = {"interval": "1m", "input_series": workers, "promql_expr_test": checks}
     (tmp_path / "case.yaml").write_text(yaml.safe_dump({"tests": [case]}))
     promtool("test", "rules", tmp_path / "case.yaml")
 
