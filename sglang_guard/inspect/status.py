@@ -67,7 +67,7 @@ class Status(BaseModel):
         except ValidationError:
             return None
         if not status.protections and status.version.startswith("0.1."):
-            status.protections = _from_settings(status.role, status.settings, backend)
+            status.protections = _from_settings(status, backend)
         return status if status.protections else None
 
     def state(self, name: str) -> State:
@@ -119,8 +119,9 @@ def _lacks(workers: Sequence[Status | None], name: str) -> bool:
     return any(worker is None or worker.state(name) in (State.OFF, State.UNAVAILABLE) for worker in workers)
 
 
-def _from_settings(role: str, settings: Settings, backend: str | None) -> dict[str, Protection]:
+def _from_settings(status: Status, backend: str | None) -> dict[str, Protection]:
     """Version 0.1 does not start without its hooks, its scrub or its tenants. It does without its digest and holds."""
+    role, settings = status.role, status.settings
     hands_off = role != "ordinary"
     asked = {
         **dict.fromkeys(("pool", "admission"), True),
@@ -135,6 +136,8 @@ def _from_settings(role: str, settings: Settings, backend: str | None) -> dict[s
         gaps["hold_pages"] = State.UNCONFIRMED, "It depends on the transfer back end."
     elif backend not in _BACKENDS_WITH_HOLDS:
         gaps["hold_pages"] = State.UNAVAILABLE, f"On {backend}, prefill cannot confirm that it has stopped writing."
+    if settings.pool == "warn" and (status.capacity_tokens or status.pool_tokens) < status.context_tokens:
+        gaps["pool"] = State.OBSERVING, "The pool is short, and --guard-pool warn advertises the whole context."
     if role == "decode" and settings.receipts == "optional":
         gaps["receipt"] = State.OBSERVING, "--guard-receipts optional accepts hand-offs without a receipt."
     if settings.allow_fake_transfer:

@@ -11,6 +11,8 @@ import pytest
 import requests
 import yaml
 
+from sglang_guard.inspect import ready, smoke
+from sglang_guard.inspect.findings import Result
 from tests.deploy.prometheus import PATIENCE_S, RULES, Prometheus, promtool
 from tests.e2e.checks import cancel
 from tests.lab.client import Pair, busy, eventually, greedy, metric, prompt
@@ -153,7 +155,7 @@ def fleet(request, tmp_path_factory):
     lenient = "--guard-receipts optional --guard-checks digest=observe"
     with Cluster("1.0.1" if direct else "0.5.19") as cluster, contextlib.ExitStack() as exits:
         workers = {
-            "prefill": cluster.worker("prefill", f"{both} --guard-pool warn"),
+            "prefill": cluster.worker("prefill", f"{both} --guard-pool clamp"),
             "decode": cluster.worker("decode", f"{both} {lenient} --guard-scrub on --decode-log-interval 1"),
             "stock": cluster.worker("prefill", launcher=STOCK),
         }
@@ -170,6 +172,8 @@ def fleet(request, tmp_path_factory):
         idle = prometheus.moment()
         for _ in range(2):
             assert stock.ask(greedy(prompt(100))).status == 200
+        gauge = {"protection": "kv_digest", "state": "unavailable"}  # it follows the status within seconds
+        assert eventually(lambda: metric(pair.decode.url, "sglang_guard_protection", **gauge), PATIENCE_S)
         blind = prometheus.moment()
         traffic_and_faults(pair, stock, "first")
         prometheus.scrape()  # some series begin with their first event, and a rate needs two samples
@@ -240,10 +244,22 @@ def test_the_top_row_tells_what_happened(fleet):
         for title, count in {"Hand-offs refused": 2, "Bad hand-offs served": 2, "Unverified hand-offs": 4}.items():
             assert count <= tiles.pop(title) <= 2 * count, title
         workers = {"Workers protected": 33, "Without the guard": 1, "Lenient": 1, "Not answering": 0, "Short pools": 2}
-        assert tiles == workers
+        assert tiles == {**workers, "Protection unavailable": 1, "State not reported": 0}
         rows = fleet.prometheus.query(fill_in(PANELS["Workers"]["targets"][0]["expr"], job), fleet.end)
         modes = sorted((name_of(fleet, row["metric"]), row["metric"]["mode"]) for row in rows)
         assert modes == [("decode", "enforce"), ("prefill", "enforce"), ("stock", "NO GUARD")]
+        rows = fleet.prometheus.query(
+            fill_in(PANELS["Protections not in effect"]["targets"][0]["expr"], job), fleet.end
+        )
+        gaps = {(name_of(fleet, row["metric"]), row["metric"]["protection"], row["metric"]["state"]) for row in rows}
+        assert gaps == {("decode", "receipt", "observing"), ("decode", "kv_digest", "unavailable")}
+
+
+def test_helm_test_fails_that_fleet_for_the_same_gaps(fleet):
+    urls = [fleet.workers[name].url for name in ("prefill", "decode")]
+    [row] = smoke.protections({url: ready.Caller(PATIENCE_S).guard_status(url) for url in urls})
+    assert (row.result, row.detail.startswith(f"On {urls[1]}: ")) == (Result.FINDING, True)
+    assert all(gap in row.detail for gap in ("receipt is observing", "kv_digest is unavailable"))
 
 
 def test_the_graphs_tell_what_happened(fleet):
@@ -264,25 +280,24 @@ def test_the_graphs_tell_what_happened(fleet):
 
 
 def conditions(fleet, job, at):
-    """The alerts that would fire if things stayed as they were then, each with its worker or check."""
+    """The alerts that would fire if things stayed as they were then, each with its worker, check or protection."""
+    found = [(rule, series["metric"]) for rule in RULES for series in fleet.prometheus.query(rule["expr"], at)]
     return {
-        (rule["alert"].removeprefix("SGLangGuard"), series["metric"].get("check") or name_of(fleet, series["metric"]))
-        for rule in RULES
-        for series in fleet.prometheus.query(rule["expr"], at)
-        if series["metric"]["job"] == job
+        (
+            rule["alert"].removeprefix("SGLangGuard"),
+            labels.get("check") or labels.get("protection") or name_of(fleet, labels),
+        )
+        for rule, labels in found
+        if labels["job"] == job
     }
 
 
 def test_the_alerts_follow_the_fleet(fleet):
-    always = {
-        ("PoolBelowContext", "prefill"),
-        ("PoolBelowContext", "stock"),
-        ("WorkerUnguarded", "stock"),
-        ("ObserveModeLeftOn", "digest"),
-    }
-    unverified = {*always, ("UnverifiedHandoffs", "decode")}
+    always = {("PoolBelowContext", "stock"), ("WorkerUnguarded", "stock"), ("ObserveModeLeftOn", "receipt")}
+    unverified = {*always, ("UnverifiedHandoffs", "decode"), ("ProtectionUnavailable", "kv_digest")}
     for job in fleet.jobs:
-        assert conditions(fleet, job, fleet.idle) == always, "health checks alone are not traffic"
+        idle = {*always, ("ObserveModeLeftOn", "digest")}
+        assert conditions(fleet, job, fleet.idle) == idle, "health checks alone are not traffic"
         assert conditions(fleet, job, fleet.blind) == {*unverified, ("NothingVerified", "decode")}
         assert conditions(fleet, job, fleet.end) == {*unverified, ("HandoffRefused", "decode")}
 

@@ -141,6 +141,8 @@ def test_a_guarded_fleet_passes(run):
         ("decode", {"kv_digest": True, "checks": {"digest": "observe"}}, "guard", "finding"),
         ("decode", {"kv_digest": True, "checks": {"digest": "observe"}}, "checksum", "note"),
         ("prefill", {"pool": "warn"}, "pool", "finding"),
+        ("prefill", {"pool": "warn"}, "guard", "finding"),
+        ("decode", {"pool": "warn"}, "guard", "pass"),
         ("prefill", {"tenant_source": "authorization"}, "prefix cache", "pass"),
     ],
 )
@@ -168,6 +170,12 @@ def test_a_fault_is_closed_only_by_the_protection_that_it_needs(run, monkeypatch
         report = run(reporting("decode", a_later_one=state))
         assert (report.code, open_faults(report)) == (code, {"lost"})
         assert "Because of a_later_one." in report["guard"]["detail"]
+
+
+def test_the_last_state_in_a_log_counts(run):
+    [later] = [line for line in reporting("decode", kv_digest="unavailable").splitlines() if "protections: " in line]
+    report = run(reporting("decode", kv_digest="active") + later)
+    assert (len(report.workers), report.result("guard")) == (1, "finding")
 
 
 def test_a_fleet_of_both_versions_passes(run):
