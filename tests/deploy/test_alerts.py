@@ -71,5 +71,6 @@ def test_queries_agree_with_the_code(path):
     assert set(re.findall(r"(sglang_guard_\w+?)(?:_bucket)?\b", text)) <= set(metrics.ALL)
     (pattern,) = set(re.findall(r'reason=~"(.+?)"', text))
     bad = {verdict.label for verdict in Verdict} - {"unverified", "skipped", "verified"}
+    bad |= {"write_mismatch", "metadata_mismatch", "adapter_mismatch"}
     assert {reason for reason in events.REASONS if re.fullmatch(pattern, reason)} == bad
     assert set(re.findall(r'reason!~"(.+?)"', text)) <= {f"{pattern}|peer_refused"}
