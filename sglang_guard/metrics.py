@@ -47,9 +47,11 @@ PROTECTION = Metric(
     "sglang_guard_protection", "1 for the state that the protection is in, 0 for the others.", ("protection", "state")
 )
 HELD_PAGES = Metric("sglang_guard_held_pages", "Pages of ended requests that prefill may still write.", ("rank",))
-HELD_LIMIT = Metric("sglang_guard_held_pages_limit", "Pages held for one prefill at which its hand-offs are refused.")
+HELD_LIMIT = Metric("sglang_guard_held_pages_limit", "Held pages at which an overdue prefill's hand-offs are refused.")
 HOLDS = Metric(
-    "sglang_guard_holds_total", "Holds that ended: confirmed, prefill_gone, timed_out or released.", ("outcome",)
+    "sglang_guard_holds_total",
+    "Holds that ended: confirmed, prefill_gone, lease_expired, timed_out (not protected) or released.",
+    ("outcome",),
 )
 DIGESTS = Metric(
     "sglang_guard_kv_digests_total",

@@ -36,7 +36,9 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
         default=True, description="Keep an ended request's pages out of use while prefill may still write them."
     )
     held_percent: int = Field(
-        default=25, title="N", description="The share of the pool held for one prefill at which its hand-offs get 503."
+        default=25,
+        title="N",
+        description="The share of the pool that holds may occupy before an overdue prefill gets 503.",
     )
     hold_until: Literal["lease", "confirmed"] = Field(
         default="lease",

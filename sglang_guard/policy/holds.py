@@ -1,69 +1,152 @@
-"""Decode's side of held pages. A hold keeps a failed transfer's pages out of use while prefill may still write them."""
+"""Decode's side of held pages. A hold keeps a failed transfer's pages out of use while prefill may still write them.
+
+fences.py explains leases.
+"""
 
 from __future__ import annotations
 
 import enum
+import threading
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from sglang_guard.policy.table import Clock
+from pydantic import BaseModel
 
+from sglang_guard.policy.fences import LEASE_S
+from sglang_guard.policy.table import BoundedTable, Clock
+
+MARGIN_S = 5.0  # after a lease's end, for a write that began just before it
+WRITE_TIMEOUT_S = 30.0  # after which Mooncake gives a write up
+OVERDUE_S = 2.0  # a healthy prefill confirms long before
+_MAX_UNFENCED = 16384
 Port = tuple[str, int]
 
 
 class Outcome(enum.Enum):
     CONFIRMED = "confirmed"  # prefill said that it has stopped writing
     PREFILL_GONE = "prefill_gone"  # its host says that its processes have ended
-    TIMED_OUT = "timed_out"  # nothing is known, so these pages were not protected
+    LEASE_EXPIRED = "lease_expired"  # it is silent, and has promised to begin no write by now
+    TIMED_OUT = "timed_out"  # it has promised nothing, or may still be writing: these pages were not protected
     RELEASED = "released"  # an operator said that prefill is dead
+
+
+class Answer(BaseModel):
+    """Prefill's answer to a list of rooms. Release 0.1.0 gives only `stopped`."""
+
+    stopped: set[int]
+    fenced: set[int] = set()
+    writing: set[int] = set()
+    leased: bool = False
+    stamp: tuple[str, float] | None = None
 
 
 @dataclass(eq=False, slots=True)
 class Hold:
     room: int
-    pages: int
     since: float
+    occupies: Sequence[int] = ()  # how much of each thing that can run out: pages, request rows, each kind of state
     writers: Sequence[Port] = ()  # the prefill ranks that have the pages' addresses
+    being_written: bool = False  # by prefill's last answer
     outcome: Outcome | None = None
 
 
 class PrefillHolds:
     """What one decode rank holds for one prefill. The scheduler adds and removes holds; a thread reports answers."""
 
-    def __init__(self, timeout: float, clock: Clock = time.monotonic) -> None:
-        self.pages = 0
+    def __init__(self, timeout: float, unlimited: bool, clock: Clock = time.monotonic) -> None:
+        """`timeout` is how long SGLang itself would wait. If `unlimited`, only a prefill without fences times out."""
+        self.holds: dict[int, Hold] = {}  # by id()
         self.has_fences = True  # until prefill says otherwise
-        self._timeout, self._clock = timeout, clock
-        self._holds: dict[Hold, None] = {}
+        self.stamp: tuple[str, float] | None = None
+        self._timeout, self._unlimited, self._clock = timeout, unlimited, clock
+        self._leased_since: float | None = None
+        self._silent_since: float | None = None
+        # Rooms that were freed without a confirmation. Prefill must hear of them before it gets another lease.
+        self._unfenced: BoundedTable[int, None] = BoundedTable(_MAX_UNFENCED)
+        self._lock = threading.Lock()
 
-    def __len__(self) -> int:
-        return len(self._holds)
-
-    def add(self, room: int, pages: int) -> Hold:
-        hold = Hold(room, pages, self._clock())
-        self._holds[hold] = None
-        self.pages += pages
+    def add(self, room: int) -> Hold:
+        hold = Hold(room, self._clock())
+        with self._lock:
+            self.holds[id(hold)] = hold
         return hold
 
     def remove(self, hold: Hold) -> None:
-        del self._holds[hold]
-        self.pages -= hold.pages
+        with self._lock:
+            del self.holds[id(hold)]
+            if hold.outcome is not Outcome.CONFIRMED:
+                self._unfenced.put(hold.room, None)
 
     def open(self) -> list[Hold]:
-        return [hold for hold in list(self._holds) if hold.outcome is None]
+        return [hold for hold in list(self.holds.values()) if hold.outcome is None]
 
-    def confirm(self, rooms: Collection[int]) -> None:
-        end((hold for hold in self.open() if hold.room in rooms), Outcome.CONFIRMED)
+    def rooms_to_fence(self) -> list[int]:
+        """What a renewal must list. Read the stamp before this."""
+        with self._lock:
+            held = [hold.room for hold in self.holds.values() if hold.outcome is not Outcome.CONFIRMED]
+            return held + [room for room, _ in self._unfenced.items()]
+
+    def heard(self, asked: Sequence[int], answer: Answer | None) -> None:
+        """Take prefill's answer, which is None if it has no fences."""
+        self.has_fences, self._silent_since = answer is not None, None
+        answer = answer or Answer(stopped=set())
+        self.stamp = answer.stamp
+        self._leased_since = (self._leased_since or self._clock()) if answer.leased else None
+        rooms = set(asked)
+        for hold in self.open():
+            if hold.room in rooms:
+                hold.being_written = hold.room in answer.writing
+                end([hold] if hold.room in answer.stopped else [], Outcome.CONFIRMED)
+        with self._lock:
+            for room in answer.fenced if answer.stamp else asked:  # a prefill without leases need not be told again
+                self._unfenced.pop(room)
+
+    def missed(self, asked_at: float) -> None:
+        self._silent_since = self._silent_since or asked_at
 
     def note_closed(self, ports: set[Port]) -> None:
         """These ports and prefill's bootstrap port refuse connections."""
         end((hold for hold in self.open() if hold.writers and ports.issuperset(hold.writers)), Outcome.PREFILL_GONE)
 
     def expire(self, hold: Hold) -> None:
-        """A prefill without fences will never confirm, so its holds end when SGLang's own would."""
-        if not self.has_fences and self._clock() - hold.since >= self._timeout:
+        """End the hold if it has waited for a confirmation for long enough."""
+        now, leased_since = self._clock(), self._leased_since
+        if self._unlimited and self.has_fences:
+            return
+        if leased_since is not None and not hold.being_written:
+            if now >= max(hold.since, leased_since) + LEASE_S + MARGIN_S:
+                end([hold], Outcome.LEASE_EXPIRED)
+            return
+        # SGLang takes some 15 s to fail the requests of a silent prefill, and that counts towards the time-out.
+        began = min(hold.since, self._silent_since or hold.since)
+        if now >= began + (max(self._timeout, WRITE_TIMEOUT_S) if self.has_fences else self._timeout):
             end([hold], Outcome.TIMED_OUT)
+
+    def outcome_of(self, hold: Hold) -> Outcome:
+        """How a hold has ended. If another rank ended it, this one was a moment from doing so, for the same reason."""
+        if hold.outcome is not None or self._clock() - hold.since < LEASE_S:
+            return hold.outcome or (Outcome.CONFIRMED if self.has_fences else Outcome.TIMED_OUT)
+        return Outcome.LEASE_EXPIRED if self._leased_since and not hold.being_written else Outcome.TIMED_OUT
+
+    def is_overdue(self) -> bool:
+        oldest = next(iter(self.holds.values()), None)
+        return oldest is not None and self._clock() - oldest.since >= OVERDUE_S
+
+
+class Bound:
+    """How much the holds of one decode rank occupy, over all prefills, against a share of what there is."""
+
+    def __init__(self, capacities: Sequence[int], percent: int) -> None:
+        self.limits = [max(1, capacity * percent // 100) for capacity in capacities]
+        self.occupied = [0] * len(capacities)
+
+    def count(self, hold: Hold, sign: int) -> None:
+        for i, amount in enumerate(hold.occupies):
+            self.occupied[i] += sign * amount
+
+    def is_reached(self) -> bool:
+        return any(occupied >= limit for occupied, limit in zip(self.occupied, self.limits, strict=True))
 
 
 def end(holds: Iterable[Hold], outcome: Outcome) -> None:

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import requests
 
-from tests.e2e.checks import BYTES, cancel, digests, handoffs, states, status
+from tests.e2e.checks import BYTES, cancel, digests, handoffs, states, status, used
 from tests.lab import scenarios
 from tests.lab.client import Pair, busy, eventually, greedy, metric, post, prompt, together
 from tests.lab.cluster import Cluster
@@ -26,7 +26,9 @@ def fleet(request):
     with Cluster(request.param, env=env) as cluster:
         prefill = cluster.worker("prefill", PREFILL)
         decode = cluster.worker("decode", f"{BYTES} --max-total-tokens {4 * LIMIT}")
-        observer = cluster.worker("decode", "--guard-mode observe --guard-scrub on --admin-api-key made-up")
+        observer = cluster.worker(
+            "decode", "--guard-mode observe --guard-scrub on --guard-hold-until confirmed --admin-api-key made-up"
+        )
         router = cluster.router("sglang-router", prefill, decode, flags="--disable-health-check")
         yield SimpleNamespace(
             pair=Pair(prefill, decode), scrubbing=Pair(prefill, observer), router=router, cluster=cluster
@@ -153,15 +155,16 @@ def test_pages_stay_held_up_to_a_bound_until_prefill_confirms(fleet, answers):
         refused = post(f"{decode.url}/generate", greedy(prompt(9), **fleet.pair.room()))
         assert (statuses, refused.status, "held" in refused.text) == ([500, 500], 503, True)
         assert (held(decode), metric(decode.url, "sglang_guard_held_pages_limit")) == (400, LIMIT)
-        # Long after SGLang's own time-out. Its load is stale on 0.5.18, but a flush needs the queues to be empty.
-        assert post(f"{decode.url}/flush_cache", {}).status == 400
+        # This is long after SGLang's own time-out. By its own count, which a request refreshes, it has not freed them.
+        assert requests.get(f"{decode.url}/health_generate").ok
+        assert 400 <= used(decode) < 420
     finally:
         freeze_schedulers(prefill, signal.SIGCONT)
     assert eventually(lambda: held(decode) == 0 and not busy(decode), 20)
     assert fleet.pair.ask(scenarios.HONEST["one page"]).tokens == answers["one page"]
 
 
-def test_silence_frees_nothing_but_an_operator_or_a_death_does(fleet):
+def test_without_a_limit_silence_frees_nothing_but_an_operator_or_a_death_does(fleet):
     prefill, decodes = fleet.cluster.worker("prefill", PREFILL), [fleet.scrubbing.decode, fleet.pair.decode]
     fleet.cluster.wait()
     pairs = [Pair(prefill, decode) for decode in decodes]
@@ -171,16 +174,21 @@ def test_silence_frees_nothing_but_an_operator_or_a_death_does(fleet):
         lambda pair: post(f"{pair.decode.url}/generate", greedy(prompt(100), **pair.room()), timeout=120), pairs
     )
     assert [(reply.status, "Lost connection" in reply.text) for reply in replies] == [(500, True)] * 2
-    time.sleep(1)
     assert [held(decode) for decode in decodes] == [100, 100]
+    assert eventually(lambda: holds(decodes[1], "lease_expired") == 1, 30)
+    time.sleep(2)
+    assert [held(decode) for decode in decodes] == [100, 0]
 
     url, admin = f"{decodes[0].url}/guard/release?prefill=", {"Authorization": "Bearer made-up"}
     assert requests.post(f"{url}nowhere", headers=admin).status_code == 400
     assert requests.post(f"{url}127.0.0.1:{prefill.bootstrap_port}").status_code == 401
     assert requests.post(f"{url}127.0.0.1:{prefill.bootstrap_port}", headers=admin).status_code == 202
     assert eventually(lambda: holds(decodes[0], "released") == 1, 20)
-    assert held(decodes[1]) == 100
 
+    prefill.signal(signal.SIGCONT)
+    assert pairs[0].ask(greedy(prompt(5))).status == 200
+    prefill.signal(signal.SIGSTOP)
+    cancel(pairs[0], 100)
     prefill.stop()
-    assert eventually(lambda: holds(decodes[1], "prefill_gone") == 1, 30)
+    assert eventually(lambda: holds(decodes[0], "prefill_gone") == 1, 30)
     assert eventually(lambda: not any(held(decode) or busy(decode) for decode in decodes), 10)

@@ -92,9 +92,20 @@ def scheduler(role: Role, ids: list[int], guarded: bool) -> Callable[[], None]:
     req, entry = rig.prefill_request(ids), rig.reservation(ids)
     sender, receiver = req.disagg_kv_sender, entry.kv_receiver
     rig.queue.queue = [entry]
-    rig.queue.kv_manager = SimpleNamespace(system_dp_rank=0, attn_dp_rank=0)
+    rig.queue.kv_manager = SimpleNamespace(system_dp_rank=0, attn_dp_rank=0, pp_size=1, rank_port=1)
+    rig.queue.kv_manager.kv_args = SimpleNamespace(state_data_lens=[], state_item_lens=[])
+    rig.queue.kv_manager.transfer_infos = {ROOM: {"session": SimpleNamespace(dst_port=1)}}
+    receiver.kv_mgr, receiver.bootstrap_addr = rig.queue.kv_manager, f"127.0.0.1:{free_port()}"
+    rows = SimpleNamespace(available_size=lambda: 8)
     queues = {"disagg_decode_transfer_queue": rig.queue, "disagg_decode_prealloc_queue": rig.queue}
-    rank = rank_of(SimpleNamespace(disaggregation_mode=role, **queues), role, Settings(), _ROOMY)
+    rank = rank_of(
+        SimpleNamespace(
+            disaggregation_mode=role, req_to_token_pool=rows, req_to_metadata_buffer_idx_allocator=rows, **queues
+        ),
+        role,
+        Settings(),
+        _ROOMY,
+    )
     chunk = SimpleNamespace(room=ROOM)
 
     def poll(_: Any) -> list[int]:
@@ -120,13 +131,16 @@ def scheduler(role: Role, ids: list[int], guarded: bool) -> Callable[[], None]:
         hooks.clear(receiver)
         assert not guarded or record(receiver, ReceiverRecord).handoff.refused is False
 
-    side = [rig.prefill, PrefillFences()] if role is Role.PREFILL else [rig.decode, DecodeHolds(rank)]
+    fences = PrefillFences()
+    fences.manager = rig.queue.kv_manager
+    side = [rig.prefill, fences] if role is Role.PREFILL else [rig.decode, DecodeHolds(rank)]
     hooks = _hooks(
         guarded,
         [SchedulerAdmission(rank), *side],
         _poll_with_metadata_gate=poll,
         finalize_bootstrap=lambda *_: True,
         get=lambda _: chunk,
+        poll=lambda _: compat.WAITING,
     )
     return on_prefill if role is Role.PREFILL else on_decode
 

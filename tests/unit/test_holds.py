@@ -1,60 +1,194 @@
-"""Decode's holds and prefill's fences together, with writes, messages and time in any order."""
+"""Decode's holds and prefill's fences and leases together, with writes, messages and time in any order."""
 
+import pytest
 from hypothesis import strategies as st
-from hypothesis.stateful import invariant, rule
+from hypothesis.stateful import initialize, invariant, precondition, rule
 
-from sglang_guard.policy.fences import FENCE_LIFETIME_S, FenceRequests, RankFences
-from sglang_guard.policy.holds import Outcome, PrefillHolds
+from sglang_guard.policy.fences import FENCE_LIFETIME_S, LEASE_S, FenceRegistry, ParkedChunks, RankFences
+from sglang_guard.policy.holds import MARGIN_S, WRITE_TIMEOUT_S, Answer, Bound, Hold, Outcome, PrefillHolds
 from tests.unit.clock import Clock, Timed, case
 
 rooms, ranks = st.integers(1, 3), st.sampled_from("ab")
 
 
+class Pair:
+    """A decode rank and a prefill of two ranks. Each message is made, delivered and answered in separate steps."""
+
+    def __init__(self, clock, unlimited=False):
+        self.clock, self.decode, self.server = clock, PrefillHolds(30, unlimited, clock), FenceRegistry(clock)
+        self.ranks, self.server.started_ranks = {name: RankFences(clock) for name in "ab"}, 2
+
+    def renewal(self):
+        return self.decode.stamp, self.decode.rooms_to_fence()
+
+    def deliver(self, stamp, asked):
+        server = self.server
+        assert server.ask(asked)
+        server.renew("decode", stamp)
+        progress = {name: getattr(server, name)(asked) for name in ("stopped", "fenced", "writing")}
+        return asked, Answer(**progress, leased=server.is_leased("decode"), stamp=server.stamp())
+
+    def rank_asks(self, rank):
+        return rank, self.clock(), self.server.open_for(rank), self.server.seconds_left(), self.server.version
+
+    def rank_acts(self, rank, asked_at, asked, leases, version):
+        fences = self.ranks[rank]
+        stopped = {room for room in asked if fences.fence(room) and not fences.is_writing(room)}
+        fences.renew(asked_at, leases)
+        self.server.answer(rank, version, stopped, set(asked) - stopped)
+
+    def talk(self):
+        for _ in range(2):
+            self.decode.heard(*self.deliver(*self.renewal()))
+            for rank in self.ranks:
+                self.rank_acts(*self.rank_asks(rank))
+
+    def may_write(self, rank, room):
+        return self.ranks[rank].has_leases(["decode"]) and not self.ranks[rank].is_fenced(room)
+
+
 class Fleet(Timed):
-    def __init__(self):
-        super().__init__()
-        self.decode, self.server = PrefillHolds(30, self.clock), FenceRequests(self.clock)
-        self.ranks = {name: RankFences(self.clock, limit=2) for name in "ab"}
-        self.holds, self.writes = {}, {}
+    @initialize(met=st.booleans())
+    def start(self, met):
+        self.pair, self.holds, self.freed, self.writes = Pair(self.clock), {}, set(), {}
+        self.to_server, self.to_decode, self.to_ranks = [], None, {}
+        if met:
+            self.pair.talk()
 
     @rule(room=rooms)
     def abort(self, room):
         if room not in self.holds:
-            self.holds[room] = self.decode.add(room, 10)
+            self.holds[room] = self.pair.decode.add(room)
 
     @rule(rank=ranks, room=st.none() | rooms)
     def next_chunk(self, rank, room):
-        self.ranks[rank].end_write(0)
-        self.writes[rank] = room if room and self.ranks[rank].begin_write(0, room) else None
-
-    @rule(rank=ranks)
-    def rank_answers(self, rank):
-        fences = self.ranks[rank]
-        asked = self.server.open_for(rank)
-        self.server.answer(rank, [room for room in asked if fences.fence(room) and not fences.is_writing(room)])
+        self.pair.ranks[rank].end_write(0)
+        begins = room and self.pair.may_write(rank, room) and self.pair.ranks[rank].begin_write(0, room)
+        self.writes[rank] = room if begins else None
 
     @rule()
-    def decode_asks(self):
-        asked = [hold.room for hold in self.decode.open()]
-        self.server.ask(asked)
-        self.decode.confirm(self.server.stopped(asked, len(self.ranks)))
+    def decode_sends(self):
+        self.to_server.append(self.pair.renewal())
+        self.to_decode = None  # it has given up on the last answer
+
+    @precondition(lambda self: self.to_server)
+    @rule(data=st.data())
+    def any_renewal_arrives(self, data):
+        renewal = data.draw(st.sampled_from(self.to_server))
+        answer = self.pair.deliver(*renewal)
+        self.to_decode = answer if renewal is self.to_server[-1] else self.to_decode
+
+    @precondition(lambda self: self.to_decode)
+    @rule()
+    def decode_hears(self):
+        self.pair.decode.heard(*self.to_decode)
+        self.to_decode = None
+
+    @rule(rank=ranks)
+    def rank_steps(self, rank):
+        if rank in self.to_ranks:
+            self.pair.rank_acts(*self.to_ranks.pop(rank))
+        else:
+            self.to_ranks[rank] = self.pair.rank_asks(rank)
+
+    @rule()
+    def all_is_well_for_a_while(self):
+        self.to_ranks, self.to_decode = {}, None
+        self.pair.talk()
+        self.pair.talk()
+        assert all(self.pair.may_write(rank, 9) for rank in "ab")
+        assert all(hold.outcome or room in self.writes.values() for room, hold in self.holds.items())
 
     @invariant()
-    def nobody_writes_for_a_confirmed_room(self):
-        for hold in self.holds.values():
-            self.decode.expire(hold)
-            assert hold.outcome in (None, Outcome.CONFIRMED)
-            if hold.outcome and self.clock() - hold.since < FENCE_LIFETIME_S:
-                assert hold.room not in self.writes.values()
+    def holds_end_and_nobody_begins_a_write_afterwards(self):
+        for room, hold in self.holds.items():
+            if room not in self.freed:
+                self.pair.decode.expire(hold)
+                assert hold.outcome or self.clock() - hold.since < WRITE_TIMEOUT_S + LEASE_S + MARGIN_S
+            if hold.outcome and room not in self.freed:
+                self.freed.add(room)
+                self.pair.decode.remove(hold)
+            if self.clock() - hold.since < FENCE_LIFETIME_S:
+                protected = hold.outcome in (Outcome.CONFIRMED, Outcome.LEASE_EXPIRED)
+                assert not (protected and any(self.pair.may_write(rank, room) for rank in "ab"))
+                assert not (hold.outcome is Outcome.CONFIRMED and room in self.writes.values())
 
 
 TestFleet = case(Fleet)
 
 
-def test_without_fences_a_hold_ends_at_the_time_out():
-    holds = PrefillHolds(30, clock := Clock())
-    hold, holds.has_fences = holds.add(1, 10), False
-    for outcome in (None, Outcome.TIMED_OUT):
-        clock.now += 15
-        holds.expire(hold)
-        assert hold.outcome is outcome
+@pytest.fixture
+def pair():
+    pair = Pair(Clock())
+    pair.talk()
+    return pair
+
+
+def seconds_until_end(pair, hold, each_second=lambda: None):
+    while hold.outcome is None and pair.clock() - hold.since < 1000:
+        pair.clock.now += 1
+        each_second()
+        pair.decode.expire(hold)
+    return pair.clock() - hold.since, hold.outcome
+
+
+def test_a_renewal_that_lay_in_a_buffer_gives_a_thawed_prefill_no_lease(pair):
+    buffered, hold = pair.renewal(), pair.decode.add(1)
+    assert seconds_until_end(pair, hold) == (20, Outcome.LEASE_EXPIRED)
+    pair.decode.remove(hold)
+    pair.deliver(*buffered)
+    pair.rank_acts(*pair.rank_asks("a"))
+    assert not pair.may_write("a", 2)
+    pair.talk()
+    assert ([pair.may_write("a", room) for room in (1, 2)], pair.decode.rooms_to_fence()) == ([False, True], [])
+
+
+def test_a_request_may_wait_on_a_healthy_prefill_for_an_hour(pair):
+    for second in range(3600):
+        pair.clock.now += 1
+        if second % 3 == 0:
+            pair.decode.heard(*pair.deliver(*pair.renewal()))
+        pair.rank_acts(*pair.rank_asks("a"))
+        assert pair.may_write("a", 1)
+
+
+def test_a_write_that_is_never_confirmed_ends_as_not_protected(pair):
+    pair.ranks["b"].begin_write(0, 1)
+    assert seconds_until_end(pair, pair.decode.add(1), pair.talk) == (30, Outcome.TIMED_OUT)
+
+
+@pytest.mark.parametrize("answer", [None, Answer(stopped=set())], ids=["stock", "0.1.0"])
+def test_without_leases_a_hold_ends_at_the_time_out_which_counts_from_the_silence(pair, answer):
+    pair.decode.heard([], answer)
+    pair.decode.missed(pair.clock())
+    pair.clock.now += 16
+    assert seconds_until_end(pair, pair.decode.add(1)) == (14, Outcome.TIMED_OUT)
+
+
+def test_an_unlimited_hold_outlasts_the_lease():
+    (pair := Pair(Clock(), unlimited=True)).talk()
+    assert seconds_until_end(pair, pair.decode.add(1)) == (1000, None)
+
+
+def test_a_replaced_rank_confirms_in_its_predecessors_place(pair):
+    pair.ranks["b"], hold = RankFences(pair.clock), pair.decode.add(1)
+    pair.talk()
+    assert hold.outcome is Outcome.CONFIRMED
+
+
+def test_parked_chunks_keep_their_order_and_do_not_wait_for_ever():
+    parked = ParkedChunks(clock := Clock())
+    for room, chunk in [(1, "a"), (2, "b"), (2, "c")]:
+        parked.park(room, chunk)
+    assert [parked.take(lambda room: room == 2, 10) for _ in range(3)] == [(2, "b"), (2, "c"), None]
+    clock.now += 10
+    assert (parked.take(lambda room: False, 10), parked.rooms) == ((1, "a"), {})
+
+
+@pytest.mark.parametrize("occupies", [(250, 1, 0), (1, 5, 0), (1, 1, 2)], ids=["pages", "rows", "state slots"])
+def test_the_bound_is_reached_by_whatever_runs_out_first(occupies):
+    bound, hold = Bound([1000, 20, 8], 25), Hold(1, 0, occupies)
+    bound.count(hold, +1)
+    assert bound.is_reached()
+    bound.count(hold, -1)
+    assert not bound.is_reached()

@@ -42,7 +42,7 @@ class HandoffProtections:
         elif not transfer.can_fence(transfer.manager(scheduler)):
             states["hold_pages"] = unavailable("This back end cannot confirm that it has stopped writing.")
         else:
-            states["hold_pages"] = active("Decode keeps an ended request's pages until prefill has stopped writing.")
+            states["hold_pages"] = active("Decode keeps an ended request's pages while prefill may write them.")
             if not decode:
                 fences.serve(transfer.manager(scheduler))
 

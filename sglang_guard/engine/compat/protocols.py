@@ -80,11 +80,16 @@ class KVManager(Protocol):
     kv_args: KVArgs
     request_status: dict[int, int]
     failure_records: dict[int, str]
+    transfer_infos: dict[int, dict[str, Any]]  # on prefill: where each decode rank wants a room's KV
+    rank_port: int
     dist_init_addr: str | None
     bootstrap_host: str
     bootstrap_port: int
     attn_tp_size: int
     attn_cp_size: int
+    attn_tp_rank: int
+    attn_cp_rank: int
+    pp_rank: int
     attn_dp_rank: int
     system_dp_rank: int
     pp_size: int
@@ -154,6 +159,10 @@ class Scheduler(Protocol):
     max_req_input_len: int
     max_total_num_tokens: int
     tree_cache: Any
+    running_batch: Any
+    waiting_queue: Any
+    req_to_token_pool: Any
+    req_to_metadata_buffer_idx_allocator: Any
     grammar_manager: GrammarManager
     output_streamer: OutputStreamer
     disagg_metadata_buffers: MetadataBuffers

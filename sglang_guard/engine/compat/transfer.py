@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sglang_guard.engine import compat
-from sglang_guard.engine.compat.protocols import KVManager, Receiver, Scheduler, Sender
+from sglang_guard.engine.compat.protocols import Indices, KVManager, Receiver, Scheduler, Sender
 from sglang_guard.policy.capacity import Role
 
 _UNGUARDED_TIMEOUT_S = 30.0
@@ -33,9 +33,9 @@ def can_fence(backend: object) -> bool:
 def broken_assumptions(scheduler: Scheduler) -> Iterator[str]:
     """What holding and fencing read from the back end, and no longer find."""
     found = manager(scheduler)
-    names = ["request_status", "failure_records", "record_failure", "update_status", "kv_args"]
+    names = ["request_status", "failure_records", "record_failure", "update_status", "kv_args", "rank_port"]
     if compat.role(scheduler) is Role.PREFILL and can_fence(found):
-        names += ["dist_init_addr", "bootstrap_host", "bootstrap_port"]
+        names += ["dist_init_addr", "bootstrap_host", "bootstrap_port", "transfer_infos"]
         queues = getattr(found, "transfer_queues", ())
         if {type(queue) for queue in queues} != {compat.upstream(compat.QUEUES, "FastQueue")}:
             yield f"{type(found).__name__} no longer takes its work from FastQueues"
@@ -52,6 +52,49 @@ def bootstrap_url(manager: KVManager) -> str:
     else:
         host = compat.reachable(manager.bootstrap_host)
     return str(address(host, manager.bootstrap_port).to_url())
+
+
+def place(manager: KVManager) -> str:
+    """A prefill rank's place in its worker, which a rank that replaces it has too."""
+    ranks = manager.system_dp_rank, manager.attn_dp_rank, manager.pp_rank, manager.attn_cp_rank, manager.attn_tp_rank
+    return ".".join(map(str, ranks))
+
+
+def decode_name(receiver: Any) -> str:
+    """This decode rank's name as decodes_of() gives it on prefill: Mooncake's session or NIXL's agent, and a port."""
+    agent = getattr(receiver.kv_mgr, "agent", None)
+    return f"{getattr(receiver, 'session_id', None) or getattr(agent, 'name', '')}/{receiver.kv_mgr.rank_port}"
+
+
+def decodes_of(manager: KVManager, room: int) -> list[str]:
+    """The decode ranks to which this prefill rank writes for a room."""
+    return [f"{name}/{info.dst_port}" for name, info in list(manager.transfer_infos.get(room, {}).items())]
+
+
+def other_capacities(scheduler: Scheduler) -> list[int]:
+    """Besides pages, how much an empty decode has of what a hold occupies: rows, then each kind of state."""
+    args = manager(scheduler).kv_args
+    rows = (scheduler.req_to_token_pool, scheduler.req_to_metadata_buffer_idx_allocator)
+    tables = zip(args.state_data_lens, args.state_item_lens, strict=True)
+    states = [
+        min((size // item for size, item in zip(*table, strict=False) if item), default=2**40) for table in tables
+    ]
+    return [min(pool.available_size() for pool in rows), *states]
+
+
+def state_sizes(states: Sequence[Indices | None] | None) -> list[int]:
+    """A state's indices are a flat list, or a list that holds one."""
+    return [0 if each is None else sum(getattr(item, "size", 1) for item in each) for each in states or ()]
+
+
+def poll_transfers(scheduler: Scheduler) -> None:
+    """One step of decode's transfer queue, outside its event loop. Only for a queue that can complete nothing."""
+    queue: Any = scheduler.disagg_decode_transfer_queue
+    if hasattr(queue, "move_transferred"):
+        queue.move_transferred(scheduler.waiting_queue)
+    else:
+        queue.pop_transferred()
+    getattr(queue, "resolve_deferred_releases", lambda: None)()
 
 
 def fail_room(manager: KVManager, room: int, reason: str) -> None:

@@ -1,4 +1,4 @@
-"""The thread with which a decode rank asks one prefill about the pages that it holds."""
+"""The thread with which a decode rank renews one prefill's lease, and asks it about the pages that it holds."""
 
 from __future__ import annotations
 
@@ -12,51 +12,78 @@ import requests
 from sglang_guard import http
 from sglang_guard.engine.boot.patching import on_error
 from sglang_guard.engine.late_writes.server import PATH, WAIT_S
-from sglang_guard.policy.holds import Hold, PrefillHolds
+from sglang_guard.policy.holds import Answer, PrefillHolds
 from sglang_guard.policy.notice import MAX_ROOMS
 
+RENEW_S = 3.0
 _RETRY_S = 0.5
+_ASK_AGAIN_S = 0.005
 _CONNECT_S = 2.0
+_IDLE_S = 600.0
 
 
 class FenceClient:
-    def __init__(self, address: str, holds: PrefillHolds) -> None:
-        self.holds, self._address = holds, address
-        self._asking = self._refused = False
+    def __init__(self, address: str, decode: str, holds: PrefillHolds) -> None:
+        """`decode` is this rank's name, as prefill knows it from the hand-offs."""
+        self.holds, self._address, self._decode = holds, address, decode
+        self.running = False
+        self._used = self._refused = False
+        self._wake = threading.Event()
 
-    def keep_asking(self) -> None:
-        """The thread ends when the last hold has."""
-        if not self._asking:
-            threading.Thread(target=self._ask_until_done, name="sglang-guard-holds", daemon=True).start()
-            self._asking = True
+    def keep_running(self, at_once: bool = False) -> None:
+        """Called in each step in which a request waits for this prefill. The thread ends when that has long ceased."""
+        self._used = True
+        if not self.running:
+            threading.Thread(target=self._run, name="sglang-guard-holds", daemon=True).start()
+            self.running = True
+        if at_once:
+            self._wake.set()
 
-    def _ask_until_done(self) -> None:
+    def _run(self) -> None:
+        last_used = heard_at = -_IDLE_S
         with http.session() as session:
-            while len(self.holds):
-                holds = self.holds.open()
-                answered = [self._ask(session, holds[i : i + MAX_ROOMS]) for i in range(0, len(holds), MAX_ROOMS)]
-                time.sleep(0.005 if all(answered) else _RETRY_S)
+            while self._used or self.holds.holds or time.monotonic() < last_used + _IDLE_S:
+                began = time.monotonic()
+                if self._used:
+                    self._used, last_used = False, began
+                self._wake.clear()
+                if not self._ask_all(session):
+                    self.holds.missed(began)
+                    time.sleep(_RETRY_S if self.holds.holds or began < heard_at + _IDLE_S / 10 else RENEW_S)
+                    continue
+                # An old stamp gave little or no lease, so send the new one straight back.
+                stale, heard_at = began - heard_at > 2 * RENEW_S, time.monotonic()
+                urgent = self.holds.has_fences and (stale or self.holds.open())
+                self._wake.wait(_ASK_AGAIN_S if urgent else RENEW_S)
+        self.running = False
 
     @on_error("ask prefill about held pages", False)
-    def _ask(self, session: requests.Session, holds: list[Hold]) -> bool:
-        url, rooms = f"http://{self._address}{PATH}", [hold.room for hold in holds]
-        try:
-            response = session.post(url, json={"rooms": rooms}, timeout=(_CONNECT_S, WAIT_S + 5), allow_redirects=False)
-        except requests.RequestException:
-            self._look_for_death(holds)
-            return False
-        self._refused, self.holds.has_fences = False, response.status_code != 404
-        if response.status_code == 200:
-            self.holds.confirm(set(response.json()["stopped"]))
-        return response.status_code == 200
+    def _ask_all(self, session: requests.Session) -> bool:
+        stamp, rooms = self.holds.stamp, self.holds.rooms_to_fence()
+        batches = [rooms[i : i + MAX_ROOMS] for i in range(0, len(rooms), MAX_ROOMS)] or [[]]
+        # Only the last batch renews the lease, so that prefill has heard of every room by then.
+        return all(self._ask(session, batch, stamp if batch is batches[-1] else None) for batch in batches)
 
-    def _look_for_death(self, holds: list[Hold]) -> None:
+    def _ask(self, session: requests.Session, rooms: list[int], stamp: tuple[str, float] | None) -> bool:
+        url, body = f"http://{self._address}{PATH}", {"rooms": rooms, "decode": self._decode, "stamp": stamp}
+        try:
+            response = session.post(url, json=body, timeout=(_CONNECT_S, WAIT_S + 5), allow_redirects=False)
+        except requests.RequestException:
+            self._look_for_death()
+            return False
+        self._refused = False
+        if response.status_code not in (200, 404):
+            return False
+        self.holds.heard(rooms, Answer.model_validate_json(response.content) if response.ok else None)
+        return True
+
+    def _look_for_death(self) -> None:
         """A prefill is gone when its bootstrap port is refused twice running, and its ranks' ports too."""
-        parts = urlsplit(f"//{self._address}")
-        before, self._refused = self._refused, _refuses(parts.hostname or "", parts.port or 80)
-        if before and self._refused:
-            ports = {port for hold in holds for port in hold.writers}
-            self.holds.note_closed({port for port in ports if _refuses(*port)})
+        if ports := {port for hold in self.holds.open() for port in hold.writers}:
+            parts = urlsplit(f"//{self._address}")
+            before, self._refused = self._refused, _refuses(parts.hostname or "", parts.port or 80)
+            if before and self._refused:
+                self.holds.note_closed({port for port in ports if _refuses(*port)})
 
 
 def _refuses(host: str, port: int) -> bool:

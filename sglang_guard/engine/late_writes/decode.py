@@ -1,8 +1,9 @@
-"""Decode's side of held pages: a failed transfer counts as running until prefill has stopped writing.
+"""Decode's side of held pages: a failed transfer counts as running until prefill can no longer write.
 
-The request stays in SGLang's transfer queue, so it keeps its pages, state slots and metadata row, and
-SGLang's own failure branch frees them afterwards. Ranks need no agreement of ours: prefill confirms for all
-of its ranks at once, so whichever decode rank hears first may fail the request for all.
+The request stays in SGLang's transfer queue, so it keeps its pages, state slots and metadata row, and SGLang's own
+failure branch frees them afterwards. Ranks agree through SGLang's minimum of their poll states. A rank that holds a
+request reports HELD, so all learn of the hold in the same step. A hold ends for all ranks when it ends on one, since
+prefill fences a room on all of its ranks at once.
 """
 
 from __future__ import annotations
@@ -15,42 +16,44 @@ from typing import Any
 from sglang_guard import events, metrics
 from sglang_guard.engine import compat
 from sglang_guard.engine.boot.patching import Function, hook, on_error
-from sglang_guard.engine.compat import BOOTSTRAPPING, FAILED, TRANSFERRING, WAITING, transfer
-from sglang_guard.engine.compat.protocols import DecodeRequest, KVManager, Queue, Receiver, Req
+from sglang_guard.engine.compat import BOOTSTRAPPING, FAILED, SUCCESS, WAITING, transfer
+from sglang_guard.engine.compat.protocols import DecodeRequest, KVManager, Queue, Receiver, Req, Scheduler
 from sglang_guard.engine.late_writes.client import FenceClient
 from sglang_guard.engine.rank import Rank
-from sglang_guard.engine.records import ReceiverRecord, RequestRecord, record
+from sglang_guard.engine.records import Part, ReceiverRecord, RequestRecord, record
 from sglang_guard.events import logger
 from sglang_guard.policy.causes import Cause
-from sglang_guard.policy.holds import Hold, Outcome, PrefillHolds, end
+from sglang_guard.policy.holds import OVERDUE_S, WRITE_TIMEOUT_S, Bound, Hold, Outcome, PrefillHolds, end
 from sglang_guard.policy.table import BoundedTable
 
-_LIMIT_PATIENCE_S = 2.0  # a healthy prefill confirms long before, so a tenant's cancellations refuse nobody
+HELD = BOOTSTRAPPING  # the lowest state above FAILED, and one that a request in the transfer queue has left behind
 _CLIENT_PATIENCE_S = 0.5
 _MAX_ENDED = 4096
+_MAX_PREFILLS = 1024
 
 
 class DecodeHolds:
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
-        self.prefills: dict[str, FenceClient] = {}  # by address; only those with something held
+        self.prefills: dict[str, FenceClient] = {}  # by address
+        self._agreed: set[int] = set()  # the id() of each receiver that all ranks know to be held
         self._ended: BoundedTable[int, None] = BoundedTable(_MAX_ENDED)  # recent rooms that nobody writes for
-        self._limit = max(1, rank.limits.pool // rank.limits.page_size * rank.settings.held_percent // 100)
         self._timeout = transfer.release_timeout(rank.scheduler)
+        self._one_stage = transfer.manager(rank.scheduler).pp_size == 1
+        pages = rank.limits.pool // rank.limits.page_size
+        self._bound = Bound([pages, *transfer.other_capacities(rank.scheduler)], rank.settings.held_percent)
         self._show()
-        metrics.HELD_LIMIT.set(self._limit)
+        metrics.HELD_LIMIT.set(self._bound.limits[0])
         for outcome in Outcome:
             metrics.HOLDS.add(outcome.value, amount=0)
 
     @hook("{receiver}.poll")
     def poll(self, original: Function, receiver: Receiver) -> int:
-        """Keep a failed transfer's pages, and bound how many are kept."""
+        """Keep a failed transfer's pages, and bound how many are kept; keep its prefill's lease renewed."""
         state: int = original(receiver)
         if state == FAILED:
-            return TRANSFERRING if self._keeps(receiver) else FAILED
-        if state == WAITING and self.prefills and record(receiver, ReceiverRecord).reserved is None:
-            return self._apply_bound(receiver)
-        return state
+            return HELD if self._keeps(receiver) else FAILED
+        return self._while_waiting(receiver, state) if WAITING <= state < SUCCESS else state
 
     @hook("{receiver}.clear", called_in=compat.DECODE)
     def clear(self, original: Function, receiver: Receiver) -> object:
@@ -60,12 +63,31 @@ class DecodeHolds:
             known.hold = known.reserved = None
             holds = self.prefills[receiver.bootstrap_addr].holds
             holds.remove(hold)
-            if not len(holds):
-                del self.prefills[receiver.bootstrap_addr]
-            self.note_ended(hold.room)
+            self._bound.count(hold, -1)
+            self._note_ended(receiver)
             self._show()
-            self._rank.count(metrics.HOLDS, (hold.outcome or Outcome.CONFIRMED).value)
+            self._rank.count(metrics.HOLDS, holds.outcome_of(hold).value)
         return original(receiver)
+
+    @hook(f"{compat.DECODE}:DecodePreallocQueue._active_req_count", called_in=compat.DECODE)
+    def active_req_count(self, original: Function, queue: Queue, *args: Any, **kwargs: Any) -> int:
+        """Reserve no decode tokens for a held request, which will never be decoded."""
+        # Pipeline stages hear of a hold in different steps, and must still admit the same requests.
+        return int(original(queue, *args, **kwargs)) - (len(self._agreed) if self._one_stage else 0)
+
+    @hook(f"{compat.SCHEDULER}:Scheduler.flush_cache")
+    def flush_cache(self, original: Function, scheduler: Scheduler, *args: Any, **kwargs: Any) -> object:
+        """Let a flush or a weight update succeed when only holds keep the worker from being idle."""
+        if self._has_only_holds() and scheduler.tree_cache.disable:
+            return True  # nothing is cached, and resetting the pool would free the held pages
+        self._wait_for_holds()
+        return original(scheduler, *args, **kwargs)
+
+    @hook(f"{compat.WEIGHTS}:SchedulerWeightUpdaterManager.release_memory_occupation")
+    def release_memory_occupation(self, original: Function, *args: Any, **kwargs: Any) -> object:
+        """Wait for the holds to end before the pool is given up."""
+        self._wait_for_holds()
+        return original(*args, **kwargs)
 
     @hook(f"{compat.CONN}:CommonKVManager.is_abort_release_safe", optional=True)
     def is_abort_release_safe(
@@ -74,51 +96,74 @@ class DecodeHolds:
         """Spare a request whose hold has ended a second wait, in SGLang's own deferred release (from 0.5.19)."""
         return bootstrap_room in self._ended or bool(original(manager, bootstrap_room, *args, **kwargs))
 
-    def note_ended(self, room: int) -> None:
-        """Every rank notes this at the same step, so that SGLang's deferred release frees the pages on all at once."""
-        self._ended.put(room, None)
-
-    def catch_other_failures(self, polls: list[int], entries: Sequence[DecodeRequest]) -> None:
-        """Hold the transfers that something other than their receiver has failed, such as the staging buffer."""
+    def before_agreement(self, polls: list[int], entries: Sequence[DecodeRequest]) -> None:
+        """See that HELD means a hold, and hold what something other than its receiver has failed, such as staging."""
         for i, entry in enumerate(entries):
             if polls[i] == FAILED and entry.kv_receiver.poll() != FAILED:
                 entry.kv_receiver.abort()
                 polls[i] = int(entry.kv_receiver.poll())
+            elif polls[i] == HELD and record(entry.kv_receiver, ReceiverRecord).hold is None:
+                polls[i] = WAITING
+
+    def after_agreement(self, entry: DecodeRequest, state: int) -> None:
+        """Called on every rank in the same step, with FAILED or HELD."""
+        receiver = entry.kv_receiver
+        if state == FAILED:
+            self._note_ended(receiver)
+        elif id(receiver) not in self._agreed:
+            self._agreed.add(id(receiver))
+            if receiver.poll() not in (HELD, FAILED):  # it failed on another rank
+                receiver.abort()
+                receiver.poll()
 
     def release(self, address: str) -> None:
         if address in self.prefills:
             logger.warning("sglang-guard: an operator released the pages held for %r", address)
             end(self.prefills[address].holds.open(), Outcome.RELEASED)
 
+    def _note_ended(self, receiver: Receiver) -> None:
+        self._agreed.discard(id(receiver))
+        self._ended.put(getattr(receiver, "bootstrap_room", 0), None)  # SGLang's fake receiver has no room
+
+    def _prefill(self, receiver: Receiver) -> FenceClient:
+        address = receiver.bootstrap_addr
+        if address not in self.prefills:
+            if len(self.prefills) >= _MAX_PREFILLS:
+                self.prefills = {key: kept for key, kept in self.prefills.items() if kept.running or kept.holds.holds}
+            holds = PrefillHolds(self._timeout, unlimited=self._rank.settings.hold_until == "confirmed")
+            self.prefills[address] = FenceClient(address, transfer.decode_name(receiver), holds)
+        return self.prefills[address]
+
     def _keeps(self, receiver: Receiver) -> bool:
         known = record(receiver, ReceiverRecord)
         if known.reserved is None:  # prefill was never told of any pages
             return False
-        address = receiver.bootstrap_addr
+        prefill = self._prefill(receiver)
         if known.hold is None:
-            prefill = self.prefills.setdefault(address, FenceClient(address, PrefillHolds(self._timeout)))
-            known.hold = prefill.holds.add(receiver.bootstrap_room, len(known.reserved.pages))
-            if not self._begin(receiver, known.hold, prefill):
+            known.hold = prefill.holds.add(receiver.bootstrap_room)
+            if not self._begin(receiver, known.hold, known.reserved):
                 prefill.holds.has_fences = False
         if known.hold.outcome is None:
-            self._look_after(receiver, known)
-            self.prefills[address].holds.expire(known.hold)
+            self._look_after(receiver, known, prefill)
+            prefill.holds.expire(known.hold)
         return known.hold.outcome is None
 
     @on_error("ask about a request's pages; holding them until the time-out", False)
-    def _begin(self, receiver: Receiver, hold: Hold, prefill: FenceClient) -> bool:
+    def _begin(self, receiver: Receiver, hold: Hold, reserved: Part) -> bool:
+        hold.occupies = [len(reserved.pages), 1, *transfer.state_sizes(reserved.states)][: len(self._bound.limits)]
+        self._bound.count(hold, +1)
         self._show()
         hold.writers = transfer.writers(receiver)
-        prefill.keep_asking()
+        self._prefill(receiver).keep_running(at_once=True)
         return True
 
     @on_error("look after a hold", None)
-    def _look_after(self, receiver: Receiver, known: ReceiverRecord) -> None:
+    def _look_after(self, receiver: Receiver, known: ReceiverRecord, prefill: FenceClient) -> None:
         assert known.hold is not None
         if not known.client_answered and time.monotonic() - known.hold.since > _CLIENT_PATIENCE_S:
             known.client_answered = True
             self._answer_client(receiver)
-        if not self.prefills[receiver.bootstrap_addr].holds.has_fences and transfer.acknowledged(receiver):
+        if not prefill.holds.has_fences and transfer.acknowledged(receiver):
             end([known.hold], Outcome.CONFIRMED)
 
     def _answer_client(self, receiver: Receiver) -> None:
@@ -135,20 +180,26 @@ class DecodeHolds:
                 *(receiver.bootstrap_room, receiver.bootstrap_addr),
             )
 
-    @on_error("apply the bound on held pages", WAITING)
-    def _apply_bound(self, receiver: Receiver) -> int:
-        """The state of a request that is ready for pages: it waits, then fails, while its prefill is at the limit."""
-        prefill, known = self.prefills.get(receiver.bootstrap_addr), record(receiver, ReceiverRecord)
-        if prefill is None or prefill.holds.pages < self._limit or known.past_limit:
-            return WAITING
+    @on_error("renew a lease or apply the bound on holds", WAITING)
+    def _while_waiting(self, receiver: Receiver, state: int) -> int:
+        prefill = self._prefill(receiver)
+        prefill.keep_running()
+        known = record(receiver, ReceiverRecord)
+        if known.reserved is None and not known.past_limit and prefill.holds.holds and self._bound.is_reached():
+            return self._keep_from_pages(receiver, known, prefill.holds)
+        return state
+
+    def _keep_from_pages(self, receiver: Receiver, known: ReceiverRecord, holds: PrefillHolds) -> int:
+        """At the bound, a request waits for its prefill's holds to be confirmed, and fails if they are overdue."""
         cause, now = Cause.HELD_LIMIT, time.monotonic()
         enforced = self._rank.settings.enforces(cause.check)
         known.at_limit_since = known.at_limit_since or now
-        if enforced and now - known.at_limit_since < _LIMIT_PATIENCE_S:
-            return BOOTSTRAPPING
+        # Only the rank that answers the client fails the request, so that the client gets this cause's status.
+        if not (self._rank.speaks and holds.is_overdue() and (now - known.at_limit_since >= OVERDUE_S or not enforced)):
+            return BOOTSTRAPPING if enforced else WAITING
         known.past_limit = True
         if (req := _request(self._rank.scheduler.disagg_decode_prealloc_queue, receiver)) is not None:
-            counts = {"held_pages": prefill.holds.pages, "limit": self._limit}
+            counts = {"held_pages": self._bound.occupied[0], "limit": self._bound.limits[0]}
             self._rank.report(req, cause, enforced, receiver.bootstrap_addr, **counts)
             if enforced:
                 record(req, RequestRecord).cause = cause
@@ -156,10 +207,23 @@ class DecodeHolds:
                 return FAILED
         return WAITING
 
+    def _has_only_holds(self) -> bool:
+        scheduler = self._rank.scheduler
+        queued = len(compat.entries(scheduler.disagg_decode_transfer_queue))
+        return 0 < len(self._agreed) == queued and scheduler.running_batch.is_empty()
+
+    def _wait_for_holds(self) -> None:
+        """SGLang would fail or crash. Holds without a limit end here too: no /guard/release can arrive meanwhile."""
+        deadline = time.monotonic() + WRITE_TIMEOUT_S
+        while self._has_only_holds():
+            for prefill in self.prefills.values() if time.monotonic() > deadline else ():
+                end(prefill.holds.open(), Outcome.TIMED_OUT)
+            transfer.poll_transfers(self._rank.scheduler)
+            time.sleep(0.01)
+
     def _show(self) -> None:
         if self._rank.speaks:
-            pages = sum(prefill.holds.pages for prefill in self.prefills.values())
-            events.show(metrics.HELD_PAGES, pages, str(transfer.replica(self._rank.scheduler)))
+            events.show(metrics.HELD_PAGES, self._bound.occupied[0], str(transfer.replica(self._rank.scheduler)))
 
 
 def _request(queue: Queue, receiver: Receiver) -> Req | None:

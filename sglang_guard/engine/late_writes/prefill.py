@@ -1,14 +1,14 @@
-"""Prefill's side of held pages: stop writing for a room when decode asks, and say so once no write is under way.
+"""Prefill's side of held pages: begin no write for a fenced room or without a lease, and say when writing has stopped.
 
-Every write is made by a transfer thread, for the chunk that it last took from its queue. A fenced room is
-marked as failed before a thread looks at any further chunk of it, and SGLang skips a failed room's chunks.
+Every write is made by a transfer thread, for the chunk that it last took from its queue. A room that must not be
+written is marked as failed before the thread sees its chunk, and SGLang skips a failed room's chunks.
 """
 
 from __future__ import annotations
 
-import secrets
 import threading
 import time
+from typing import Protocol
 
 import requests
 
@@ -17,38 +17,58 @@ from sglang_guard.engine import compat
 from sglang_guard.engine.boot.patching import Function, hook, on_error
 from sglang_guard.engine.compat import transfer
 from sglang_guard.engine.compat.protocols import KVManager
-from sglang_guard.engine.late_writes.server import RANK_PATH
-from sglang_guard.engine.peer_routes import LONG_POLL_S
+from sglang_guard.engine.late_writes.server import RANK_PATH, RANK_POLL_S
+from sglang_guard.engine.peer_routes import Json
 from sglang_guard.events import logger
-from sglang_guard.policy.fences import RankFences
+from sglang_guard.policy.fences import ParkedChunks, RankFences
 
-_LOOK_AGAIN_S = 0.02
+LEASE_PATIENCE_S = 10.0  # how long a chunk waits for a lapsed lease to be renewed
 _RETRY_S = 0.5
 _ABORTED = "Aborted by AbortReq."  # SGLang's words, by which it tells an abort from a fault
+_WAKE = object()  # in a queue: look at the parked chunks again
+
+
+class _ChunkQueue(Protocol):
+    def put(self, item: object) -> None: ...
 
 
 class PrefillFences:
     def __init__(self) -> None:
         self.fences = RankFences()
         self.manager: KVManager | None = None  # known once the scheduler is ready
+        self._parked: dict[_ChunkQueue, ParkedChunks[object]] = {}  # each transfer thread has a queue of its own
         self._full = False
 
     @hook(f"{compat.QUEUES}:FastQueue.get")
-    def get(self, original: Function, queue: object) -> object:
-        """Know which room each transfer thread writes for, and skip fenced rooms."""
+    def get(self, original: Function, queue: _ChunkQueue) -> object:
+        """Know which room each transfer thread writes for; keep back chunks that have a fence or no lease."""
         thread = threading.get_ident()
         self.fences.end_write(thread)
-        chunk = original(queue)
-        room = getattr(chunk, "room", None)
-        if room is not None and not self.fences.begin_write(thread, room) and self.manager is not None:
+        parked = self._parked.get(queue) or self._parked.setdefault(queue, ParkedChunks())
+        while (found := parked.take(self._need_not_wait, LEASE_PATIENCE_S)) is None:
+            chunk = original(queue)
+            room = getattr(chunk, "room", None)
+            if room is None or self.manager is None:
+                if chunk is not _WAKE:
+                    return chunk
+            elif room in parked.rooms or not self._need_not_wait(room):
+                parked.park(room, chunk)
+            else:
+                found = room, chunk
+                break
+        room, chunk = found
+        assert self.manager is not None
+        if not self._has_leases(room):
+            transfer.fail_room(self.manager, room, "Decode has been silent for too long to be written to.")
+        if not self.fences.begin_write(thread, room):
             transfer.fail_room(self.manager, room, "Decode has given up this room's pages.")
         return chunk
 
     def serve(self, manager: KVManager) -> None:
         """Answer the bootstrap server from a thread, which works on while the scheduler is busy."""
         self.manager = manager
-        url = transfer.bootstrap_url(manager) + RANK_PATH
-        threading.Thread(target=self._follow, args=(url,), name="sglang-guard-fences", daemon=True).start()
+        arguments = transfer.bootstrap_url(manager) + RANK_PATH, transfer.place(manager)
+        threading.Thread(target=self._follow, args=arguments, name="sglang-guard-fences", daemon=True).start()
 
     def stop(self, room: int) -> bool:
         """Fence the room, and say whether this rank has stopped writing for it."""
@@ -59,24 +79,35 @@ class PrefillFences:
         transfer.fail_room(self.manager, room, _ABORTED)
         return not (self._full or self.fences.is_writing(room) or transfer.may_still_land(self.manager, room))
 
-    def _follow(self, url: str) -> None:
-        session, rank = http.session(), secrets.token_hex(8)
-        stopped: list[int] = []
+    @on_error("find a room's leases", False)
+    def _has_leases(self, room: int) -> bool:
+        assert self.manager is not None
+        return self.fences.has_leases(transfer.decodes_of(self.manager, room))
+
+    def _need_not_wait(self, room: int) -> bool:
+        return self._has_leases(room) or self.fences.is_fenced(room)
+
+    def _follow(self, url: str, rank: str) -> None:
+        session = http.session()
+        progress: Json = {"rank": rank, "stopped": [], "writing": [], "seen": ("", 0)}
         while True:
-            if (answer := self._exchange(session, url, rank, stopped)) is None:
+            if (answer := self._exchange(session, url, progress)) is None:
                 time.sleep(_RETRY_S)
             else:
-                stopped = answer
+                progress = {"rank": rank, **answer}
+            for queue, parked in list(self._parked.items()):
+                if parked.rooms:
+                    queue.put(_WAKE)
 
     @on_error("fence a room", None)
-    def _exchange(self, session: requests.Session, url: str, rank: str, stopped: list[int]) -> list[int] | None:
+    def _exchange(self, session: requests.Session, url: str, progress: Json) -> Json | None:
+        asked_at = time.monotonic()
         try:
-            response = session.post(url, json={"rank": rank, "stopped": stopped}, timeout=LONG_POLL_S + 5)
+            response = session.post(url, json=progress, timeout=RANK_POLL_S + 5)
             response.raise_for_status()
         except requests.RequestException:
             return None
-        asked = response.json()["rooms"]
-        stopped = [room for room in asked if self.stop(room)]
-        if asked and not stopped:
-            time.sleep(_LOOK_AGAIN_S)
-        return stopped
+        answer = response.json()
+        stopped = {room for room in answer["rooms"] if self.stop(room)}
+        self.fences.renew(asked_at, answer["leases"])  # only now that the rooms are fenced
+        return {"stopped": list(stopped), "writing": list(set(answer["rooms"]) - stopped), "seen": answer["seen"]}

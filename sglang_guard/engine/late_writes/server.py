@@ -2,42 +2,77 @@
 
 from __future__ import annotations
 
+from typing import Annotated
+
+from pydantic import BaseModel, Field
+
 from sglang_guard.engine.boot import run
-from sglang_guard.engine.peer_routes import LONG_POLL_S, Changes, Json, Route
-from sglang_guard.policy.fences import MAX_REQUESTS, FenceRequests
-from sglang_guard.policy.notice import MAX_ROOMS, is_room
+from sglang_guard.engine.peer_routes import Changes, Json, NotReady, Route
+from sglang_guard.policy.fences import FenceRegistry
+from sglang_guard.policy.notice import MAX_ROOMS
 
 PATH, RANK_PATH = "/guard/v1/fences", "/guard/v1/fences/rank"
 WAIT_S = 0.25
+RANK_POLL_S = 1.0  # a rank's leases are up to twice this much shorter than the registry's
+_LOOK_AGAIN_S = 0.05
+_Room = Annotated[int, Field(strict=True, gt=0, lt=2**63)]
+
+
+class _FromDecode(BaseModel):
+    rooms: list[_Room] = Field(max_length=MAX_ROOMS)
+    decode: str | None = Field(default=None, max_length=256)  # who offers a lease
+    stamp: tuple[str, Annotated[float, Field(allow_inf_nan=False)]] | None = None
+
+
+class _FromRank(BaseModel):
+    rank: str = Field(max_length=64)
+    stopped: list[_Room]
+    writing: list[_Room]
+    seen: tuple[str, int]  # the boot and version of the last answer that it has acted on
 
 
 class FenceServer:
     def __init__(self) -> None:
-        self._requests, self._changes = FenceRequests(), Changes()
-        self._schedulers = 0
+        self._registry, self._changes = FenceRegistry(), Changes()
+        self._counted = False
         self.routes = [Route("POST", PATH, self._ask), Route("POST", RANK_PATH, self._answer)]
 
     async def _ask(self, body: Json) -> Json:
-        """Have every rank fence these rooms. Reply with those for which all have stopped writing."""
-        rooms = _rooms(body, "rooms", MAX_ROOMS)
-        self._requests.ask(rooms)
+        """Have every rank fence these rooms, and renew the lease. Reply with how far they have got."""
+        asked, registry = _FromDecode.model_validate(body), self._registry
+        self._count_ranks()
+        if not registry.ask(asked.rooms):
+            raise NotReady
+        if asked.decode is not None:
+            registry.renew(asked.decode, asked.stamp)
         self._changes.announce()
-        if not self._schedulers or len(self._requests.ranks) < self._schedulers:
-            self._schedulers = len(run.reports("scheduler"))
-        await self._changes.wait_until(lambda: self._requests.stopped(rooms, self._schedulers), WAIT_S)
-        return {"stopped": self._requests.stopped(rooms, self._schedulers)}
+
+        def is_leased() -> bool:
+            return asked.decode is not None and registry.is_leased(asked.decode)
+
+        await self._changes.wait_until(lambda: registry.stopped(asked.rooms) if asked.rooms else is_leased(), WAIT_S)
+        answer: Json = {"stopped": registry.stopped(asked.rooms)}
+        if "decode" not in asked.model_fields_set:  # release 0.1.0
+            return answer
+        progress = {"fenced": registry.fenced(asked.rooms), "writing": registry.writing(asked.rooms)}
+        return {**answer, **progress, "leased": is_leased(), "stamp": registry.stamp()}
 
     async def _answer(self, body: Json) -> Json:
-        """Note where a rank has stopped, and reply with the rooms that it has yet to answer for."""
-        rank = str(body.get("rank"))[:32]
-        self._requests.answer(rank, _rooms(body, "stopped", MAX_REQUESTS))
+        """Note a rank's progress, and reply with the rooms for which it has yet to stop, and with the leases."""
+        given, registry = _FromRank.model_validate(body), self._registry
+        self._count_ranks()
+        boot, version = given.seen
+        registry.answer(given.rank, version if boot == registry.boot else -1, given.stopped, given.writing)
         self._changes.announce()
-        await self._changes.wait_until(lambda: self._requests.open_for(rank), LONG_POLL_S)
-        return {"rooms": self._requests.open_for(rank)}
+        patience = _LOOK_AGAIN_S if given.writing else RANK_POLL_S
+        await self._changes.wait_until(lambda: registry.has_news_for(given.rank), patience)
+        seen = registry.boot, registry.version
+        return {"rooms": registry.open_for(given.rank), "leases": registry.seconds_left(), "seen": seen}
 
-
-def _rooms(body: Json, key: str, most: int) -> list[int]:
-    rooms = body.get(key)
-    if not (isinstance(rooms, list) and len(rooms) <= most and all(map(is_room, rooms))):
-        raise ValueError(f"expected a list of up to {most} rooms in '{key}'")
-    return rooms
+    def _count_ranks(self) -> None:
+        """Once, when all are ready. A rank that replaces another later has a report of its own, and is not one more."""
+        if not self._counted:
+            schedulers = run.reports("scheduler")
+            if not (schedulers and all(report.hooks for report in schedulers)):
+                raise NotReady
+            self._registry.started_ranks, self._counted = len(schedulers), True

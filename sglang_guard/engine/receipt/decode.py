@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Any
 from sglang_guard import events, metrics
 from sglang_guard.engine import compat
 from sglang_guard.engine.boot.patching import Function, hook, on_error
-from sglang_guard.engine.compat import FAILED, SUCCESS, TRANSFERRING
+from sglang_guard.engine.compat import SUCCESS, TRANSFERRING
 from sglang_guard.engine.compat.protocols import DecodeRequest, Indices, MetadataBuffers, Queue, Receiver, Req
-from sglang_guard.engine.late_writes.decode import DecodeHolds
+from sglang_guard.engine.late_writes.decode import HELD, DecodeHolds
 from sglang_guard.engine.rank import Rank
 from sglang_guard.engine.receipt.metadata_row import ReceiptCells, prompt_checksum
 from sglang_guard.engine.records import Part, ReceiverRecord, record
@@ -81,8 +81,8 @@ class DecodeReceipts:
         *args: Any,
     ) -> None:
         """Find this rank's verdict on each finished transfer, just before the ranks compare their poll states."""
-        if FAILED in polls and self._holds is not None:
-            self._holds.catch_other_failures(polls, decode_reqs)
+        if polls and min(polls) <= HELD and self._holds is not None:
+            self._holds.before_agreement(polls, decode_reqs)
         done = [i for i, poll in enumerate(polls) if poll == SUCCESS] if SUCCESS in polls else []
         original(polls, decode_reqs, metadata_buffers, *args)  # holds SUCCESS back until the row has landed
         if not done:
@@ -102,13 +102,13 @@ class DecodeReceipts:
     def poll(self, original: Function, queue: Queue) -> list[int]:
         """Act on the verdicts that the ranks have agreed on."""
         polls: list[int] = original(queue)
-        if polls and (max(polls) >= SUCCESS or FAILED in polls):
+        if polls and (max(polls) >= SUCCESS or min(polls) <= HELD):
             for i, entry in enumerate(compat.entries(queue)):
                 if polls[i] >= SUCCESS:
                     self._settle(entry, self.judge.findings[polls[i] - SUCCESS])
                     polls[i] = SUCCESS
-                elif polls[i] == FAILED and self._holds is not None:
-                    self._holds.note_ended(entry.req.bootstrap_room)
+                elif polls[i] <= HELD and self._holds is not None:
+                    self._holds.after_agreement(entry, polls[i])
         return polls
 
     @hook(f"{_QUEUE}._commit_transfer_to_req", called_in=compat.DECODE)

@@ -5,6 +5,7 @@ import importlib
 import inspect
 import os
 import threading
+import time
 from array import array
 from types import SimpleNamespace
 
@@ -62,7 +63,9 @@ def test_every_hook_fits_its_target_and_no_two_share_one(backend):
 def fences():
     fences = PrefillFences()
     fences.manager = manager = object.__new__(compat.upstream(compat.CONN, "CommonKVManager"))
-    vars(manager).update(request_status={ROOM: compat.WAITING}, failure_records={}, deferred_bootstrap=None)
+    vars(manager).update(
+        request_status={ROOM: compat.WAITING}, transfer_infos={}, failure_records={}, deferred_bootstrap=None
+    )
     manager.failure_lock = manager._status_lock = threading.RLock()
     return fences
 
@@ -79,6 +82,24 @@ def test_a_fence_waits_for_the_chunk_in_hand_and_fails_the_rest(fences):
     manager.request_status[ROOM] = compat.WAITING  # as when decode's addresses arrive after the fence
     fences.get(get, queue)
     assert manager.request_status[ROOM] == compat.FAILED
+
+
+def test_a_chunk_without_a_lease_waits_for_one_while_other_rooms_go_on(fences, monkeypatch):
+    manager, queue = fences.manager, compat.upstream(compat.QUEUES, "FastQueue")()
+    manager.transfer_infos[ROOM] = {"session": SimpleNamespace(dst_port=1)}
+
+    def next_chunk(*rooms):
+        for room in rooms:
+            queue.put(SimpleNamespace(room=room))
+        return fences.get(inspect.unwrap(type(queue).get), queue).room, manager.request_status[ROOM]
+
+    fences.fences.renew(time.monotonic(), {"session/1": 0})
+    assert next_chunk(ROOM, ROOM, 7) == (7, compat.WAITING)
+    fences.fences.renew(time.monotonic(), {"session/1": 0.2})
+    assert next_chunk() == (ROOM, compat.WAITING)
+    time.sleep(0.2)
+    monkeypatch.setattr(f"{PrefillFences.__module__}.LEASE_PATIENCE_S", 0)
+    assert next_chunk() == (ROOM, compat.FAILED)
 
 
 def test_a_rank_with_no_room_for_a_fence_says_so_and_confirms_nothing(fences, caplog):

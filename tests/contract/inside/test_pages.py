@@ -14,7 +14,7 @@ from sglang_guard.engine.boot.patching import StartupRefused
 from sglang_guard.engine.compat import transfer
 from sglang_guard.engine.kv_bytes.digest import Digest
 from sglang_guard.engine.kv_bytes.scrub import Scrub
-from sglang_guard.engine.late_writes.decode import DecodeHolds
+from sglang_guard.engine.late_writes.decode import HELD, DecodeHolds
 from sglang_guard.engine.records import Part, ReceiverRecord
 from sglang_guard.policy.capacity import Role
 from tests.lab.cluster import free_port
@@ -31,12 +31,16 @@ TIMEOUT_S = 0.2
 def decode_scheduler(state_types=(), dcp_size=1, **fields):
     args = compat.upstream(BASE, "KVArgs")()
     args.kv_item_lens, args.state_types = [64], list(state_types)
+    args.state_data_lens = args.state_item_lens = []
+    rows = SimpleNamespace(available_size=lambda: 8)
     manager = SimpleNamespace(kv_args=args, dcp_size=dcp_size, system_dp_rank=0, attn_dp_rank=0)
     manager.pp_size = manager.attn_cp_size = 1
     return SimpleNamespace(
         disaggregation_mode=compat.upstream(compat.PD, "DisaggregationMode").DECODE,
         disagg_decode_prealloc_queue=SimpleNamespace(kv_manager=manager),
         disagg_decode_transfer_queue=SimpleNamespace(deferred_kv_release_timeout=TIMEOUT_S, queue=[]),
+        req_to_token_pool=rows,
+        req_to_metadata_buffer_idx_allocator=rows,
         **fields,
     )
 
@@ -48,17 +52,19 @@ def cannot_start(_):
 @pytest.mark.parametrize("broken", ["the writers' addresses", "the asking thread"])
 def test_an_error_in_a_hold_keeps_the_pages_until_sglangs_time_out(monkeypatch, caplog, broken):
     holds = DecodeHolds(rank_of(decode_scheduler(), Role.DECODE, Settings()))
-    receiver = SimpleNamespace(bootstrap_addr=f"127.0.0.1:{free_port()}", bootstrap_room=ROOM, kv_mgr=None)
+    receiver = SimpleNamespace(
+        bootstrap_addr=f"127.0.0.1:{free_port()}", bootstrap_room=ROOM, kv_mgr=SimpleNamespace(rank_port=1)
+    )
     receiver._guard = ReceiverRecord(reserved=Part([1, 2, 3], 0, None))
     receiver.bootstrap_infos = [{}] if broken == "the writers' addresses" else []
     monkeypatch.setattr(threading.Thread, "start", cannot_start)
     began = time.monotonic()
-    while holds.poll(lambda _: compat.FAILED, receiver) == compat.TRANSFERRING:
+    while holds.poll(lambda _: compat.FAILED, receiver) == HELD:
         assert time.monotonic() < began + 30
     assert time.monotonic() >= began + TIMEOUT_S
     assert caplog.text.count("until the time-out") == 1
     holds.clear(ignore, receiver)
-    assert holds.prefills == {}
+    assert holds.prefills[receiver.bootstrap_addr].holds.holds == {}
 
 
 def test_scrub_stops_the_server_where_it_could_not_clear_all_that_is_written():
