@@ -11,10 +11,11 @@ from sglang_guard.inspect.audit.startup_lines import Arguments, Kind, Line
 from sglang_guard.inspect.audit.worker import Worker
 from sglang_guard.inspect.files import TextFile
 from sglang_guard.inspect.findings import BadInput, Finding, Result
-from sglang_guard.inspect.records import MAX_PREFIX, Log, Record, oldest_first
+from sglang_guard.inspect.records import Log, Record, oldest_first
 
 MAX_STARTUP_LINES = 300_000  # in one file
 _NAMES_SHOWN = 20
+_STAMP_LENGTH = 200  # at most, with its ranks; putting records in order needs no more of their text
 
 
 @dataclass
@@ -63,7 +64,7 @@ def _startup_lines(log: Log) -> tuple[list[tuple[Record, Line]], set[str]]:
         if line.stamped:
             stamped.add(source)
         if line.kind:
-            kept.append(replace(record, text=record.text[:MAX_PREFIX], source=source, fields=None))
+            kept.append(replace(record, text=record.text[:_STAMP_LENGTH], source=source, fields=None))
             lines[id(kept[-1])] = line
         if len(kept) + len(stamped) > MAX_STARTUP_LINES:
             raise BadInput(f"{log.file.name} has more than the limit of {MAX_STARTUP_LINES:,} start-up lines; split it")

@@ -7,7 +7,7 @@ import contextlib
 import enum
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from sglang_guard.inspect.audit.worker import ARGUMENTS, BEFORE_OLDEST
 from sglang_guard.inspect.files import parse_json
@@ -50,8 +50,7 @@ class Arguments:
     exact: bool  # they are as many as that release has
 
 
-@dataclass(frozen=True)
-class Line:
+class Line(NamedTuple):
     name: str = ""  # what stands before a time stamp that the reader of records does not know
     stamped: bool = False
     kind: Kind | None = None
@@ -60,6 +59,8 @@ class Line:
 
 
 _MESSAGE = re.compile("|".join(f"(?P<{kind.name}>{kind.value})" for kind in Kind))
+# Each start-up message has one of these, which are far quicker to search for.
+_HINT = re.compile("server_args=|max_total_num_tokens=|Cache is alloc|sglang-guard|Uvicorn|fired up|registered LLM")
 # Dynamo writes SGLang's messages in its own format: 2026-09-01T10:00:00.1Z  INFO scheduler.init_model_worker: ...
 _DYNAMO = re.compile(r"\d{4}-\d\d-\d\dT[\d:.+Z-]{8,30} +[A-Z]{4,5} (?P<module>\w+)[\w.:<>]*: ")
 _END_OF_NAME = re.compile(r"\[?(?:\d{4}-\d\d-|\d\d:\d\d|\b(?:INFO|WARNING)\b)")
@@ -72,22 +73,26 @@ _ITEM = re.compile(r"\s*'?(\w+)'?[=:] ?(.*)", re.DOTALL)
 
 
 def read(text: str) -> Line:
-    text = text[:_MAX_LINE]
-    name, ranks = "", None
+    name = ""
     if stamp := STAMP.search(text, 0, MAX_PREFIX):
-        message, ranks = _MESSAGE.match(text, stamp.end()), re.sub(r" PID\d+", "", stamp[2])
-    elif stamp := _DYNAMO.search(text, 0, MAX_PREFIX):
-        message, name = _MESSAGE.match(text, stamp.end()), text[: stamp.start()]
-    elif message := _MESSAGE.search(text, 0, MAX_PREFIX):
-        name = text[: message.start()]
-    name = name and " ".join(_END_OF_NAME.split(name)[0].split()).strip(" :|,")
+        message = _MESSAGE.match(text, stamp.end(), _MAX_LINE)
+    elif dynamo := _DYNAMO.search(text, 0, MAX_PREFIX):
+        stamp, name = dynamo, _name(text[: dynamo.start()])
+        if dynamo["module"] == "register":  # Dynamo registers a worker once its engine is ready
+            return Line(name, True, Kind.SERVING)
+        message = _MESSAGE.match(text, dynamo.end(), _MAX_LINE)
+    elif message := _HINT.search(text, 0, MAX_PREFIX) and _MESSAGE.search(text, 0, MAX_PREFIX):
+        name = _name(text[: message.start()])
     kind = Kind[str(message.lastgroup)] if message else None
-    if stamp and stamp.groupdict().get("module") == "register":  # Dynamo registers a worker once its engine is ready
-        return Line(name, True, Kind.SERVING)
     # The message that ends a launch has no time stamp. With one, it is a warning.
     if not message or kind is Kind.REQUEST or (kind is Kind.REFUSAL and stamp):
         return Line(name if stamp else "", bool(stamp))
-    return Line(name, bool(stamp), kind, _says(kind, message, text[message.end() :].rstrip()), ranks)
+    ranks = re.sub(r" PID\d+", "", stamp[2]) if stamp and stamp.re is STAMP else None
+    return Line(name, bool(stamp), kind, _says(kind, message, text[message.end() : _MAX_LINE].rstrip()), ranks)
+
+
+def _name(prefix: str) -> str:
+    return " ".join(_END_OF_NAME.split(prefix)[0].split()).strip(" :|,")
 
 
 def _says(kind: Kind | None, message: re.Match[str], rest: str) -> Any:
