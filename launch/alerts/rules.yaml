@@ -8,9 +8,9 @@ groups:
       # The second half catches a refusal before a new worker's first scrape, which increase() cannot see.
       - alert: SGLangGuardHandoffRefused
         expr: |
-          increase(sglang_guard_rejections_total{reason=~".+_mismatch|.+_receipt|guard_error"}[10m]) > 0
+          increase(sglang_guard_rejections_total{reason=~".+_mismatch|.+_receipt|guard_error", reason!="write_mismatch"}[10m]) > 0
           or (
-            sglang_guard_rejections_total{reason=~".+_mismatch|.+_receipt|guard_error"} > 0
+            sglang_guard_rejections_total{reason=~".+_mismatch|.+_receipt|guard_error", reason!="write_mismatch"} > 0
             unless last_over_time(sglang_guard_rejections_total[1h] offset 10m)
           )
         labels:
@@ -32,6 +32,20 @@ groups:
         annotations:
           summary: "{{ or $labels.worker_addr $labels.pod $labels.instance }} only observes, and let a bad KV hand-off through: {{ $labels.reason }}."
           runbook: docs/runbook.md#sglangguardhandoffrefused
+
+      # The write check also covers copies that are no hand-off, so it has an alert of its own.
+      - alert: SGLangGuardUnwrittenKV
+        expr: |
+          increase(sglang_guard_write_checks_total{result="unwritten"}[10m]) > 0
+          or (
+            sglang_guard_write_checks_total{result="unwritten"} > 0
+            unless last_over_time(sglang_guard_write_checks_total[1h] offset 10m)
+          )
+        labels:
+          severity: warning
+        annotations:
+          summary: "On {{ or $labels.worker_addr $labels.pod $labels.instance }}, a copy left KV memory unwritten: {{ $labels.copy }}."
+          runbook: docs/runbook.md#sglangguardunwrittenkv
 
       # --guard-pool clamp is one of the fixes. Without the guard, SGLang's own two gauges are compared.
       - alert: SGLangGuardPoolBelowContext
@@ -166,6 +180,14 @@ groups:
         annotations:
           summary: "{{ or $labels.worker_addr $labels.pod $labels.instance }} has held {{ $value | printf \"%.0f\" }} or more KV pages for minutes, waiting for prefill to stop writing."
           runbook: docs/runbook.md#sglangguardheldpagesgrowing
+
+      - alert: SGLangGuardPagesFreedUnprotected
+        expr: increase(sglang_guard_holds_total{outcome="timed_out"}[15m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ or $labels.worker_addr $labels.pod $labels.instance }} reused KV pages that a prefill might still have written."
+          runbook: docs/runbook.md#sglangguardpagesfreedunprotected
 
       # Bad hand-offs have their own alert, and peer_refused repeats what the other leg has counted.
       - alert: SGLangGuardRejectionBurst

@@ -205,6 +205,12 @@ def handoffs() -> list[timeseries.Panel]:
             {"{{result}}": totals("result", "kv_digests_total")},
         ),
         graph(
+            "Write checks by result",
+            "With --guard-write-check on: hand-offs, restores and loads. `unwritten` means that a copy missed bytes.",
+            "reqps",
+            {"{{result}}": totals("result", "write_checks_total")},
+        ),
+        graph(
             "PD queues",
             "Requests at each stage of the hand-off. With TP or PP, each rank that reports is counted.",
             "short",
@@ -216,7 +222,7 @@ def handoffs() -> list[timeseries.Panel]:
         ),
         graph(
             "Held pages",
-            "Pages of ended requests that prefill may still write, on the fullest rank. The limit is per prefill.",
+            "Pages of ended requests that prefill may still write, on the fullest rank. The limit is over all prefills.",
             "short",
             {
                 "{{worker}}": named(f"max without (rank) ({guard('held_pages')})"),
@@ -225,7 +231,7 @@ def handoffs() -> list[timeseries.Panel]:
         ),
         graph(
             "Holds by outcome",
-            "How holds ended. After `timed_out`, pages were reused without prefill's word.",
+            "How holds ended. After `timed_out`, pages were reused that prefill might still have written.",
             "ops",
             {"{{outcome}}": totals("outcome", "holds_total")},
         ),

@@ -289,6 +289,38 @@ tests:
               runbook: docs/runbook.md#sglangguardheldpagesgrowing
       - {alertname: SGLangGuardHeldPagesGrowing, eval_time: 52m}
 
+  - name: a copy that left a mark, on any kind of worker
+    interval: 1m
+    input_series:
+      - {series: 'sglang_guard_write_checks_total{instance="lossy", copy="load", result="unwritten"}', values: 0x19 1x30}
+      - {series: 'sglang_guard_rejections_total{instance="lossy", reason="write_mismatch"}', values: 0x19 1x30}
+      - {series: 'sglang_guard_write_checks_total{instance="sound", copy="load", result="written"}', values: 0+9x50}
+    alert_rule_test:
+      - {alertname: SGLangGuardUnwrittenKV, eval_time: 19m}
+      - {alertname: SGLangGuardHandoffRefused, eval_time: 20m}
+      - alertname: SGLangGuardUnwrittenKV
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: lossy, copy: load, result: unwritten, severity: warning}
+            exp_annotations:
+              summary: "On lossy, a copy left KV memory unwritten: load."
+              runbook: docs/runbook.md#sglangguardunwrittenkv
+
+  - name: a hold that timed out, and not one that a lease ended
+    interval: 1m
+    input_series:
+      - {series: 'sglang_guard_holds_total{instance="unprotected", outcome="timed_out"}', values: 0x19 1x30}
+      - {series: 'sglang_guard_holds_total{instance="leased", outcome="lease_expired"}', values: 0x19 9x30}
+    alert_rule_test:
+      - alertname: SGLangGuardPagesFreedUnprotected
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: unprotected, outcome: timed_out, severity: warning}
+            exp_annotations:
+              summary: unprotected reused KV pages that a prefill might still have written.
+              runbook: docs/runbook.md#sglangguardpagesfreedunprotected
+      - {alertname: SGLangGuardPagesFreedUnprotected, eval_time: 36m}
+
   - name: a burst is many rejections, and many for the traffic
     interval: 1m
     input_series:

@@ -9,6 +9,8 @@ guard:
   allowFakeTransfer: true
   holdPages: false
   heldPercent: 40
+  holdUntil: confirmed
+  writeCheck: true
   scrub: true
   kvDigest: true
   tenantSource: header:x-request-id-tenant

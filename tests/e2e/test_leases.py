@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.e2e.checks import cancel
 from tests.lab import home
 from tests.lab.client import Pair, busy, eventually, greedy, metric, post, prompt, together
 from tests.lab.cluster import Cluster
@@ -29,7 +28,7 @@ def fleet(request):
         env = {"GUARD_LAB_SHIMS": "nixl"} if backend == "nixl" else {}
         silent, healthy = (cluster.worker("prefill", flags, env=env) for _ in range(2))
         env |= {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"} if "--tp-size" in on_decode else {}
-        decode = cluster.worker("decode", f"{flags} {on_decode}", env=env)
+        decode = cluster.worker("decode", f"{flags} {on_decode} --admin-api-key made-up", env=env)
         cluster.wait()
         yield SimpleNamespace(silent=Pair(silent, decode), healthy=Pair(healthy, decode), decode=decode)
 
@@ -53,6 +52,10 @@ def held(decode):
 
 def holds(decode, outcome):
     return metric(decode.url, "sglang_guard_holds_total", outcome=outcome)
+
+
+def administer(decode, route, body):
+    return post(f"{decode.url}/{route}", body, 45, {"Authorization": "Bearer made-up"}).status
 
 
 def send(worker, body):
@@ -98,24 +101,24 @@ def test_small_holds_take_only_their_pages_and_maintenance_goes_on(fleet, answer
     with ThreadPoolExecutor(120) as pool:
         replies = pool.map(lambda body: send(decode, body), bodies)
         assert eventually(lambda: busy(decode) > 400, 10)
-        post(f"{decode.url}/abort_request", {"abort_all": True})
+        administer(decode, "abort_request", {"abort_all": True})
         assert len(list(replies)) == 120
     assert fleet.healthy.ask(greedy(prompt(900))).status == 200
     assert held(decode) > 400  # so it was served while they were held
 
     weights = {"model_path": str(home.model_folder("llama"))}
-    assert post(f"{decode.url}/flush_cache", {}, timeout=45).status == 200
-    assert post(f"{decode.url}/update_weights_from_disk", weights, timeout=45).status == 200
+    assert administer(decode, "flush_cache", {}) == 200
+    assert administer(decode, "update_weights_from_disk", weights) == 200
     assert fleet.healthy.ask(HONEST["one page"]).tokens == answers["one page"]
 
 
 @full
 def test_memory_is_released_when_the_holds_have_ended(fleet):
     fleet.silent.prefill.signal(signal.SIGSTOP)
-    cancel(fleet.silent, 100)
+    assert send(fleet.decode, greedy(prompt(100), **fleet.silent.room())).status == 500
     assert held(fleet.decode) == 100
     for step in ("release", "resume"):
-        assert post(f"{fleet.decode.url}/{step}_memory_occupation", {"tags": ["kv_cache"]}, timeout=45).status == 200
+        assert administer(fleet.decode, f"{step}_memory_occupation", {"tags": ["kv_cache"]}) == 200
         assert held(fleet.decode) == 0
 
 

@@ -24,6 +24,9 @@ guard:
   allowFakeTransfer: false
   holdPages: true
   heldPercent: 25
+  # An image with version 0.1.0 of the guard does not know these two, so they are passed on only if you set them.
+  # holdUntil: lease
+  # writeCheck: false
   scrub: false
   kvDigest: false
   tenantSource: none

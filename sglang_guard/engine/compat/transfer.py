@@ -60,10 +60,15 @@ def place(manager: KVManager) -> str:
     return ".".join(map(str, ranks))
 
 
-def decode_name(receiver: Any) -> str:
-    """This decode rank's name as decodes_of() gives it on prefill: Mooncake's session or NIXL's agent, and a port."""
-    agent = getattr(receiver.kv_mgr, "agent", None)
-    return f"{getattr(receiver, 'session_id', None) or getattr(agent, 'name', '')}/{receiver.kv_mgr.rank_port}"
+def decode_name(receiver: Any) -> str | None:
+    """This decode rank's name as decodes_of() gives it on prefill. Without one it offers no lease, and relies on none."""
+    found = receiver.kv_mgr
+    name = (
+        getattr(receiver, "session_id", None)  # Mooncake
+        or getattr(getattr(found, "agent", None), "name", None)  # NIXL
+        or getattr(getattr(found, "transport", None), "agent_name", None)  # NIXL from 1.0.1
+    )
+    return name and f"{name}/{found.rank_port}"
 
 
 def decodes_of(manager: KVManager, room: int) -> list[str]:

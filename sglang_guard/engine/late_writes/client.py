@@ -23,7 +23,7 @@ _IDLE_S = 600.0
 
 
 class FenceClient:
-    def __init__(self, address: str, decode: str, holds: PrefillHolds) -> None:
+    def __init__(self, address: str, decode: str | None, holds: PrefillHolds) -> None:
         """`decode` is this rank's name, as prefill knows it from the hand-offs."""
         self.holds, self._address, self._decode = holds, address, decode
         self.running = False

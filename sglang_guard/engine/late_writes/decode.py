@@ -75,6 +75,14 @@ class DecodeHolds:
         # Pipeline stages hear of a hold in different steps, and must still admit the same requests.
         return int(original(queue, *args, **kwargs)) - (len(self._agreed) if self._one_stage else 0)
 
+    @hook(f"{compat.DECODE}:DecodePreallocQueue._update_handshake_waiters", called_in=compat.DECODE)
+    def update_handshake_waiters(self, original: Function, queue: Queue, *args: Any, **kwargs: Any) -> object:
+        """While pages are held, poll again the requests that wait for pages, so that failed ones get none."""
+        # SGLang would give them the pages that a hold has just freed, and they would be held in their turn.
+        for entry in compat.entries(queue) if self._agreed and self._one_stage else ():
+            entry.waiting_for_input = False
+        return original(queue, *args, **kwargs)
+
     @hook(f"{compat.SCHEDULER}:Scheduler.flush_cache")
     def flush_cache(self, original: Function, scheduler: Scheduler, *args: Any, **kwargs: Any) -> object:
         """Let a flush or a weight update succeed when only holds keep the worker from being idle."""

@@ -8,6 +8,7 @@ model:
 
 guard:
   pool: fail  # a worker whose pool cannot hold the context exits, and prints the flags that fix it
+  writeCheck: true
   tenantSource: header:x-request-id-tenant  # routers forward only a few header names
 
 sglang:

@@ -6,6 +6,7 @@ model:
   contextLength: 8192
 
 guard:
+  writeCheck: true
   tenantSource: authorization  # nothing here checks a key: that is for your gateway
 
 secrets:
