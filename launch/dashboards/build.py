@@ -222,7 +222,7 @@ def handoffs() -> list[timeseries.Panel]:
         ),
         graph(
             "Held pages",
-            "Pages of ended requests that prefill may still write, on the fullest rank. The limit is over all prefills.",
+            "Pages of ended requests that a prefill may still write, on the fullest rank.",
             "short",
             {
                 "{{worker}}": named(f"max without (rank) ({guard('held_pages')})"),

@@ -61,7 +61,7 @@ def place(manager: KVManager) -> str:
 
 
 def decode_name(receiver: Any) -> str | None:
-    """This decode rank's name as decodes_of() gives it on prefill. Without one it offers no lease, and relies on none."""
+    """This decode rank's name as decodes_of() gives it on prefill. Without one it does not use leases."""
     found = receiver.kv_mgr
     name = (
         getattr(receiver, "session_id", None)  # Mooncake
