@@ -60,11 +60,11 @@ def place(manager: KVManager) -> str:
     return ".".join(map(str, ranks))
 
 
-def decode_name(receiver: Any) -> str | None:
+def decode_name(receiver: Receiver) -> str | None:
     """This decode rank's name as decodes_of() gives it on prefill. Without one it does not use leases."""
     found = receiver.kv_mgr
     name = (
-        getattr(receiver, "session_id", None)  # Mooncake
+        getattr(found, "get_session_id", lambda: None)()  # Mooncake
         or getattr(getattr(found, "agent", None), "name", None)  # NIXL
         or getattr(getattr(found, "transport", None), "agent_name", None)  # NIXL from 1.0.1
     )

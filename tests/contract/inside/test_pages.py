@@ -1,6 +1,7 @@
 """Held pages and scrub where no cluster on a CPU can take them, on the real classes of the release on the path."""
 
 import importlib
+import re
 import threading
 import time
 from types import SimpleNamespace
@@ -10,7 +11,7 @@ import pytest
 from sglang_guard.config import Settings
 from sglang_guard.engine import compat
 from sglang_guard.engine.boot import activation
-from sglang_guard.engine.boot.patching import StartupRefused
+from sglang_guard.engine.boot.patching import StartupRefused, source_of
 from sglang_guard.engine.compat import transfer
 from sglang_guard.engine.kv_bytes.digest import Digest
 from sglang_guard.engine.kv_bytes.scrub import Scrub
@@ -127,3 +128,20 @@ def test_an_error_in_the_digest_follows_the_digests_own_mode(failing, observed, 
     rig.hand_off(PROMPT)
     side = "decode"
     assert status_after_poll(rig, rig.reservation(PROMPT)) == status
+
+
+@pytest.mark.parametrize("backend", ["mooncake", "nixl"])
+def test_a_lease_is_offered_under_the_name_that_the_hand_offs_carry(backend):
+    """Under another name it would bind nothing. test_leases.py shows it at work on clusters."""
+    source = source_of(f"sglang.srt.disaggregation.{backend}.conn")
+    (key,) = set(re.findall(r"transfer_infos\[room\]\[(\w+)\] =", source))
+    assert key == {"mooncake": "mooncake_session_id", "nixl": "agent_name"}[backend]
+    ways = {
+        r"get_session_id\(\)": {"get_session_id": lambda: "name"},
+        r"self(\.kv_mgr)?\.agent\.name": {"agent": SimpleNamespace(name="name")},
+        r"self\.transport\.agent_name": {"transport": SimpleNamespace(agent_name="name")},
+    }
+    (fields,) = [fields for pattern, fields in ways.items() if re.search(pattern, source)]
+    on_decode = transfer.decode_name(SimpleNamespace(kv_mgr=SimpleNamespace(rank_port=7, **fields)))
+    prefill = SimpleNamespace(transfer_infos={ROOM: {"name": SimpleNamespace(dst_port=7)}})
+    assert transfer.decodes_of(prefill, ROOM) == [on_decode]
