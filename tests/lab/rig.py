@@ -26,7 +26,7 @@ ROOM = 4242
 
 
 @functools.cache
-def _runtime() -> Any:
+def runtime() -> Any:
     """Publish SGLang's configuration and open a process group of one."""
     import torch.distributed as dist
 
@@ -63,7 +63,7 @@ class Rig:
     def __init__(self, settings: Settings | None = None, scrub: Any = None, digest: Any = None) -> None:
         import torch
 
-        args = _runtime()
+        args = runtime()
         buffers = compat.upstream(compat.PD, "MetadataBuffers")
         later = {"max_sampling_mask_tokens": 0, "kv_checksum_enabled": True}.items()
         known = inspect.signature(buffers).parameters

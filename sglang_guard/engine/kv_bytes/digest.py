@@ -9,11 +9,11 @@ from sglang_guard import events
 from sglang_guard.engine.boot.patching import on_error
 from sglang_guard.engine.compat import transfer
 from sglang_guard.engine.compat.protocols import Sender
-from sglang_guard.engine.kv_bytes.buffers import Buffers
+from sglang_guard.engine.kv_bytes.registered import Registered
 from sglang_guard.engine.rank import Rank
 from sglang_guard.engine.records import Part, ReceiverRecord
 from sglang_guard.events import logger
-from sglang_guard.kv.pool import Unsupported
+from sglang_guard.kv.pool import Kernel, Unsupported
 from sglang_guard.policy import receipt
 from sglang_guard.policy.handoff import Judge
 from sglang_guard.policy.protections import by_mode, unavailable
@@ -21,12 +21,12 @@ from sglang_guard.policy.protections import by_mode, unavailable
 
 class Digest:
     def __init__(self, rank: Rank) -> None:
-        self._buffers: Buffers | None = None
+        self._buffers: Registered | None = None
         self.layout, self.layout_name = receipt.UNSUPPORTED_LAYOUT, None
         try:
             if reason := transfer.why_not_whole(rank.scheduler):
                 raise Unsupported(reason)
-            self._buffers = Buffers(rank.scheduler)
+            self._buffers = Registered(rank.scheduler, Kernel.DIGEST)
             self.layout, self.layout_name = self._buffers.layout, f"{self._buffers.layout:016x}"
             self.state = by_mode(rank.settings, "digest", "Decode compares a digest of the KV bytes with prefill's.")
         except Unsupported as why:

@@ -7,15 +7,15 @@ import time
 from sglang_guard import events
 from sglang_guard.engine.boot.patching import StartupRefused, on_error
 from sglang_guard.engine.compat.protocols import Scheduler
-from sglang_guard.engine.kv_bytes.buffers import Buffers
+from sglang_guard.engine.kv_bytes.registered import Registered
 from sglang_guard.engine.records import Part
-from sglang_guard.kv.pool import Unsupported
+from sglang_guard.kv.pool import Kernel, Unsupported
 
 
 class Scrub:
     def __init__(self, scheduler: Scheduler) -> None:
         try:
-            self._buffers = Buffers(scheduler)
+            self._buffers = Registered(scheduler, Kernel.SCRUB)
         except Unsupported as reason:
             raise StartupRefused(f"--guard-scrub cannot be used with {reason}.") from None
 
