@@ -29,6 +29,8 @@ _PATTERNS = {
     "file": r"@?logStream(?:Name)?|(?:labels|fields|stream)\.filename|(?:.*\.)?log\.file\.(?:path|name)",
 }
 _ROLE = re.compile("|".join(f"(?P<{role}>{pattern})" for role, pattern in _PATTERNS.items()), re.IGNORECASE)
+_TOTAL = re.compile(r"(?:\w+\.)?total(?:_?count|_?items|\.value)?", re.IGNORECASE)
+_MORE = re.compile(r"(?:\w+\.)?has_?(?:more|next(?:_?page)?)", re.IGNORECASE)
 _DOCKER_PIECE = 2**14  # bytes
 
 
@@ -111,6 +113,13 @@ class Envelope:
                 del fields[name]
                 return map(_as_object, items)
         return None
+
+
+def paging(fields: Mapping[str, Any]) -> tuple[int, bool | None]:
+    """How many records a page says there are in all, or 0, and whether it says that another page follows."""
+    totals = [value for name, value in fields.items() if type(value) is int and _TOTAL.fullmatch(name)]
+    more = [value for name, value in fields.items() if type(value) is bool and _MORE.fullmatch(name)]
+    return max(totals, default=0), more[0] if more else None
 
 
 def _as_object(item: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import csv
 import gzip
 import io
 import itertools
@@ -16,6 +17,8 @@ import orjson
 from sglang_guard.inspect.findings import BadInput
 
 MAX_LINE = 32 * 2**20  # characters; a prompt of a million tokens, logged as text and as ids, takes 12 million
+MAX_CELL = 16 * 2**20  # characters
+MAX_VALUES = 3_000_000  # in one record, counted by its separators
 
 _BLOCK = 2**14
 _PACKED = {
@@ -54,7 +57,7 @@ class TextFile:
 
     def past_limit(self, line: int, limit: int, unit: str) -> BadInput:
         """The error for a line or record that is too large."""
-        advice = "Remove it, or if it is a JSON list, write an item a line, as jq -c '.[]' does"
+        advice = "Look for an unclosed quote, or write a JSON list as an item a line, as jq -c '.[]' does"
         return BadInput(f"{self.name}, line {line}: the record is over the limit of {limit:,} {unit}. {advice}")
 
     def _blocks(self) -> Iterator[Iterable[str]]:
@@ -86,6 +89,41 @@ class TextFile:
         # A progress bar's carriage returns must not shift the line numbers; some spreadsheets end lines with them.
         newline = None if head.count(b"\r") >= 2 * head.count(b"\n") else "\n"
         return opened.enter_context(io.TextIOWrapper(stream, json.detect_encoding(head), "backslashreplace", newline))
+
+
+def csv_rows(
+    file: TextFile, lines: Iterable[str], first: int, delimiter: str
+) -> Iterator[tuple[int, list[str] | None, int]]:
+    """Each row's line, its cells, and how many lines it takes. A row with a stray quote has no cells."""
+    numbered = enumerate(lines, first)
+    begun: list[str] = []
+    number = size = cells = 0
+
+    def feed() -> Iterator[str]:
+        """The line that a row begins on, then as many more as its quotes take in."""
+        nonlocal size, cells
+        while text := begun.pop() if begun else next(numbered, (0, ""))[1]:
+            size, cells = size + len(text), cells + text.count(delimiter)
+            if size > MAX_LINE or cells > MAX_VALUES:
+                raise file.past_limit(number, *((MAX_LINE, "characters") if size > MAX_LINE else (MAX_VALUES, "cells")))
+            yield text
+
+    csv.field_size_limit(MAX_CELL)
+    # Strict, or one stray quote would swallow the rows up to the next one unnoticed.
+    reader = csv.reader(feed(), delimiter=delimiter, skipinitialspace=True, strict=True)
+    for number, line in numbered:
+        if '"' not in line and len(line) < MAX_VALUES:
+            yield number, line.rstrip("\r\n").split(delimiter), 1  # several times as fast
+            continue
+        begun.append(line)
+        before, size, cells = reader.line_num, 0, 0
+        try:
+            row = next(reader)
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise file.past_limit(number, MAX_CELL, "characters in a cell") from None
+            row = None
+        yield number, row, reader.line_num - before
 
 
 def parse_json(text: str) -> Any:

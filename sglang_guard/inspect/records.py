@@ -18,7 +18,6 @@ Input past a limit of size raises BadInput. Damage that ends the reading is in `
 
 from __future__ import annotations
 
-import csv
 import itertools
 import json
 import re
@@ -29,12 +28,11 @@ from typing import Any
 from dateutil.parser import isoparse
 
 from sglang_guard.inspect import files
-from sglang_guard.inspect.envelopes import ByNames, Envelope, Names, flatten
+from sglang_guard.inspect.envelopes import ByNames, Envelope, Names, flatten, paging
 from sglang_guard.inspect.files import TextFile, parse_json
 from sglang_guard.inspect.findings import BadInput
 
 MAX_PREFIX = 1000  # characters before a line's time stamp
-MAX_VALUES = 3_000_000  # in one JSON text, counted by its commas, colons and brackets
 MAX_FIELDS = 50_000  # of one record
 MAX_SOURCES = 100_000
 MAX_WRAPPINGS = 16
@@ -60,7 +58,7 @@ _FOLDED = re.compile(r" ?\[repeated (\d{1,9})x across cluster\](?: \(Ray dedupli
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _OPENS_DOCUMENT = re.compile(r"\s*[\[{][\s\[{]*")
 _BETWEEN_OBJECTS = re.compile(r"[\s,\[\]\ufeff]*")
-_JSON_STARTS = ("{", "[{", "[ {", '"')
+_JSON_STARTS = ("{", " {", "  {", "\t{", "[{", "[ {", '"')
 
 
 @dataclass(slots=True)
@@ -103,6 +101,8 @@ class Log:
     ) -> None:
         self.file = file
         self.sources: dict[str, Source] = {}  # by `Record.source`; complete once the records are read
+        self.promised = 0  # the records that an API's page says there are in all
+        self.more_pages: bool | None = None  # whether each page says that another follows
         self._lines = iter(file if lines is None else lines)
         self._envelopes = ByNames(lambda names: None if is_record(names) else Envelope.of(names))
         self._pieces: dict[tuple[str, str, int], tuple[Record, list[str]]] = {}  # by source, stream and depth
@@ -172,27 +172,11 @@ class Log:
         return names if envelope and "text" in envelope.roles else None
 
     def _table(self, header: int, names: Names) -> Iterator[Iterable[Record]]:
-        csv.field_size_limit(files.MAX_LINE)
-        line, size, cells = header + 1, 0, 0
-
-        def bounded() -> Iterator[str]:
-            nonlocal size, cells
-            for text in self._lines:
-                size, cells = size + len(text), cells + text.count(",")
-                if size > files.MAX_LINE:
-                    raise self.file.past_limit(line, files.MAX_LINE, "characters")
-                if cells > MAX_VALUES:
-                    raise self.file.past_limit(line, MAX_VALUES, "values")
-                yield text
-
-        reader = csv.reader(bounded(), strict=True)
-        try:
-            for row in reader:
-                if row:
-                    yield self._from_json(Record(line, ""), dict(zip(names, row, strict=False)), 0)
-                line, size, cells = header + reader.line_num + 1, 0, 0
-        except csv.Error:
-            self.file.damage = f"the CSV row on line {line} has a stray quote or control character"
+        for line, row, _ in files.csv_rows(self.file, self._lines, header + 1, ","):
+            if row is None:
+                self.file.damage = self.file.damage or f"the row on line {line} has a stray quote"
+            elif any(row):
+                yield self._from_json(Record(line, ""), dict(zip(names, row, strict=False)), 0)
 
     def _from_text(self, record: Record, depth: int) -> Iterable[Record]:
         """The records in a line. `record` has what the wrappings around it have said."""
@@ -201,7 +185,7 @@ class Log:
             raise self.file.past_limit(record.line, MAX_WRAPPINGS, "wrappings")
         if "\x1b" in text or not text.isascii():
             text = record.text = _COLOUR.sub("", text).replace("\xa0", " ").replace("\u202f", " ").lstrip("\ufeff")
-        if text.startswith(_JSON_STARTS) and (value := self.parse(record.line, text.rstrip(","))) is not None:
+        if text.startswith(_JSON_STARTS) and (value := self._parse_item(record.line, text)) is not None:
             return self._from_json(record, value, depth)
         stamp = STAMP.search(text, 0, MAX_PREFIX)
         if stamp and not stamp.start():
@@ -229,9 +213,7 @@ class Log:
         if type(value) is not dict:
             record.text = str(value)
             return self._from_lines(record, depth)
-        fields = flatten(value)
-        if len(fields) > MAX_FIELDS:
-            raise self.file.past_limit(record.line, MAX_FIELDS, "fields")
+        fields = self.fields(record.line, value)
         items = text = None
         if envelope := self._envelopes[tuple(fields)]:
             items = envelope.take_items(fields)
@@ -241,6 +223,9 @@ class Log:
             record.pid = str(envelope.get("pid", fields) or record.pid)[:20]
             record.time = record.time or envelope.get("time", fields)
         if items is not None:  # a page's own fields, such as its status, say nothing of its items
+            total, more = paging(fields)
+            self.promised = max(self.promised, total)
+            self.more_pages = self.more_pages if more is None or self.more_pages is False else more
             return self._from_items(record, items, depth)
         record.fields = record.fields | fields if record.fields else fields
         if envelope and text is not None:
@@ -276,15 +261,27 @@ class Log:
         lines = (replace(record, text=line[0]) for line in re.finditer(".+", text))
         return itertools.chain.from_iterable(self._from_text(line, depth + 1) for line in lines)
 
+    def _parse_item(self, line: int, text: str) -> Any:
+        """A list may have an item on each line, with its brackets on the first and the last."""
+        value = self.parse(line, text.rstrip(","))
+        return self.parse(line, text.strip("[], ")) if value is None and text[0] != '"' else value
+
     def parse(self, line: int, text: str) -> Any:
         """The value of JSON text from that line of the file, within the limits. None unless it is JSON."""
-        if len(text) > MAX_VALUES:
+        if len(text) > files.MAX_VALUES:
             self._check_values(line, text)
         return parse_json(text)
 
+    def fields(self, line: int, value: dict[str, Any]) -> dict[str, Any]:
+        """An object's fields by dotted name, within the limits."""
+        fields = flatten(value)
+        if len(fields) > MAX_FIELDS:
+            raise self.file.past_limit(line, MAX_FIELDS, "fields")
+        return fields
+
     def _check_values(self, line: int, text: str) -> None:
-        if sum(map(text.count, ",:[{")) > MAX_VALUES:
-            raise self.file.past_limit(line, MAX_VALUES, "values")
+        if sum(map(text.count, ",:[{")) > files.MAX_VALUES:
+            raise self.file.past_limit(line, files.MAX_VALUES, "values")
 
 
 def oldest_first(records: Iterable[Record]) -> list[Record]:

@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sglang_guard.inspect import exposure, records
-from sglang_guard.inspect.exposure import engine_logs, times, values
+from sglang_guard.inspect import exposure
+from sglang_guard.inspect.exposure import engine_records, times, values
 from sglang_guard.inspect.findings import BadInput
 
 FIXTURES = Path(__file__).parent / "fixtures/exposure"
@@ -46,6 +46,7 @@ def run(tmp_path, capsys, monkeypatch):
         return SimpleNamespace(
             code=code,
             requests=report["requests"],
+            groups=report.get("groups"),
             ids=[request["id"] for request in report["requests"]],
             found=[(request["id"], request["time"], request["prompt_tokens"]) for request in report["requests"]],
             rows={row["check"]: row for row in report["findings"]},
@@ -70,6 +71,7 @@ def anthropic(name, time, tokens, status, _):
     return {"id": name, "created_at": time, "success": status == "200", "usage": usage}
 
 
+NESTED = as_lines(nested).splitlines(True)
 SAVED = {
     "clean": CLEAN,
     "gzip": gzip.compress(CLEAN.encode()),
@@ -93,6 +95,18 @@ SAVED = {
     "nested JSON": as_lines(nested),
     "JSON behind a prefix": "".join(f"[pod/gateway] {line}" for line in as_lines(nested).splitlines(True)),
     "cached tokens apart": as_lines(anthropic),
+    "JSON in Docker's": "".join(json.dumps({"log": line, "stream": "stdout"}) + "\n" for line in NESTED),
+    "JSON behind a logger's words": "".join(f"[2026-12-01 10:00:00] INFO access {line}" for line in NESTED),
+    "JSON in a CSV cell": "@timestamp,@message\n"
+    + "".join('{},"{}"\n'.format(json.loads(line)["startTime"], line.strip().replace('"', '""')) for line in NESTED),
+    "usage as a string": as_lines(
+        lambda a, b, c, d, _: {"id": a, "time": b, "status": d, "usage": json.dumps({"prompt_tokens": c})}
+    ),
+    "a list": f"[{','.join(NESTED)}]".replace("\n", ""),
+    "a list, an item a line": f"[{','.join(NESTED)}]".replace("\n,", ",\n").replace("\n]", "]"),
+    "an indented list": json.dumps([*map(json.loads, NESTED)], indent=2),
+    "an API's page": json.dumps({"success": False, "result": [*map(json.loads, NESTED)], "total_count": 5}, indent=2),
+    "newest first": "".join(reversed(NESTED)),
 }
 
 
@@ -105,9 +119,9 @@ def test_every_way_of_saving_gives_one_result(run, content):
 @pytest.mark.parametrize("name", ["clean", "thousands", "semicolons and points", "nested JSON", "cached tokens apart"])
 def test_rows_beyond_the_sample_are_judged_alike(run, name):
     lines = SAVED[name].splitlines(True)
-    report = run("".join([*lines[:-5], *[lines[-5]] * 1500, *lines[-4:], lines[-5].replace("08-27", "10-01")]))
+    report = run("".join([*lines[:-5], *[lines[-5]] * 4500, *lines[-4:], lines[-5].replace("08-27", "10-01")]))
     assert (report.found, report.doubts) == (EXPOSED, set())
-    assert report.rows["file"]["detail"].startswith("1,505 requests from 2026-08-27T10:00:00Z to 2026-10-01T10:00:00Z.")
+    assert report.rows["file"]["detail"].startswith("4,505 requests from 2026-08-27T10:00:00Z to 2026-10-01T10:00:00Z.")
 
 
 def test_the_limit_follows_the_release(run):
@@ -169,7 +183,7 @@ def test_a_date_that_reads_two_ways(run):
     with pytest.raises(BadInput, match="line 2: '01/09/2026 10:00' may have the day or the month first"):
         run(text)
     assert run(text, flags="--date-order mdy --timezone UTC+2").found == [("a", "2026-01-09T08:00:00Z", 900000)]
-    last_row_decides = text + "b,02/09/2026,5,200,\n" * 1201 + "c,13/09/2026,5,200,\n"
+    last_row_decides = text + "b,02/09/2026,5,200,\n" * 4201 + "c,13/09/2026,5,200,\n"
     assert run(last_row_decides).found == [("a", "2026-09-01T10:00:00Z", 900000)]
 
 
@@ -203,7 +217,7 @@ def test_outcomes(run, status, output, outcomes):
         ("a,2026-09-01,0,200,", "uncounted", 1),
     ],
 )
-@pytest.mark.parametrize("before", [0, 1100], ids=["sampled", "not sampled"])
+@pytest.mark.parametrize("before", [0, 2101], ids=["sampled", "not sampled"])
 def test_a_row_that_cannot_be_judged_is_counted(run, row, check, count, before):
     good = "z,2026-09-01,5,200,\n"
     report = run(HEADER + good * before + row + "\n" + good)
@@ -251,8 +265,6 @@ def test_columns_by_flag(run):
         (CLEAN, "--id-column nope", "no column or field is named 'nope'"),
         ("id,prompt_tokens\na,1\n", "--since 2026-01-01", "name it with --time-column"),
         ("prompt_tokens,Prompt_Tokens\n1,2\n", "", "two columns are named"),
-        ('[\n {"prompt_tokens": 1,\n "id": 2}\n]\n', "", "one JSON document"),
-        ('[{"prompt_tokens": 1}, {"prompt_tokens": 900000}]', "", "one JSON document"),
         (b"PK\3\4", "", "save it as CSV"),
         (CLEAN, "--pool 1e", "not a whole number"),
         (CLEAN, "--since soon", "is not a time"),
@@ -313,13 +325,20 @@ def test_the_exporters_file_also_when_saved_again(run):
     assert run(text, pool="512").ids == run(again, pool="512").ids == INCIDENT[:2]
 
 
-def test_prefills_log_alone_is_no_pass(run):
-    prefill, decode = fixture("0.5.19-prefill"), fixture("0.5.19-decode")
+def test_prefills_request_log_alone_is_no_pass(run):
+    prefill = "".join(line + "\n" for line in fixture("0.5.19-prefill").split("\n") if "Input length" not in line[:50])
     alone = run(prefill, pool="512")
     assert (alone.code, alone.ids, {request["outcome"] for request in alone.requests}) == (3, INCIDENT, {"placeholder"})
     assert run("\n".join(line for line in prefill.split("\n") if "-20" in line[:120]), pool="512").doubts == {"prefill"}
-    both = run(prefill, decode, pool="512")
+    both = run(prefill, fixture("0.5.19-decode"), pool="512")
     assert (both.ids, both.doubts) == (INCIDENT, set())
+
+
+def test_a_request_is_listed_once_however_many_of_sglangs_lines_tell_of_it(run):
+    prefill, decode = fixture("0.5.19-prefill"), fixture("0.5.19-decode")
+    alone, both = run(prefill, pool="512"), run(prefill, decode.replace("text-", "other-"), pool="512")
+    assert (alone.code, alone.ids, alone.found[1][2]) == (1, INCIDENT, 700)
+    assert ([request["file"] for request in both.requests], both.doubts) == (["file1"] * len(INCIDENT), set())
 
 
 def test_what_the_guard_refused_is_not_listed(run):
@@ -377,5 +396,5 @@ def test_a_clients_id_or_stop_string_cannot_hide_its_request(name, data):
     line = (
         f"[2026-09-01 10:00:00] Finish: obj=GenerateReqInput(rid={name!r}), out={ {'text': name, 'meta_info': meta} }"
     )
-    [(_, tokens, request)] = engine_logs.EngineLog([records.Record(1, line)], engine_logs.Streams()).rows(505)
-    assert (tokens, request.output) == ("700", "2")
+    ended = engine_records.from_text(line)
+    assert (ended.tokens, ended.output) == ("700", "2")

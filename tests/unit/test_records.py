@@ -168,7 +168,8 @@ def test_a_long_list_is_read_item_by_item_up_to_its_damage(monkeypatch):
 )
 def test_limits(monkeypatch, text, limit):
     monkeypatch.setattr(files, "MAX_LINE", 1_000_000)
-    for name, value in {"MAX_VALUES": 1000, "MAX_FIELDS": 100, "MAX_SOURCES": 10}.items():
+    monkeypatch.setattr(files, "MAX_VALUES", 1000)
+    for name, value in {"MAX_FIELDS": 100, "MAX_SOURCES": 10}.items():
         monkeypatch.setattr(records, name, value)
     with pytest.raises(BadInput, match=f"limit of {limit}"):
         list(read(text))

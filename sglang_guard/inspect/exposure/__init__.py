@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import math
 import os
 import sqlite3
 from collections.abc import Sequence
+from typing import Any
 
 from sglang_guard.inspect import limits
-from sglang_guard.inspect.exposure import columns, report, times, values
-from sglang_guard.inspect.exposure.review import Question, Review
+from sglang_guard.inspect.exposure import columns, output, report, times, values
+from sglang_guard.inspect.exposure.account import Question
+from sglang_guard.inspect.exposure.review import Review
 from sglang_guard.inspect.findings import EXIT_CODES, BadInput, emit, verdict
 
 
@@ -18,12 +21,12 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="sglang-guard exposure",
         description="List the past requests whose prompts were too long for a KV pool and were not refused. "
-        "It prints ids, times and counts, never content.",
+        "It prints ids, times, counts and the fields that you name, and nothing else.",
         epilog="Exit code: 0 none, 1 some, 2 bad usage or input, 3 inconclusive.",
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("files", nargs="+", metavar="FILE", help="SGLang's request log, or CSV, TSV or JSON Lines; - for stdin")
+    add("files", nargs="+", metavar="FILE", help="SGLang's log, or a gateway's CSV, TSV or JSON; - for stdin")
     add("--pool", required=True, metavar="N", help="the smallest prefill pool, in tokens (max_total_num_tokens)")
     add("--release", default="", metavar="VERSION", help="SGLang's; from 1.0.1 a pool takes one token more")
     add("--since", metavar="TIME", help="leave out earlier requests")
@@ -32,6 +35,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--date-order", choices=("dmy", "mdy"), help="of dates such as 01/02/2026, where the file does not show it")
     for role, flag in columns.FLAGS.items():
         add(flag, metavar="NAME", help=f"default: {', '.join(columns.NAMES[role].split()[:3])} and the like")
+    repeatable: dict[str, Any] = {"action": "append", "default": [], "metavar": "FIELD"}
+    add("--where", action="append", default=[], metavar="FIELD=VALUE", help="judge only such requests; may be repeated")
+    add("--keep-column", **repeatable, help="show this field in the list; may be repeated")
+    add("--group-by", **repeatable, help="show this field, and the list's totals by it; may be repeated")
     add("--csv", metavar="FILE", help="also write the requests to a new file, for a spreadsheet")
     add("--json", action="store_true", help="print the report as JSON")
     return parser
@@ -46,28 +53,48 @@ def _limit(pool: str, release: str) -> int:
     raise BadInput(f"--pool {pool[:80]!r} is not a whole number of tokens above {limits.MARGIN + 1}")
 
 
+def _where(conditions: Sequence[str]) -> dict[str, frozenset[str]]:
+    where: dict[str, frozenset[str]] = {}
+    for condition in conditions:
+        name, equals, value = condition.partition("=")
+        if not (equals and name.strip()) or name.endswith(("!", "<", ">", "~")):
+            raise BadInput(f"--where {condition[:80]!r} is not FIELD=VALUE, as in model=demo")
+        where[name.strip()] = where.get(name.strip(), frozenset()) | {values.comparable(value)}
+    return where
+
+
 def _question(options: argparse.Namespace) -> Question:
     clock = times.Clock(times.zone(options.timezone) if options.timezone else None, options.date_order)
     given = {"since": options.since, "until": options.until}
     period = {name: clock.bound(f"--{name}", text) for name, text in given.items() if text is not None}
     chosen = {role: name for role in columns.FLAGS if (name := getattr(options, f"{role}_column")) is not None}
-    question = Question(_limit(options.pool, options.release), chosen, clock.zone, clock.order, **period)
+    question = Question(
+        _limit(options.pool, options.release),
+        chosen,
+        clock.zone,
+        clock.order,
+        since=period.get("since", -math.inf),
+        until=period.get("until", math.inf),
+        where=_where(options.where),
+        kept=list(dict.fromkeys([*options.keep_column, *options.group_by])),
+        groups=list(dict.fromkeys(options.group_by)),
+    )
     if question.since > question.until:
         raise BadInput("--since is after --until")
     return question
 
 
-def _check_paths(files: Sequence[str], output: str | None) -> None:
+def _check_paths(files: Sequence[str], target: str | None) -> None:
     """Before the first file is read, which may take minutes."""
     for path in files:
         if os.path.isdir(path):
             raise BadInput(f"{path} is a folder; name its files, as in {os.path.join(path, '*')}")
         if path != "-" and not os.path.exists(path):
             raise BadInput(f"cannot read {path}: no such file")
-    if output is not None and os.path.lexists(output):
-        raise BadInput(f"--csv {output} exists, and is not overwritten")
-    if output is not None and not os.access(os.path.dirname(output) or ".", os.W_OK):
-        raise BadInput(f"--csv {output}: its folder is missing or cannot be written")
+    if target is not None and os.path.lexists(target):
+        raise BadInput(f"--csv {target} exists, and is not overwritten")
+    if target is not None and not os.access(os.path.dirname(target) or ".", os.W_OK):
+        raise BadInput(f"--csv {target}: its folder is missing or cannot be written")
 
 
 def main(argv: Sequence[str]) -> int:
@@ -79,10 +106,10 @@ def main(argv: Sequence[str]) -> int:
             for path in dict.fromkeys(options.files):
                 review.read(path)
             found = report.findings(review)
-            emit((report.as_json_lines if options.json else report.as_text)(review, found))
+            emit((output.as_json_lines if options.json else output.as_text)(review, found))
             if options.csv is not None:
                 with open(options.csv, "x", encoding="utf-8-sig", newline="") as file:
-                    report.write_csv(review, file)
+                    output.write_csv(review, file)
         except sqlite3.OperationalError as error:
             raise BadInput(f"cannot keep the list in a temporary file ({error}); set TMPDIR") from None
         except OSError as error:

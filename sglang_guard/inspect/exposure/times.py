@@ -19,6 +19,8 @@ _NAME_AFTER_OFFSET = re.compile(r"(?<= [+-]\d{4}) [A-Z]+$")  # as Go prints it
 _ZONES = {"UTC": 0, "GMT": 0, "Z": 0, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "JST": 9, "KST": 9, "SGT": 8}
 _ZONES |= {"EST": -5, "EDT": -4, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7}
 _NO_YEAR = datetime(4, 1, 1)
+_EPOCH, _SPREADSHEET_EPOCH = datetime(1970, 1, 1), datetime(1899, 12, 30)
+_PLAUSIBLE = 1.577e9, 2.209e9  # the years 2020 to 2039; a number outside them counts from some other start
 
 
 def zone(name: str) -> tzinfo:
@@ -42,7 +44,24 @@ class Clock:
 
     zone: tzinfo | None  # of times that name none; UTC if None
     order: str | None  # dmy or mdy, if the user has said
-    seen: set[str] = field(default_factory=set)
+    seen: set[str] = field(default_factory=set)  # the orders that its dates have shown
+    serials: set[bool] = field(default_factory=set)  # for times read as a spreadsheet's days: did they have a fraction?
+    stray: bool = False  # some number was no date
+
+    @property
+    def day_first(self) -> bool:
+        return self.seen == {"dmy"}
+
+    @property
+    def may_be_relative(self) -> bool:
+        """46265 is a day in 2026 to a spreadsheet, and a count of seconds in a trace. Only fractions suggest days."""
+        return bool(self.serials) and (self.stray or True not in self.serials)
+
+    def peek(self, value: object) -> tuple[float, ...]:
+        """As `read`, for a value from which nothing should be learned. Empty unless it is surely a time."""
+        clock = Clock(self.zone, self.order)
+        times = clock.read(value)
+        return times if times and not clock.serials else ()
 
     def read(self, value: object) -> tuple[float, float] | None:
         """The time if the month comes first, and if the day does. None unless it is one."""
@@ -60,7 +79,7 @@ class Clock:
 
     def _readings(self, text: str) -> list[datetime | float]:
         if number := _NUMBER.fullmatch(text):
-            return [_from_number(text.replace(number[1], "") if number[1] else text.replace(",", "."))]
+            return [self._from_number(text.replace(number[1], "") if number[1] else text.replace(",", "."))]
         try:
             return [datetime.fromisoformat(text.replace("Z", "+00:00"))]
         except ValueError:
@@ -78,6 +97,20 @@ class Clock:
             orders = [self.order] if self.order else ["dmy"] if date[2] == "." else ["mdy", "dmy"]
         days = {"mdy": f"{first}-{second}", "dmy": f"{second}-{first}"}
         return [self._parse(f"{text[: date.start()]}{year}-{days[order]}{text[date.end() :]}") for order in orders]
+
+    def _from_number(self, text: str) -> datetime | float:
+        number = float(text)
+        if re.fullmatch(r"20\d{6}(\d{6})?", text):
+            return datetime.strptime(text.ljust(14, "0"), "%Y%m%d%H%M%S")
+        days = (_EPOCH - _SPREADSHEET_EPOCH).days
+        if _PLAUSIBLE[0] < (number - days) * 86400 < _PLAUSIBLE[1]:
+            self.serials.add(not number.is_integer())
+            return _SPREADSHEET_EPOCH + timedelta(seconds=round(number * 86400))
+        for unit in (1, 1e3, 1e6, 1e9):
+            if _PLAUSIBLE[0] < number / unit < _PLAUSIBLE[1]:
+                return number / unit
+        self.stray = True
+        raise ValueError
 
     def _parse(self, text: str) -> datetime:
         time: datetime = parser.parse(text, default=_NO_YEAR, tzinfos=self._named_zone)
@@ -102,14 +135,3 @@ class Clock:
             day = datetime.fromtimestamp(readings[0], self.zone or timezone.utc)
             return (day + timedelta(days=1)).timestamp() - 1e-6
         return readings[0] + (1 - 1e-6 if readings[0].is_integer() else 0)  # times are shown to the second
-
-
-def _from_number(text: str) -> datetime | float:
-    number = float(text)
-    if re.fullmatch(r"20\d{6}(\d{6})?", text):
-        return datetime.strptime(text.ljust(14, "0"), "%Y%m%d%H%M%S")
-    if 30_000 < number < 80_000:  # a spreadsheet's days
-        return datetime(1899, 12, 30) + timedelta(seconds=round(number * 86400))
-    while 1e11 < number < 1e20:  # milli-, micro- or nanoseconds
-        number /= 1000
-    return number

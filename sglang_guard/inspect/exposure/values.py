@@ -1,13 +1,15 @@
-"""Token counts and statuses, as gateways and spreadsheets spell them."""
+"""Token counts, statuses and other cells, as gateways and spreadsheets spell them."""
 
 from __future__ import annotations
 
 import enum
 import functools
+import json
 import math
 import re
 
 MAX_COUNT = 10**12
+MAX_TEXT = 256  # characters shown
 BLANKS = frozenset(
     {"", "-", "--", "\u2013", "\u2014", "null", "none", "nil", "nan", "n/a", "na", "#n/a", "\\n", "<na>"}
 )
@@ -38,24 +40,21 @@ _WORDS = {
 
 def count(value: object) -> int | None:
     """None for a blank. ValueError for anything but a whole number."""
+    if type(value) is str:
+        if 4 < len(value) < 8 and value[-4] in ",. '\u00a0\u202f" and value > "1":
+            digits = value[:-4] + value[-3:]
+            if digits.isdigit():
+                return int(digits)  # the usual grouped count, on every row of a large file
+        return _spelled(value[:64])
+    if type(value) is int and 0 <= value <= MAX_COUNT:
+        return value
     if value is None or isinstance(value, list | dict):
         if value:
             raise ValueError
         return None
     if isinstance(value, float) and math.isfinite(value):  # pandas writes whole numbers so, and NaN for none
-        return _spelled(f"{value:f}")
-    return count_in(str(value))
-
-
-def count_in(text: str) -> int | None:
-    if (
-        4 < len(text) < 8
-        and text[-4] in ",. '\u00a0\u202f"
-        and text > "1"
-        and (digits := text[:-4] + text[-3:]).isdigit()
-    ):
-        return int(digits)  # the usual grouped count, on every row of a large file
-    return _spelled(text[:64])
+        return _spelled(f"{value:f}"[:64])
+    return _spelled(str(value)[:64])
 
 
 @functools.lru_cache(2**16)
@@ -76,9 +75,29 @@ def _spelled(text: str) -> int | None:
     return number
 
 
-def could_be_decimal(value: object) -> bool:
-    """700.000 is read as seven hundred thousand, and could be seven hundred."""
-    return isinstance(value, str) and bool(_POINT_AND_ZEROS.fullmatch(value.strip()))
+def decimal_reading(value: object) -> float:
+    """700.000 is read as seven hundred thousand, and could be 700. Infinite for a count that reads one way."""
+    return float(value) if isinstance(value, str) and _POINT_AND_ZEROS.fullmatch(value.strip()) else math.inf
+
+
+def is_blank(value: object) -> bool:
+    return value is None or (isinstance(value, str) and value[:64].strip().lower() in BLANKS)
+
+
+def as_text(value: object) -> str | None:
+    """An id or a kept value, as the list shows it."""
+    if value is None:
+        return None
+    text = value.strip() if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return (text if len(text) <= MAX_TEXT else f"{text[:MAX_TEXT]}...").encode(
+        errors="backslashreplace"
+    ).decode() or None
+
+
+def comparable(value: object) -> str:
+    """For --where. Letter case does not count, 2.0 is 2, and every blank is the same."""
+    text = str(value).strip().casefold()
+    return "" if text in BLANKS else text[:-2] if text.endswith(".0") and text[:-2].isdigit() else text
 
 
 def outcome(status: object, output: object) -> Outcome:
