@@ -156,8 +156,8 @@ def test_exposure_finds_the_incident_in_each_record_of_it(fleet, run):
 
     assert eventually(lambda: (paths := [*fleet.exports.iterdir()]) and lengths(*paths) == [506, 700], PATIENCE_S)
     assert lengths(fleet.decode.log_file) == [506, 700]
-    assert eventually(lambda: lengths(fleet.prefill.log_file) == [None, None], PATIENCE_S)
-    assert lengths(fleet.prefill.log_file, fleet.decode.log_file) == [506, 700]
+    assert eventually(lambda: lengths(fleet.prefill.log_file) == [506, 700], PATIENCE_S)
+    assert eventually(lambda: lengths(fleet.prefill.log_file, fleet.decode.log_file) == [506, 700], PATIENCE_S)
 
 
 @pytest.mark.full
