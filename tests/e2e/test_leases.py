@@ -26,8 +26,11 @@ def fleet(request):
     flags = f"--max-total-tokens 4096 --disaggregation-transfer-backend {backend}"
     with Cluster(release) as cluster:
         env = {"GUARD_LAB_SHIMS": "nixl"} if backend == "nixl" else {}
-        silent, healthy = (cluster.worker("prefill", flags, env=env) for _ in range(2))
-        env |= {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"} if "--tp-size" in on_decode else {}
+        silent = cluster.worker("prefill", flags, env=env)
+        # Mooncake over TCP cannot queue the many small writes of long prompts between unequal sizes.
+        if "--tp-size" in on_decode:
+            flags, env = f"{flags} --tp-size 2", {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
+        healthy = cluster.worker("prefill", flags, env=env)
         decode = cluster.worker("decode", f"{flags} {on_decode} --admin-api-key made-up", env=env)
         cluster.wait()
         yield SimpleNamespace(silent=Pair(silent, decode), healthy=Pair(healthy, decode), decode=decode)
