@@ -41,10 +41,10 @@ class ByNames(dict[Names, T]):
         self._function, self._held = function, 0
 
     def __missing__(self, names: Names) -> T:
-        if self._held > 100_000:
+        if self._held > 10**7:
             self.clear()
             self._held = 0
-        self._held += len(names)
+        self._held += sum(map(len, names)) + 100 * len(names) + 2000  # roughly, in bytes
         self[names] = value = self._function(names)
         return value
 
@@ -83,9 +83,6 @@ class Envelope:
     def source(self, fields: Mapping[str, Any]) -> str:
         return "/".join([str(fields[name])[:MAX_NAME] for name in self.source_names if fields[name]])
 
-    def get(self, role: str, fields: Mapping[str, Any]) -> Any:
-        return fields[self.roles[role][0]] if role in self.roles else None
-
     def take_text(self, fields: dict[str, Any]) -> str | None:
         """Remove the wrapped text from the fields, and return it."""
         for name in self.roles.get("text", ()):
@@ -100,7 +97,7 @@ class Envelope:
     def continues(self, fields: Mapping[str, Any], text: str) -> bool:
         """Whether the text is a piece of a line that the container runtime cut, and not the last one."""
         if "piece" in self.roles:
-            return self.get("piece", fields) in ("P", "true", True)
+            return fields[self.roles["piece"][0]] in ("P", "true", True)
         if "stream" not in fields or text.endswith("\n") or len(text) > _DOCKER_PIECE:
             return False
         return len(text.encode(errors="replace")) > _DOCKER_PIECE - 4  # Docker marks a piece only by its size

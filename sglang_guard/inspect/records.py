@@ -25,6 +25,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import orjson
 from dateutil.parser import isoparse
 
 from sglang_guard.inspect import files
@@ -115,7 +116,7 @@ class Log:
                 if len(self.sources) == MAX_SOURCES:
                     raise BadInput(f"{self.file.name} has more than the limit of {MAX_SOURCES:,} sources; split it")
                 source = self.sources[record.source] = Source(record.line)
-            if not source.stamped and STAMP.match(record.text):
+            if not source.stamped and record.text[:1] == "[" and STAMP.match(record.text):
                 source.stamped = True
             if record.repeated > source.folded:
                 source.folded = record.repeated
@@ -208,30 +209,42 @@ class Log:
     def _from_json(self, record: Record, value: Any, depth: int) -> Iterable[Record]:
         if depth > MAX_WRAPPINGS:
             raise self.file.past_limit(record.line, MAX_WRAPPINGS, "wrappings")
-        if type(value) is list:
-            return self._from_items(record, value, depth)
         if type(value) is not dict:
+            if type(value) is list:
+                return self._from_items(record, value, depth)
             record.text = str(value)
             return self._from_lines(record, depth)
         fields = self.fields(record.line, value)
-        items = text = None
         if envelope := self._envelopes[tuple(fields)]:
-            items = envelope.take_items(fields)
-            text = envelope.take_text(fields) if items is None else None
-        if envelope and (items is not None or text is not None):
-            record.source = f"{record.source} {envelope.source(fields)}".strip()
-            record.pid = str(envelope.get("pid", fields) or record.pid)[:20]
-            record.time = record.time or envelope.get("time", fields)
+            return self._from_envelope(record, envelope, fields, depth)
+        record.fields = record.fields | fields if record.fields else fields
+        return (record,)
+
+    def _from_envelope(
+        self, record: Record, envelope: Envelope, fields: dict[str, Any], depth: int
+    ) -> Iterable[Record]:
+        roles = envelope.roles
+        items = envelope.take_items(fields) if "items" in roles else None
+        text = envelope.take_text(fields) if items is None else None
+        if items is not None or text is not None:
+            if envelope.source_names:
+                record.source = f"{record.source} {envelope.source(fields)}".strip()
+            if "pid" in roles:
+                record.pid = str(fields[roles["pid"][0]] or "")[:20]
+            if "time" in roles and not record.time:
+                record.time = fields[roles["time"][0]]
         if items is not None:  # a page's own fields, such as its status, say nothing of its items
             total, more = paging(fields)
             self.promised = max(self.promised, total)
             self.more_pages = self.more_pages if more is None or self.more_pages is False else more
             return self._from_items(record, items, depth)
         record.fields = record.fields | fields if record.fields else fields
-        if envelope and text is not None:
-            record.text = text
-            return self._join(record, str(fields.get("stream"))[:20], envelope.continues(fields, text), depth)
-        return (record,)
+        if text is None:
+            return (record,)
+        record.text = text
+        if (continues := envelope.continues(fields, text)) or self._pieces:
+            return self._join(record, str(fields.get("stream"))[:20], continues, depth)
+        return self._from_lines(record, depth)
 
     def _from_items(self, record: Record, items: Iterable[Any], depth: int) -> Iterator[Record]:
         for item in items:
@@ -263,6 +276,11 @@ class Log:
 
     def _parse_item(self, line: int, text: str) -> Any:
         """A list may have an item on each line, with its brackets on the first and the last."""
+        if len(text) <= files.MAX_VALUES:
+            try:
+                return orjson.loads(text)  # on nearly every line of a large file, so without the calls in between
+            except ValueError:
+                pass
         value = self.parse(line, text.rstrip(","))
         return self.parse(line, text.strip("[], ")) if value is None and text[0] != '"' else value
 

@@ -31,7 +31,6 @@ _ARGUMENT = {
 _DP_ATTENTION = re.compile(r"enable_dp_attention(?:=|': )True")
 _LATER_RANK = re.compile(r" TP[1-9]")
 _RID = re.compile(r"""rid=\[?['"]([^'"]{1,100})""")
-_REJECTED_RID = re.compile(r""", self\.rid=['"](.*)['"]$""")
 _MAX_TRACKED = 100_000
 _HEALTH = "HEALTH_CHECK"
 
@@ -189,8 +188,11 @@ class EngineLog:
         if tokens == 1 and str(ended.id).startswith(_HEALTH):
             return None
         on_prefill = ended.room is not None and ended.nothing_new
-        worker.prefill_records += on_prefill
-        worker.other_records += not on_prefill
+        if on_prefill:
+            worker.prefill_records += 1
+            worker.roles.add("prefill")
+        else:
+            worker.other_records += 1
         account.requests += 1
         fields = self._fields(record.source, {**(record.fields or {}), **(own or {})} if self._question.fields else {})
         if self._question.selects(fields) is False:
@@ -209,10 +211,10 @@ class EngineLog:
 
     def _rejection(self, record: Record, event: re.Match[str], time: Any, ranks: str) -> Request | None:
         """A scheduler found a prompt too long. Stock prefill then hands off less than decode expects."""
-        rid = _REJECTED_RID.search(record.text, event.end())
+        rid = record.text.partition(", self.rid=")[2].rstrip()
         if not rid and not event["truncated"] and record.text[: event.start()].rstrip().endswith("rror:"):
             return None  # the front end repeats the message of a request that it refuses
-        name, tokens = rid[1] if rid else None, int(event[str(event.lastgroup)])
+        name, tokens = rid[1:].removesuffix(rid[0]) if rid else None, int(event[str(event.lastgroup)])
         self._account.workers[record.source].scheduler = True
         if len(self._ranks) > 1000:
             self._ranks.clear()

@@ -69,7 +69,10 @@ class Gateway:
             size = 0
             for place in layout.lengths:
                 cell = cells[place]
-                count = int(cell) if type(cell) is str and cell.isdigit() else values.count(cell) or 0
+                if type(cell) is int and cell > 0:
+                    count = cell
+                else:
+                    count = int(cell) if type(cell) is str and cell.isdigit() else values.count(cell) or 0
                 if count > size:
                     size = count
                 elif not size:  # the best column is blank, and a total alone is no count

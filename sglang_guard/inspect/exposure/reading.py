@@ -120,7 +120,7 @@ class _Records:
             if len(layout.fields) < self._wanted:
                 fields = self._with_json_strings(record.line, fields)
                 layout = self._shapes[tuple(fields)][0]
-        cells = list(fields.values())
+        cells = [*fields.values()]
         if self._gateway.passes(record.line, layout, cells):
             return None
         request = self._gateway.judge(record.line, layout, cells, self._uncounted[record.source])

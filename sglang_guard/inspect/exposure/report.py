@@ -145,7 +145,7 @@ def findings(review: Review) -> list[Finding]:
     others = f" Refused, or failed without output: {refused:,}." * bool(refused)
     result, detail, remedy = Result.PASS, f"No request over {limit:,} tokens was answered.", ""
     if exposed:
-        result, detail = Result.FINDING, f"{_of(exposed, 'request')} over {limit:,} tokens, not refused."
+        result, detail = Result.FINDING, f"{_of(exposed, 'request')} too long for a pool, and not refused."
         remedy = (
             "Treat the answers as possibly holding other tenants' content. Check the fleet with sglang-guard audit."
         )
