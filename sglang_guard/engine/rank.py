@@ -7,7 +7,8 @@ from http import HTTPStatus
 from sglang_guard import events, metrics
 from sglang_guard.config import Settings
 from sglang_guard.engine import compat
-from sglang_guard.engine.boot.patching import Function, hook
+from sglang_guard.engine.boot.patching import Function, hook, on_error
+from sglang_guard.engine.compat import messages
 from sglang_guard.engine.compat.protocols import Req, Scheduler
 from sglang_guard.engine.records import RequestRecord, record
 from sglang_guard.policy.capacity import Role
@@ -35,6 +36,13 @@ class Rank:
     @hook(f"{compat.DECODE}:prepare_abort", called_in=compat.DECODE)
     def prepare_abort(self, original: Function, req: Req, error_message: str, status_code: int | None = None) -> None:
         """Give a transfer that the guard has failed the status and message of its cause, in place of SGLang's 500."""
-        if cause := record(req, RequestRecord).cause:
+        if cause := record(req, RequestRecord).cause or self._fault_of_request(req):
             error_message, status_code = cause.message, HTTPStatus(cause.status)
         original(req, error_message, status_code)
+
+    @on_error("tell whose fault a failed transfer is", None)
+    def _fault_of_request(self, req: Req) -> Cause | None:
+        if self.role is not Role.DECODE or not messages.names_no_prefill_rank(self.scheduler, req):
+            return None
+        self.report(req, Cause.NO_SUCH_RANK, enforced := self.settings.enforces("admission"), req.bootstrap_host)
+        return Cause.NO_SUCH_RANK if enforced else None

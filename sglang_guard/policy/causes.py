@@ -21,6 +21,13 @@ class Cause(enum.Enum):
 
     TOO_LONG = "too_long", "admission", 400, ""
     ENGINE_REJECTED = "engine_rejected", "admission", 400, ""
+    INVALID_REQUEST = "invalid_request", "admission", 400, ""
+    EMPTY_PROMPT = "invalid_request", "admission", 400, "The prompt is empty."
+    NO_SUCH_RANK = "invalid_request", "admission", 400, "disagg_prefill_dp_rank names no rank of the prefill worker."
+    DEAD_END = (
+        *("invalid_request", "admission", 400),
+        "No token satisfies this request's grammar, minimum number of tokens and logit_bias together.",
+    )
     UNPAIRED = (
         *("unpaired", "admission", 400),
         "A disaggregated request needs a bootstrap_host, a valid bootstrap_port and a bootstrap_room from 1 to "

@@ -1,42 +1,106 @@
-"""Admission in the scheduler: a request that is rejected, unpaired or too long never enters the hand-off.
+"""Admission in the scheduler: a request that is rejected, unpaired, too long or flawed is never computed.
 
 Every rank sees the same requests in the same order, so each decides alone and all agree.
 """
 
 from __future__ import annotations
 
+import functools
 from http import HTTPStatus
 from typing import Any
 
 from sglang_guard.engine import commands, compat
+from sglang_guard.engine.admission import dead_ends, fields
 from sglang_guard.engine.boot.patching import Function, hook, on_error
+from sglang_guard.engine.compat import messages
+from sglang_guard.engine.compat.messages import LOGPROBS, XGRAMMAR, Message
 from sglang_guard.engine.compat.protocols import Req, Scheduler
+from sglang_guard.engine.objection import Objection
 from sglang_guard.engine.rank import Rank
 from sglang_guard.engine.records import RequestRecord, record
 from sglang_guard.policy.capacity import Role
 from sglang_guard.policy.causes import Cause
+from sglang_guard.policy.fields import Bounds
 from sglang_guard.policy.notice import is_length_error, is_room
 
-_SEEN_ONLY_HERE = (Cause.ENGINE_REJECTED, Cause.ADMISSION_ERROR)
+_SEEN_ONLY_HERE = (Cause.ENGINE_REJECTED, Cause.ADMISSION_ERROR, Cause.EMPTY_PROMPT, Cause.DEAD_END)
 
 
 class SchedulerAdmission:
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
         self._may_be_alone = rank.role is Role.PREFILL and compat.prefill_answers_alone()
+        self._enforced = rank.settings.enforces("admission")
+        self._flaw: Objection | None = None  # of the message that SGLang is taking in
+
+    @functools.cached_property
+    def _bounds(self) -> Bounds:
+        return messages.bounds(self._rank.scheduler, self._rank.role)
+
+    @hook(f"{compat.SCHEDULER}:Scheduler.handle_generate_request")
+    @hook(f"{compat.SCHEDULER}:Scheduler.handle_embedding_request")
+    def handle_request(self, original: Function, scheduler: Scheduler, recv_req: Message, **kwargs: Any) -> object:
+        """Refuse a request with a value that would end the scheduler, before SGLang reads it."""
+        self._flaw = self._find_flaw(recv_req)
+        try:
+            refused = self._flaw is not None and self._enforced
+            return original(scheduler, messages.stand_in(recv_req) if refused else recv_req, **kwargs)
+        finally:
+            self._flaw = None
 
     @hook(f"{compat.SCHEDULER}:Scheduler._add_request_to_queue", called_in=compat.SCHEDULER)
     def add_request_to_queue(
         self, original: Function, scheduler: Scheduler, req: Req, is_retracted: bool = False, **kwargs: Any
     ) -> None:
         """Keep rejected, unpaired and over-long requests, and outsiders that skip the transfer, out of the queues."""
-        # A retracted request holds resources, which only its queue knows how to release.
-        cause = None if is_retracted or req.is_retracted else self._objection(req)
-        refused = cause is not None and self._refuse(req, cause)
+        if self._flaw is not None:
+            refused = self._refuse(req, self._flaw.cause, self._flaw.message)
+        else:
+            # A retracted request holds resources, which only its queue knows how to release.
+            cause = None if is_retracted or req.is_retracted else self._objection(req)
+            refused = cause is not None and self._refuse(req, cause)
         if refused and self._rank.role is not Role.ORDINARY and not compat.queues_refuse_rejected():
             compat.retire(scheduler, req)
         else:
             original(scheduler, req, is_retracted, **kwargs)
+
+    @hook(f"{LOGPROBS}:get_token_ids_logprobs", called_in=LOGPROBS)
+    def get_token_ids_logprobs(self, original: Function, *args: Any, **kwargs: Any) -> object:
+        """Let a request with token_ids_logprob share a batch. Before 1.0.1 that ends the scheduler."""
+        values, ids = original(*args, **kwargs)
+        tensor = next((row for row in values if not isinstance(row, list)), None)
+        return values if tensor is None else [row if len(row) else tensor[:0] for row in values], ids
+
+    @hook(f"{XGRAMMAR}:XGrammarGrammar.fill_vocab_mask", optional=True)
+    def fill_vocab_mask(self, original: Function, matcher: object, vocab_mask: object, idx: int) -> None:
+        """Keep the sampler alive at a step where a request's constraints allow no token."""
+        original(matcher, vocab_mask, idx)
+        if (watch := dead_ends.record_of(matcher)) is not None:
+            watch.open_if_stuck(vocab_mask, idx)
+
+    @hook(f"{XGRAMMAR}:XGrammarGrammar.accept_token", optional=True)
+    def accept_token(self, original: Function, matcher: object, token: int) -> None:
+        """End that request with 400. A token that breaks a grammar for another reason stays SGLang's 500."""
+        try:
+            original(matcher, token)
+        except ValueError:
+            if not self._end_if_stuck(matcher):
+                raise
+
+    @on_error("look for a dead end", False)
+    def _end_if_stuck(self, matcher: object) -> bool:
+        watch = dead_ends.record_of(matcher)
+        if watch is None or not watch.was_stuck(matcher):
+            return False
+        if compat.abort_of(watch.req) is None:
+            self._rank.report(watch.req, Cause.DEAD_END, True, watch.req.bootstrap_host)
+            messages.abort_running(watch.req, Cause.DEAD_END.message, HTTPStatus(Cause.DEAD_END.status))
+        return True
+
+    @on_error("check a request's fields", Objection(Cause.ADMISSION_ERROR))
+    def _find_flaw(self, message: Message) -> Objection | None:
+        flaw = fields.flaw(message, self._bounds, convert=self._enforced)
+        return None if flaw is None else Objection(Cause.INVALID_REQUEST, flaw)
 
     @on_error("check a request's admission", Cause.ADMISSION_ERROR)
     def _objection(self, req: Req) -> Cause | None:
@@ -47,6 +111,13 @@ class SchedulerAdmission:
             return cause
         if len(req.origin_input_ids) > rank.limits.queue_limit:  # a session's prompt grows after the front end's check
             return Cause.TOO_LONG
+        if not req.origin_input_ids:  # known only now, since a session's turn may add nothing
+            return Cause.EMPTY_PROMPT
+        if dead_ends.is_constrained(req):
+            # Speculative decoding tries a grammar on tokens that may never be written.
+            keep_watching = self._enforced and messages.decodes_one_by_one(rank.scheduler)
+            if dead_ends.cannot_begin(req, self._bounds.vocabulary, keep_watching):
+                return Cause.DEAD_END
         if not rank.transfers or (req.bootstrap_host is None and self._may_be_alone):
             return None
         if compat.skips_transfer(req):
@@ -56,15 +127,20 @@ class SchedulerAdmission:
             return Cause.UNPAIRED if req.session is None else Cause.UNPAIRED_SESSION
         return None
 
-    def _refuse(self, req: Req, cause: Cause) -> bool:
+    def _refuse(self, req: Req, cause: Cause, flaw: str = "") -> bool:
         """Report the request, and abort it unless the check only observes."""
         enforced, length = self._rank.settings.enforces(cause.check), len(req.origin_input_ids)
         aborted = compat.abort_of(req) is not None  # by SGLang, which has then dropped the prompt
         # The front end has counted the other leg's refusal and, in observe mode, whatever it saw and let through.
-        if cause is not Cause.PEER_REFUSED and (enforced or req.session is not None or cause in _SEEN_ONLY_HERE):
-            self._rank.report(req, cause, enforced, req.bootstrap_host, **({} if aborted else {"prompt": length}))
+        if cause is not Cause.PEER_REFUSED and (
+            enforced or flaw or req.session is not None or cause in _SEEN_ONLY_HERE
+        ):
+            self._rank.report(
+                req, cause, enforced, req.bootstrap_host, **({} if aborted or flaw else {"prompt": length})
+            )
         if enforced and not aborted:
-            req.set_finish_with_abort(cause.message or compat.length_error(length, self._rank.limits.queue_limit))
+            message = flaw or cause.message or compat.length_error(length, self._rank.limits.queue_limit)
+            req.set_finish_with_abort(message)
             assert req.to_finish is not None
             req.to_finish.status_code = HTTPStatus(cause.status)
         return enforced

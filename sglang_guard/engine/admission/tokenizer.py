@@ -9,11 +9,15 @@ from typing import TYPE_CHECKING, Any
 from sglang_guard.config import Settings
 from sglang_guard.engine import commands, compat
 from sglang_guard.engine.admission import internal_requests
+from sglang_guard.engine.admission.bad_values import blamed_on, functions_of
 from sglang_guard.engine.boot import run
 from sglang_guard.engine.boot.patching import Function, hook, on_error
+from sglang_guard.engine.compat.messages import HEALTH_CHECK_ID, IO
 from sglang_guard.engine.compat.protocols import ApiRequest, TokenizerManager
+from sglang_guard.engine.frontends import held_response
 from sglang_guard.engine.objection import Objection, each, refuse, report
 from sglang_guard.engine.peer_abort.tokenizer import TokenizerAborts, WaitingRequest
+from sglang_guard.policy import fields
 from sglang_guard.policy.capacity import Limits, Role
 from sglang_guard.policy.causes import Cause
 from sglang_guard.policy.notice import is_length_error, is_room
@@ -39,6 +43,30 @@ class TokenizerAdmission:
         """Known only when the schedulers are ready, which is after this object is built."""
         return run.limits()
 
+    @hook(f"{IO}:GenerateReqInput.normalize_batch_and_arguments", called_in=compat.TOKENIZER)
+    @hook(f"{IO}:EmbeddingReqInput.normalize_batch_and_arguments", called_in=compat.TOKENIZER)
+    def normalize(self, original: Function, obj: ApiRequest) -> None:
+        """Answer 400 when a request's values cannot be split into items, or would make too many."""
+        if flaw := fields.sample_count_flaw(getattr(obj, "sampling_params", None)):
+            refuse(self._settings, obj, Objection(Cause.INVALID_REQUEST, flaw))
+        with blamed_on(obj, self._settings):
+            original(obj)
+            refuse(self._settings, obj, _objection_to_batch(obj))
+
+    @hook(f"{_MANAGER}._tokenize_one_request", called_in=compat.TOKENIZER)
+    async def tokenize_one(self, original: Function, manager: TokenizerManager, obj: ApiRequest) -> object:
+        """Answer 400 when a request's values break tokenizing or its sampling parameters."""
+        with blamed_on(obj, self._settings, unless=_is_from_media):
+            return await original(manager, obj)
+
+    @hook(f"{_MANAGER}._batch_tokenize_and_process", called_in=compat.TOKENIZER)
+    async def tokenize_batch(
+        self, original: Function, manager: TokenizerManager, batch_size: int, obj: ApiRequest
+    ) -> object:
+        """The same for a batch."""
+        with blamed_on(obj, self._settings, unless=_is_from_media):
+            return await original(manager, batch_size, obj)
+
     @hook(f"{_MANAGER}._init_req_state", called_in=compat.TOKENIZER)
     def init_req_state(
         self,
@@ -52,10 +80,11 @@ class TokenizerAdmission:
         """Refuse unusable rooms and outsiders that skip the transfer; with tenants, name the caller."""
         caller = None
         if waiting := self._aborts.take(obj):  # None for the copies that SGLang makes for parallel sampling
-            refuse(self._settings, obj, self._pair(obj, waiting))
+            refuse(self._settings, obj, self._pair(obj, waiting) or _objection_to_ids(obj))
             if self._tenants is not None:  # after the pairing, so that a refusal ends the other leg
                 caller = self._tenants.identify(obj, request)
-        result = original(manager, obj, request, *args, **kwargs)
+        with blamed_on(obj, self._settings):
+            result = original(manager, obj, request, *args, **kwargs)
         if caller is not None:
             caller.remember(manager, obj)
         return result
@@ -79,6 +108,21 @@ class TokenizerAdmission:
             raise
         refuse(self._settings, obj, self._measure(obj, 0 if input_ids is None else len(input_ids)))
         return result
+
+    @hook(f"{_MANAGER}.convert_logprob_style", called_in=compat.TOKENIZER)
+    def convert_logprob_style(
+        self,
+        original: Function,
+        manager: TokenizerManager,
+        meta_info: dict[str, Any],
+        state: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        """Look for no logprobs in a scheduler's refusal. It has none, and that would end the tokenizer."""
+        ending = meta_info.get("finish_reason") or {}
+        if state.output_token_logprobs_val or (ending.get("status_code") or 0) < 400:
+            original(manager, meta_info, state, *args, **kwargs)
 
     @on_error("check a request's pairing", _FAILED)
     def _pair(self, obj: ApiRequest, waiting: WaitingRequest) -> Objection | None:
@@ -120,3 +164,28 @@ class TokenizerAdmission:
         if length > limit:
             return Objection(Cause.TOO_LONG, compat.length_error(length, limit), {"prompt": length, "limit": limit})
         return None
+
+
+def _objection_to_batch(obj: ApiRequest) -> Objection | None:
+    if obj.is_single:
+        return None
+    if obj.batch_size < 1:
+        return Objection(Cause.EMPTY_PROMPT)
+    if isinstance(obj.input_ids, list) and obj.input_ids and isinstance(obj.input_ids[0], int):
+        return Objection(Cause.INVALID_REQUEST, "With a list of texts, input_ids must hold one list for each.")
+    if getattr(obj, "parallel_sample_num", 1) < 1:
+        return Objection(Cause.INVALID_REQUEST, "n must be at least 1.")
+    return None
+
+
+def _objection_to_ids(obj: ApiRequest) -> Objection | None:
+    """A busy scheduler drops a request that is named like a health check, and its other leg would wait in vain."""
+    from_client = held_response.current.get() is not None
+    if from_client and any(str(rid).startswith(HEALTH_CHECK_ID) for rid in each(obj.rid)):
+        return Objection(Cause.INVALID_REQUEST, f"rid must not begin with {HEALTH_CHECK_ID}.")
+    return None
+
+
+def _is_from_media(error: Exception) -> bool:
+    """Media go through other libraries, devices and servers, so such an error may well be the worker's."""
+    return any("mm_data" in name for name in functions_of(error))

@@ -12,14 +12,17 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sglang_guard.config import CHECKS
 from sglang_guard.engine import commands, compat, status
+from sglang_guard.engine.admission.bad_values import OpenAIRequests, objection_to_body
 from sglang_guard.engine.admission.internal_requests import Warmups, is_internal, is_signed
 from sglang_guard.engine.boot import patching, run
 from sglang_guard.engine.boot.launcher import WORKER_APP
 from sglang_guard.engine.boot.patching import Function, hook
 from sglang_guard.engine.frontends import held_response
 from sglang_guard.engine.frontends.held_response import HeldResponse
+from sglang_guard.engine.objection import Refused, refuse
 from sglang_guard.engine.peer_abort.tokenizer import TokenizerAborts
 from sglang_guard.policy.capacity import Role
+from sglang_guard.policy.request import Failure
 
 _RELEASE = "/guard/release"
 _HEALTH = ("/health", "/health_generate")
@@ -30,7 +33,7 @@ _GENERATING = frozenset(
 
 
 def install(app: FastAPI) -> None:
-    patching.attach(Warmups(), TokenizerWorkers())
+    patching.attach(Warmups(), TokenizerWorkers(), OpenAIRequests(run.current().settings))
     if run.current().settings.tenant_source != "none":
         from sglang_guard.engine.tenants.warmup import OrdinaryWarmup
 
@@ -97,8 +100,13 @@ class GuardMiddleware:
             await self._app(scope, response.receive, response.send)
             if response.hung_up:
                 response.tell_peer(400)
-        except Exception:
-            response.tell_peer(500)
+        except Exception as error:
+            status_code = 500
+            try:
+                refuse(self._settings, None, objection_to_body(error))
+            except Refused as refusal:
+                response.refusal = Failure(status_code := refusal.status_code, str(refusal))
+            response.tell_peer(status_code)
             await response.answer_refusal()
             if not response.replaced:
                 raise
