@@ -31,6 +31,7 @@ class Fault(enum.IntEnum):
     STALL_KV = 49010
     LOSE_STATE = 49011
     LOSE_LAYER = 49012
+    FAIL_KV = 49040  # the engine gives the write up, as after its time-out, without knowing that it has ended
     # These strike the last rank alone, and only the first time that it sees the prompt.
     TEAR_LAYER = 49013
     LOSE_PAGE = 49014
@@ -102,6 +103,8 @@ def _in_row(sender_class: Any) -> None:
         elif Fault.TEAR_LAYER <= fault <= Fault.FLIP_BIT and last_rank and bytes(ids) not in _seen:
             _seen.add(bytes(ids))
             _kv_faults.append(fault)
+        elif fault == Fault.FAIL_KV:
+            _kv_faults.append(fault)
         return original(sender, *args, **kwargs)
 
 
@@ -114,6 +117,8 @@ def _in_mooncake(module: Any) -> None:
         start = manager.kv_args.kv_data_ptrs[-1]
         _last_layer = range(start, start + manager.kv_args.kv_data_lens[-1])
         _striking = _kv_faults.pop() if _kv_faults else 0
+        if _striking == Fault.FAIL_KV:
+            return -1
         if _striking == Fault.STALL_KV:
             time.sleep(STALL_S)
         elif _striking == Fault.LOSE_PAGE:
