@@ -50,7 +50,7 @@ class TextFile:
     def __init__(self, path: str) -> None:
         self._path = path
         self.name = "standard input" if path == "-" else path
-        self.damage = ""  # why the reading stopped early
+        self.damage = ""  # why some of it could not be read
 
     def __iter__(self) -> Iterator[str]:
         return itertools.chain.from_iterable(self._blocks())

@@ -319,6 +319,19 @@ def test_a_collectors_wrapping(run, wrap):
     assert run("".join(map(wrap, fixture("0.5.19-decode").split("\n"))), pool="512").ids == INCIDENT
 
 
+@pytest.mark.parametrize("source", [{}, {"labels": {"pod": "decode-0"}}], ids=["no source", "a pod"])
+@pytest.mark.parametrize("form", ["text", "json"])
+@pytest.mark.parametrize(
+    "damage",
+    [lambda line: line[:-1] + ",}", lambda line: line[:60], lambda line: line[:-200], lambda line: line[200:]],
+    ids=["a last comma", "only its start", "without its end", "without its start"],
+)
+def test_a_damaged_envelope_is_no_pass(run, source, form, damage):
+    short, long = (json.dumps({**source, "line": lines_of(f"{form}-0-{size}")[1].strip()}) for size in (20, 700))
+    assert run(f"{short}\n", pool="512").code == 0
+    assert run(f"{short}\n{damage(long)}\n", pool="512").code in (1, 3)
+
+
 def test_the_exporters_file_also_when_saved_again(run):
     text = fixture("0.5.19-decode-metrics")
     again = "".join(json.dumps(json.loads(line), sort_keys=True) + "\n" for line in text.splitlines())

@@ -58,6 +58,12 @@ def test_where(run, save, flags, ids, code):
 
 
 @each_format
+def test_where_takes_an_accent_in_either_coding(run, save):
+    rows = [ROWS[4] | {"team": "caf\u00e9"}, ROWS[0] | {"team": "cafe\u0301"}]
+    assert run(save(rows), flags="--where team=Caf\u00e9").ids == ["a"]
+
+
+@each_format
 def test_a_long_request_that_where_cannot_place_is_no_pass(run, save):
     report = run(save([ROWS[4], ROWS[0] | {"model": ""}]), flags="--where model=small")
     assert (report.ids, report.code, report.rows["where"]["data"]["rows"]) == ([], 3, 1)

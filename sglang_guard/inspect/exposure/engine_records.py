@@ -39,8 +39,8 @@ def prefix_in(names: Sequence[str]) -> str | None:
 
 
 def is_piece(text: str) -> bool:
-    """Whether it looks like the end of a record whose start is lost."""
-    return _COUNT in text or '"meta_info"' in text or '"finish_reason"' in text
+    """Whether it looks like the end of a record whose start is lost. In a JSON string its quotes are escaped."""
+    return _COUNT in text or '"meta_info' in text or '"finish_reason' in text
 
 
 def _last_room(text: str) -> str | None:

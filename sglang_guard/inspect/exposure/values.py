@@ -7,6 +7,7 @@ import functools
 import json
 import math
 import re
+import unicodedata
 
 MAX_COUNT = 10**12
 MAX_TEXT = 256  # characters shown
@@ -95,8 +96,8 @@ def as_text(value: object) -> str | None:
 
 
 def comparable(value: object) -> str:
-    """For --where. Letter case does not count, 2.0 is 2, and every blank is the same."""
-    text = str(value).strip().casefold()
+    """For --where. Letter case and the coding of accents do not count, 2.0 is 2, and every blank is the same."""
+    text = unicodedata.normalize("NFC", str(value).strip().casefold())
     return "" if text in BLANKS else text[:-2] if text.endswith(".0") and text[:-2].isdigit() else text
 
 
