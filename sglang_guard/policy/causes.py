@@ -68,7 +68,7 @@ class Cause(enum.Enum):
     UNWRITTEN_HANDOFF = "write_mismatch", "write", 500, f"{_HANDOFF} a part of its KV was never written."
     UNWRITTEN_RESTORE = "write_mismatch", "write", 500, "A part of this request's KV was not restored after retraction."
     UNWRITTEN_LOAD = "write_mismatch", "write", 500, "A part of this request's cached KV was not loaded."
-    WRITE_CHECK_ERROR = "guard_error", "write", 500, f"{_HANDOFF} its KV could not be checked."
+    WRITE_CHECK_ERROR = "guard_error", "write", 500, "This request's KV could not be checked."
 
     def __init__(self, label: str, check: Check, status: int, message: str) -> None:
         self.label, self.check, self.status, self.message = label, check, status, message

@@ -71,6 +71,7 @@ class SchedulerGuard:
             "admission": by_mode(self._settings, "admission", "A request that cannot be served is refused early."),
             **dict.fromkeys(handoff.NAMES, off("An ordinary server has no hand-off.")),
             **dict.fromkeys(("tenants", "public_prefixes"), off("No --guard-tenant-source is set.")),
+            **dict.fromkeys(("write_check_restores", "write_check_loads"), off("--guard-write-check is off.")),
         }
         holds = None
         if rank.transfers:
@@ -81,6 +82,10 @@ class SchedulerGuard:
             self._report.protections |= dict.fromkeys(
                 handoff.NAMES, unavailable("The fake back end transfers nothing.")
             )
+        if self._settings.write_check or self._settings.scrub:
+            from sglang_guard.engine.kv_bytes import local_setup
+
+            self._attached += local_setup.protect(rank, self._report.protections)
         self._attached += patching.attach(rank, SchedulerAdmission(rank), SchedulerAborts(rank, holds))
         if self._settings.tenant_source != "none":
             from sglang_guard.engine.tenants.scheduler import protect

@@ -17,6 +17,12 @@ for variable in ("GUARD_LAB_RELEASE_SHIMS", "GUARD_LAB_SHIMS"):  # what the rele
     for shim in os.environ.get(variable, "").split():
         getattr(__import__("cpu_shims"), shim)()
 
+if os.environ.get("GUARD_LAB_COPY_FAULT"):
+    from tests.lab import copy_faults
+
+    __import__("hicache_shims").hicache()
+    copy_faults.arm()
+
 if os.environ.get("GUARD_LAB_FAULTS"):
     from tests.lab import faults
 

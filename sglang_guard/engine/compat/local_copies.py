@@ -1,0 +1,226 @@
+"""Where SGLang's restores and HiCache's loads write, and the configurations in which the guard cannot tell.
+
+Each obstacle is in words that can follow "cannot cover".
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy
+import torch
+import torch.distributed as dist
+
+from sglang_guard.engine import compat
+from sglang_guard.engine.compat import cache
+from sglang_guard.engine.compat.pools import Kind
+from sglang_guard.engine.compat.protocols import DecodeRequest, Indices, Req
+
+CONTROLLER = "sglang.srt.managers.cache_controller"
+HYBRID = "sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller"
+HIRADIX = "sglang.srt.mem_cache.hiradix_cache"  # the tree of most models on 0.5.18
+DECODE_LOADS = "sglang.srt.disaggregation.decode_hicache_mixin"
+HOST_POOLS = "sglang.srt.mem_cache.pool_host"
+BATCH = "sglang.srt.managers.schedule_batch"
+
+# Their slots are the pool's own rows, which never move.
+_ALLOCATORS = {f"{kind}TokenToKVPoolAllocator" for kind in ("", "Paged", "SWA", "PureSWA")}
+_OWN_NUMBERS = {"swa": Kind.WINDOW, "mamba": Kind.MAMBA}  # by HiCache's names for its pools
+_HOST_POOLS = ("MHATokenToKVPoolHost", "MLATokenToKVPoolHost", "DSAIndexerPoolHost")
+_HOST_LAYOUTS = ("layer_first", "page_first", "page_first_direct", "page_head")
+
+
+class Transfer(Protocol):
+    """The part of a copy that concerns one of HiCache's pools, other than the main one."""
+
+    name: object
+    device_indices: Indices | None
+
+
+class Controller(Protocol):
+    """HiCache's cache controller."""
+
+    load_queue: list[Any]
+    ack_load_queue: list[Any]
+    mem_pool_host: Any
+    mem_pool_device_allocator: Any
+
+    def start_loading(self) -> int: ...
+
+
+class Span(NamedTuple):
+    """Slots that a copy must fill, in token order from the start of a page."""
+
+    kind: Kind
+    slots: Indices
+
+
+def controller(scheduler: Any) -> Controller:
+    found: Controller = cache.tree(scheduler).cache_controller
+    return found
+
+
+def backup_kind() -> str:
+    """cpu_tensor, host_pool or none. SGLang chooses one at start-up if the flag does not."""
+    disaggregation = compat.upstream("sglang.srt.runtime_context", "get_disagg")()
+    return str(disaggregation.disaggregation_decode_retraction_backup)
+
+
+def makes_loads(scheduler: Any) -> bool:
+    if compat.role(scheduler).value == "decode":
+        return bool(scheduler.enable_decode_hicache or other_loader(scheduler))
+    return bool(scheduler.enable_hierarchical_cache or other_loader(scheduler))
+
+
+def other_loader(scheduler: Any) -> str:
+    """The flag of a cache that fills the pool without HiCache's controller, or nothing."""
+    flags = ("enable_unified_cache_external_linker", "enable_lmcache", "enable_flexkv", "radix_cache_backend")
+    return next((f"--{flag.replace('_', '-')}" for flag in flags if getattr(scheduler.server_args, flag, None)), "")
+
+
+def slot_obstacles(scheduler: Any) -> Iterator[str]:
+    """Why a slot's number does not say where in the pool its bytes are."""
+    allocator = scheduler.token_to_kv_pool_allocator
+    if (name := type(allocator).__name__) not in _ALLOCATORS:
+        yield f"an allocator of the class {name}"
+    elif allocator.page_size != allocator.get_kvcache().page_size:
+        yield "decode context parallelism"
+
+
+def load_obstacles(scheduler: Any) -> Iterator[str]:
+    tree = cache.tree(scheduler)
+    if flag := other_loader(scheduler):
+        yield f"the loads of {flag}"
+    elif (name := type(tree).__name__) not in ("UnifiedRadixCache", "HiRadixCache"):
+        yield f"a cache of the class {name}"
+    elif (name := type(tree.cache_controller).__name__) not in ("HybridCacheController", "HiCacheController"):
+        yield f"a cache controller of the class {name}"
+    elif getattr(tree, "buffer_pipeline", None) is not None:
+        yield "--hicache-host-memory-mode buffer_only"
+    elif (states := _entries(tree.cache_controller).get("mamba")) and (
+        states.device_pool is not scheduler.req_to_token_pool.mamba_pool
+    ):
+        yield "Mamba checkpoints in a pool of their own"
+
+
+def is_pipelined(scheduler: Any) -> bool:
+    """Stages take up a request one after another, so they cannot meet to agree on it."""
+    return bool(scheduler.server_args.pp_size > 1)
+
+
+def _entries(found: Controller) -> dict[str, Any]:
+    return {str(name): entry for name, entry in getattr(found.mem_pool_host, "entry_map", {}).items()}
+
+
+def carries_draft(scheduler: Any) -> bool:
+    """Whether HiCache keeps the draft model's KV pages, under the numbers of the served model's."""
+    tree = cache.tree(scheduler)
+    beside = {(str(spec.pool_name), str(spec.indices_from_pool)) for spec in getattr(tree, "sidecar_pool_specs", ())}
+    within = getattr(_entries(tree.cache_controller).get("kv"), "packed_draft_device_pools", ())
+    return bool(("draft", "kv") in beside or within or getattr(tree.cache_controller, "has_draft", False))
+
+
+def of_restore(scheduler: Any, req: Any) -> list[Span]:
+    """What a resumed request will read: each token but its last, the last window of those, and its state."""
+    held = req.kv if hasattr(getattr(req, "kv", None), "req_pool_idx") else req  # the request itself in 0.5.18
+    tokens = req.seqlen - 1
+    slots = scheduler.req_to_token_pool.req_to_token[held.req_pool_idx, :tokens].long()
+    spans = [Span(Kind.PAGES, slots)]
+    pool = scheduler.token_to_kv_pool_allocator.get_kvcache()
+    if type(pool).__name__ == "SWAKVPool":
+        start = max(0, tokens - scheduler.sliding_window_size) // pool.page_size * pool.page_size
+        window = pool.translate_loc_from_full_to_swa(slots[start:])
+        spans.append(Span(Kind.WINDOW, window[window > 0]))  # 0 stands for a token that has left the window pool
+    if held.mamba_pool_idx is not None:
+        spans.append(Span(Kind.MAMBA, held.mamba_pool_idx.reshape(1)))
+    return spans
+
+
+def of_load(slots: Indices, transfers: Sequence[Transfer]) -> list[Span]:
+    """A load's destination. Any pool without numbers of its own uses those of the KV pages."""
+    own = [(_OWN_NUMBERS.get(str(transfer.name)), transfer.device_indices) for transfer in transfers]
+    return [Span(Kind.PAGES, slots), *(Span(kind, found) for kind, found in own if kind and found is not None)]
+
+
+def pages(slots: Indices, page_size: int) -> Any:
+    return numpy.asarray(slots[::page_size].cpu()) // page_size
+
+
+def follow_forward(scheduler: Any) -> None:
+    """Order this stream's next work after the step in flight, which may still write for a page's last owner.
+
+    Restores and loads start after whatever this stream has queued, so marks queued here cannot land on their bytes.
+    """
+    if scheduler.device != "cpu" and (forward := getattr(scheduler, "forward_stream", None)) is not None:
+        scheduler.device_module.current_stream().wait_stream(forward)
+
+
+def load_now(found: Controller) -> None:
+    found.start_loading()
+    found.ack_load_queue[-1].finish_event.synchronize()
+
+
+def undo_load(found: Controller, slots: Indices, allocated: Sequence[Transfer]) -> None:
+    """Leave the controller as if it had had no room for the load that has just ended."""
+    found.ack_load_queue.pop()
+    allocator = found.mem_pool_device_allocator
+    getattr(allocator, "full_attn_allocator", allocator).free(slots)
+    for transfer in allocated:
+        if str(transfer.name) in _OWN_NUMBERS and transfer.device_indices is not None:
+            entry = _entries(found)[str(transfer.name)]
+            (entry.device_free_fn or entry.device_pool.free)(transfer.device_indices)
+        transfer.device_indices = None
+
+
+def has_failed(entry: Any) -> bool:
+    """Whether decode has given up loading the prefix that it promised prefill."""
+    return bool(entry.hicache_restore_status.name == "FAILED")
+
+
+def fail_by_receiver(entry: DecodeRequest) -> None:
+    """Before 0.5.22 a failed load frees the request's pages at once, although prefill may still be writing them."""
+    entry.hicache_restore_status = compat.upstream(DECODE_LOADS, "HiCacheRestoreResult").PENDING  # type: ignore[attr-defined]
+    entry.kv_receiver.abort()
+
+
+def finish_with(req: Req, message: str, status: int) -> None:
+    """SGLang ends the request when it next looks for finished ones."""
+    req.to_finish = compat.upstream(compat.SCHEDULER, "FINISH_ABORT")(message, status)
+
+
+def largest(scheduler: Any, values: Sequence[int]) -> list[int]:
+    """Each value's maximum over the ranks that share this rank's requests. All of them must call this."""
+    found = torch.tensor(values, dtype=torch.int32, device="cpu")
+    for group in (scheduler.attn_tp_cpu_group, scheduler.attn_cp_cpu_group):
+        if group is not None and dist.get_world_size(group) > 1:
+            dist.all_reduce(found, op=dist.ReduceOp.MAX, group=group)
+    return list(found.tolist())
+
+
+def has_storage(scheduler: Any) -> bool:
+    """It can be attached and detached while the worker runs."""
+    return bool(scheduler.enable_hicache_storage)
+
+
+def host_pools(found: Controller) -> dict[str, Any]:
+    """HiCache's pools in host memory, by name."""
+    return {name: entry.host_pool for name, entry in _entries(found).items()} or {"kv": found.mem_pool_host}
+
+
+def host_buffers(name: str, pool: Any) -> tuple[list[int], list[int], list[int]] | str:
+    """The addresses, sizes and bytes to a page of a host pool that storage fills with the KV pages, or an obstacle."""
+    if name in _OWN_NUMBERS or name == "draft_swa":
+        return f"the pool '{name}' as it is read from storage"
+    kind = type(pool).__name__
+    if kind not in _HOST_POOLS or pool.layout not in _HOST_LAYOUTS:
+        return f"storage's reads into a {kind} in the layout {pool.layout}"
+    try:
+        (first, sizes), (second, _) = (
+            pool.get_page_buffer_meta(torch.arange(pool.page_size) + page * pool.page_size) for page in (0, 1)
+        )
+    except (AttributeError, ValueError):  # it has no memory on this rank, or cannot name a page's addresses
+        return f"storage's reads into a {kind} in the layout {pool.layout}"
+    if [after - before for before, after in zip(first, second, strict=True)] != list(sizes):
+        return f"storage's reads into a {kind} whose pages do not follow each other"
+    return first, [size * (pool.size // pool.page_size) for size in sizes], sizes

@@ -1,0 +1,213 @@
+"""The write check and scrub on restores after retraction and on HiCache's loads."""
+
+import functools
+
+import pytest
+
+from sglang_guard.policy.causes import Cause
+from tests.e2e.checks import states, status
+from tests.lab import scenarios
+from tests.lab.client import Pair, busy, eventually, greedy, metric, post, prompt, together
+from tests.lab.cluster import STOCK, Cluster
+from tests.lab.copy_faults import CopyFault
+from tests.lab.local_copies import HICACHE, HOST_POOL, RETRACTING, Faults, ask, evict
+
+CHECK = "--guard-pool clamp --guard-write-check on"
+CHUNKED = "--chunked-prefill-size 64"
+DECODE_CACHE = "--disaggregation-decode-enable-radix-cache"
+TWO_CORES = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
+LOSSES = [CopyFault.LOSE_ALL, CopyFault.LOSE_LAYER, CopyFault.LOSE_PAGE, CopyFault.CUT_SHORT]
+full = pytest.mark.full
+RELEASES = pytest.mark.parametrize("release", ["0.5.19", "1.0.1"])
+
+
+@pytest.fixture
+def faults(tmp_path):
+    return Faults(tmp_path)
+
+
+def checked(worker, copy, result):
+    return metric(worker.url, "sglang_guard_write_checks_total", copy=copy, result=result)
+
+
+def refusals(worker):
+    return metric(worker.url, "sglang_guard_rejections_total", reason="write_mismatch")
+
+
+def is_idle(*workers):
+    return eventually(lambda: not any(map(busy, workers)), 10)
+
+
+def loads_are_checked(server, worker, faults, losses=LOSSES):
+    """`worker` is the one that loads. Returns the replies to the loads that were struck."""
+    struck = []
+    for fault in [None, *losses]:
+        body = greedy(prompt(203, fault))
+        right = ask(server, body).tokens
+        evict(server, fault)
+        before = checked(worker, "load", "written"), checked(worker, "load", "unwritten"), refusals(worker)
+        with faults.striking(fault):
+            reply = ask(server, body)
+        if fault is None:
+            assert (reply.tokens, checked(worker, "load", "written")) == (right, before[0] + 1)
+        else:
+            assert reply.status == 500, (fault, reply)
+            assert (checked(worker, "load", "unwritten"), refusals(worker)) == (before[1] + 1, before[2] + 1)
+            struck.append(reply)
+        assert ask(server, body).tokens == right, fault
+    return struck
+
+
+def restores_are_checked(pair, faults, losses=LOSSES):
+    decode = pair.decode
+    for fault in [None, *losses]:
+        bodies = [greedy(prompt(length, fault), 40) for length in (75, 48)]
+        right = [pair.ask(body).tokens for body in bodies]
+        before = checked(decode, "restore", "written"), checked(decode, "restore", "unwritten")
+        with faults.striking(fault):
+            replies = together(pair.ask, bodies)
+        served = [(reply.tokens, tokens) for reply, tokens in zip(replies, right, strict=True) if reply.status == 200]
+        assert all(got == tokens for got, tokens in served), fault
+        if fault is None:
+            assert len(served) == 2
+            assert checked(decode, "restore", "written") > before[0]
+        else:
+            (refused,) = (reply for reply in replies if reply.status != 200)
+            assert (refused.status, Cause.UNWRITTEN_RESTORE.message in refused.text) == (500, True), refused
+        assert checked(decode, "restore", "unwritten") == before[1] + (fault is not None)
+        assert [pair.ask(body).tokens for body in bodies] == right, fault
+    assert is_idle(decode)
+
+
+@pytest.mark.parametrize("release", [pytest.param("0.5.19", marks=full), "1.0.1"])
+def test_prefill_loads_and_decode_restores_from_the_host_pool(release, faults, answers):
+    with Cluster(release, overlap=True) as cluster:
+        pair = Pair(
+            cluster.worker("prefill", f"{CHECK} {HICACHE} {CHUNKED} --guard-scrub on", env=faults.env()),
+            cluster.worker("decode", f"{CHECK} {HOST_POOL} --guard-scrub on", env=faults.env(**RETRACTING)),
+        )
+        cluster.wait()
+        names = ("write_check_loads", "write_check_restores", "scrub")
+        assert [states(pair.prefill)[name] for name in names] == ["active", "off", "active"]
+        assert [states(pair.decode)[name] for name in names] == ["off", "active", "active"]
+        assert checked(pair.prefill, "load", "unwritten") == checked(pair.decode, "restore", "unwritten") == 0
+        assert scenarios.honest_answers(pair) == answers
+        loads_are_checked(pair, pair.prefill, faults, LOSSES[1:3])
+        restores_are_checked(pair, faults)
+        assert is_idle(pair.prefill)
+
+
+@full
+@RELEASES
+def test_decode_loads_and_restores_from_tensors_with_one_of_two_ranks_struck(release, faults):
+    with Cluster(release) as cluster:
+        flags = f"{CHECK} {HICACHE} {DECODE_CACHE} --tp-size 2 --max-total-tokens 1056"
+        pair = Pair(
+            cluster.worker("prefill", "--guard-pool clamp --page-size 16"),
+            cluster.worker("decode", flags, env=faults.env(**RETRACTING, **TWO_CORES), fork=False),
+        )
+        cluster.wait()
+        for reply in loads_are_checked(pair, pair.decode, faults, LOSSES[1:3]):
+            assert Cause.UNWRITTEN_LOAD.message in reply.text
+        if release != "0.5.19":  # with a prefix cache on decode, its scheduler does not survive a retraction
+            restores_are_checked(pair, faults, LOSSES[1:3])
+        assert is_idle(pair.prefill, pair.decode)
+
+
+def read_from_storage(server, body, faults, fault):
+    """The reply to a prompt of which only storage has a copy."""
+    assert eventually(lambda: post(f"{server.url}/flush_cache", {}).status == 200, 20)
+    evict(server, fault, 1)
+    assert eventually(lambda: post(f"{server.url}/flush_cache", {}).status == 200, 20)
+    with faults.striking(fault):
+        return ask(server, body)
+
+
+def with_storage(tmp_path, faults):
+    flags = f"{HICACHE} --hicache-storage-backend file --hicache-storage-prefetch-policy wait_complete"
+    return flags, faults.env(SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR=str(tmp_path / "storage"))
+
+
+@full
+@RELEASES
+def test_an_ordinary_server_loads_from_the_host_and_from_storage(release, faults, tmp_path):
+    flags, env = with_storage(tmp_path, faults)
+    with Cluster(release, overlap=True) as cluster:
+        server = cluster.worker("ordinary", f"{CHECK} {flags} {CHUNKED}", env=env)
+        cluster.wait()
+        assert states(server)["write_check_loads"] == "active", status(server)["protections"]
+        for reply in loads_are_checked(server, server, faults):
+            assert Cause.UNWRITTEN_LOAD.message in reply.text
+
+        # A fault that lasts, and requests of which only one needs the load.
+        stem = prompt(160, "stem")
+        bodies = [greedy(stem + prompt(9)), greedy(stem + prompt(30)), greedy(prompt(50, "apart"))]
+        right = [ask(server, body).tokens for body in bodies[:2]]
+        evict(server, "aster")
+        with faults.striking(CopyFault.LOSE_LAYER):
+            *sharing, apart = together(functools.partial(ask, server), bodies)
+            assert [ask(server, body).tokens for body in bodies] == [*right, apart.tokens]
+        assert 500 in [reply.status for reply in sharing]
+        assert all(reply.status == 500 or reply.tokens == tokens for reply, tokens in zip(sharing, right, strict=True))
+
+        body = greedy(prompt(400, "stored"))
+        right = ask(server, body).tokens
+        for fault in (CopyFault.LOSE_READ, CopyFault.LOSE_HOST_PAGE):
+            reply = read_from_storage(server, body, faults, fault)
+            assert (reply.status, Cause.UNWRITTEN_LOAD.message in reply.text) == (500, True), (fault, reply)
+            assert ask(server, body).tokens == right
+        reply = read_from_storage(server, body, faults, None)
+        assert (reply.tokens, reply.json()["meta_info"]["cached_tokens"] > 256) == (right, True)
+        assert is_idle(server)
+
+
+def after_each_neighbour(server, faults):
+    """The answers to one prompt whose load is lost, each time after another tenant has filled the pool."""
+    body, found = greedy(prompt(203)), []
+    right = ask(server, body).tokens
+    for neighbour in ("aster", "birch"):
+        evict(server, neighbour)
+        with faults.striking(CopyFault.LOSE_ALL):
+            found.append(ask(server, body).tokens)
+    assert right not in found
+    return found
+
+
+@full
+def test_stock_leaks_while_scrub_blanks_and_observe_mode_counts(faults, tmp_path):
+    flags, env = with_storage(tmp_path, faults)
+    with Cluster("1.0.1", env=faults.env()) as cluster:
+        stock = cluster.worker("ordinary", flags, launcher=STOCK, env=env)
+        scrubbing = cluster.worker("ordinary", f"{HICACHE} --guard-pool clamp --guard-scrub on")
+        observing = cluster.worker("ordinary", f"{HICACHE} {CHECK} --guard-checks write=observe")
+        cluster.wait()
+        first, second = after_each_neighbour(stock, faults)
+        assert first != second
+        body = greedy(prompt(400, "stored"))
+        right = ask(stock, body).tokens
+        for fault in (CopyFault.LOSE_READ, CopyFault.LOSE_HOST_PAGE):
+            assert read_from_storage(stock, body, faults, fault).tokens != right
+
+        first, second = after_each_neighbour(scrubbing, faults)
+        assert first == second
+        assert (states(scrubbing)["scrub"], states(scrubbing)["write_check_loads"]) == ("active", "off")
+
+        after_each_neighbour(observing, faults)
+        assert states(observing)["write_check_loads"] == "observing"
+        would = metric(observing.url, "sglang_guard_would_reject_total", reason="write_mismatch")
+        assert (checked(observing, "load", "unwritten"), would, refusals(observing)) == (2, 2, 0)
+
+
+@full
+@pytest.mark.parametrize(("release", "model"), [("0.5.19", "mla"), ("1.0.1", "sliding_window")])
+def test_other_buffers_are_loaded_and_restored(release, model, faults):
+    backup = "--page-size 16" if model == "mla" else HOST_POOL
+    with Cluster(release, model=model) as cluster:
+        pair = Pair(
+            cluster.worker("prefill", f"{CHECK} {HICACHE} --swa-full-tokens-ratio 1", env=faults.env(model)),
+            cluster.worker("decode", f"{CHECK} {backup}", env=faults.env(model, **RETRACTING)),
+        )
+        cluster.wait()
+        loads_are_checked(pair, pair.prefill, faults, LOSSES[:2])
+        restores_are_checked(pair, faults, LOSSES[:2])
+        assert is_idle(pair.prefill)
