@@ -13,7 +13,7 @@ from sglang_guard.inspect.findings import EXIT_CODES, BadInput, printable
 
 # Each module has main(argv), and is imported only when its command runs.
 _COMMANDS = {
-    "serve": ("launch", "run a guarded server; takes every SGLang flag"),
+    "serve": ("launch", "run a guarded server, with SGLang's flags and the guard's"),
     "audit": ("inspect.audit", "check workers, a router or start-up logs for the known weaknesses"),
     "probe": ("inspect.probe", "test a service that you run, through its OpenAI-compatible API"),
     "exposure": ("inspect.exposure", "list past requests that were too long for a pool and were not refused"),

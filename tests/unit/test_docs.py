@@ -12,6 +12,11 @@ def page(name):
     return (CHECKOUT / "docs" / name).read_text()
 
 
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_the_hook_table_is_current():
     assert hooks.render() in page("internals.md"), "run `make hooks`"
 
@@ -33,5 +38,9 @@ def test_the_example_settings_load():
     ids=lambda path: path.name,
 )
 def test_links_lead_somewhere(path):
-    targets = re.findall(r"\]\((?!https:|#)([^)#]+)", path.read_text())
-    assert [target for target in targets if not (path.parent / target).exists()] == []
+    def exists(file, heading):
+        target = path.parent / file if file else path
+        return target.exists() and (not heading or heading in anchors(target))
+
+    links = re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", path.read_text())
+    assert [link for link in links if not exists(*link)] == []
