@@ -172,6 +172,11 @@ def test_a_fault_is_closed_only_by_the_protection_that_it_needs(run, monkeypatch
         assert "Because of a_later_one." in report["guard"]["detail"]
 
 
+def test_the_write_check_is_named_where_nothing_compares_the_bytes(run):
+    row = run(reporting("decode", write_check="active"))["checksum"]
+    assert (row["result"], "The write check finds lost writes" in row["detail"]) == ("note", True)
+
+
 def test_the_last_state_in_a_log_counts(run):
     [later] = [line for line in reporting("decode", kv_digest="unavailable").splitlines() if "protections: " in line]
     report = run(reporting("decode", kv_digest="active") + later)

@@ -123,6 +123,7 @@ def test_a_release_from_before_disaggregation(run):
     assert (report.code, pools(report), report.workers[0]["sglang_version"]) == (1, [("ordinary", 41000)], None)
     assert report["pool"]["data"] == {"too_long_tokens": {"from": 40994, "to": 131072}}
     assert "needs SGLang 0.5.18 or later" in report["guard"]["detail"]
+    assert "--guard-pool" not in report["pool"]["remedy"]
     assert [row["check"] for row in report.findings if row["result"] == "inconclusive"] == ["release"]
 
 

@@ -54,7 +54,8 @@ def _pool(worker: Worker) -> Row:
     lengths = f"{sizes.input_limit + 1:,} to {sizes.context:,} tokens"
     fixes = [f"--max-total-tokens {sizes.pool_needed} or more (raise --mem-fraction-static if memory limits the pool)"]
     fixes += [f"--context-length {sizes.capacity} or less on every worker"] * (sizes.capacity > 0)
-    remedy = f"Set {', or '.join([*fixes, 'run the guard with --guard-pool clamp'])}."
+    fixes += ["run the guard with --guard-pool clamp"] * (not worker.too_old)
+    remedy = f"Set {', or '.join(fixes)}."
     if worker.guard is None or not worker.has("admission"):
         return Result.FINDING, f"{facts} At risk: prompts of {lengths}.", remedy
     refused = f"{facts} The guard refuses prompts of {lengths}"
@@ -87,6 +88,9 @@ def _checksum(worker: Worker) -> Row:
     if (state := worker.state("kv_digest")) is not State.OFF:
         return _unless_guarded(worker), f"The guard's digest is {state.value}, and SGLang's checksum is not on."
     digest = "--guard-kv-digest on both legs"
+    if worker.has("write_check"):
+        detail = "The write check finds lost writes, but nothing finds changed bytes."
+        return _unless_guarded(worker), detail, f"Set {digest}."
     if "disaggregation_enable_kv_checksum" in worker.args:
         remedy = f"Set --disaggregation-enable-kv-checksum (GPU only) or {digest}."
         return _unless_guarded(worker), "Nothing checks the KV bytes: SGLang's checksum is off.", remedy
