@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
+NOT_UNICODE = "A field holds text that is not valid Unicode."
 MAX_SAMPLES = 10_000  # SGLang copies a request for each sample before it checks anything
 _FLOAT32_MAX = 3.4e38
 _LARGEST_SCORE = 1e38  # a logit may be scaled or biased up to here, and the softmax stays finite
@@ -21,7 +22,8 @@ _GREEDY_BELOW = 1e-6  # SGLang turns a lower temperature into top_k = 1
 class Bounds:
     """What one worker can take."""
 
-    vocabulary: int
+    vocabulary: int  # the tokens that the model can write
+    prompt_vocabulary: int  # those that it can read: a model that writes images may read more
     hidden_size: int
     top_logprobs: int  # what the hand-off's metadata row holds, or else the vocabulary
     sampling_mask: int | None  # the same for return_sampling_mask, if the row has room for one
@@ -38,8 +40,8 @@ class Sampling(Protocol):
     logit_bias: Mapping[str, float] | None
 
 
-def outside_vocabulary(field: str, bounds: Bounds) -> str:
-    return f"{field} has a token id outside the vocabulary, whose ids run from 0 to {bounds.vocabulary - 1}."
+def outside_vocabulary(field: str, size: int) -> str:
+    return f"{field} has a token id outside the vocabulary, whose ids run from 0 to {size - 1}."
 
 
 def all_below(values: Collection[int], limit: int) -> bool:
@@ -57,7 +59,7 @@ def sampling_flaw(sampling: Sampling, bounds: Bounds) -> str | None:
         return "The seed must fit in a signed 64-bit integer."
     # Harmless alone, but fatal in a batch with any request that has min_new_tokens.
     if sampling.stop_token_ids and not all_below(sampling.stop_token_ids, bounds.vocabulary):
-        return outside_vocabulary("stop_token_ids", bounds)
+        return outside_vocabulary("stop_token_ids", bounds.vocabulary)
     return _bias_flaw(sampling, sampling.logit_bias, bounds) if sampling.logit_bias else None
 
 
@@ -67,7 +69,7 @@ def _bias_flaw(sampling: Sampling, biases: Mapping[str, float], bounds: Bounds) 
     except ValueError:
         return "The keys of logit_bias must be token ids."
     if not all_below(ids, bounds.vocabulary):
-        return outside_vocabulary("logit_bias", bounds)
+        return outside_vocabulary("logit_bias", bounds.vocabulary)
     largest = _LARGEST_SCORE * min(sampling.temperature, 1)
     if not all(bias == -math.inf or -_FLOAT32_MAX <= bias <= largest for bias in biases.values()):
         return "logit_bias has a value that is too large, or is not a number."
@@ -86,4 +88,13 @@ def sample_count_flaw(sampling_params: object) -> str | None:
         count = params.get("n") if isinstance(params, dict) else None
         if isinstance(count, int) and count > MAX_SAMPLES:
             return f"n must be at most {MAX_SAMPLES}."
+    return None
+
+
+def label_flaw(labels: Mapping[str, object], known: Collection[str]) -> str | None:
+    """The tokenizer hands custom_labels to Prometheus as they are, and ends if that raises."""
+    if not all(name in known for name in labels):
+        return "custom_labels has a name that --tokenizer-metrics-allowed-custom-labels does not list."
+    if any("\ud800" <= character <= "\udfff" for value in labels.values() for character in str(value)):
+        return NOT_UNICODE
     return None

@@ -6,10 +6,8 @@ that can fail by itself, so an error of a kind that a wrong value raises is the 
 
 from __future__ import annotations
 
-import contextlib
 import re
 import traceback
-from collections.abc import Callable, Iterator
 from typing import Any
 
 from jinja2 import TemplateError
@@ -21,6 +19,7 @@ from sglang_guard.engine.boot.patching import Function, hook
 from sglang_guard.engine.compat.messages import OPENAI
 from sglang_guard.engine.objection import Objection, refuse
 from sglang_guard.policy.causes import Cause
+from sglang_guard.policy.fields import NOT_UNICODE
 
 # Not OSError, MemoryError, ImportError or RuntimeError, which tell of the worker. SGLang makes a ValueError a 400.
 _OF_A_WRONG_VALUE = (
@@ -41,32 +40,30 @@ def objection_to(error: BaseException) -> Objection | None:
     )
 
 
-def functions_of(error: BaseException) -> set[str]:
+def _functions_of(error: BaseException) -> set[str]:
     """The names of the functions that the error has passed through."""
     return {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
 
 
 def objection_to_body(error: Exception) -> Objection | None:
     """For an error that left a route: one from checking the body against its schema, or from quoting it back."""
-    functions = functions_of(error)
+    functions = _functions_of(error)
     if "solve_dependencies" in functions:
         return objection_to(error)
     if isinstance(error, ValidationError) and error.title == "ResponseCreatedEvent":  # it only repeats the request
         return Objection(Cause.INVALID_REQUEST, f"A value cannot be used in a stream: {error.errors()[0]['msg']}.")
     if "render" in functions and "surrogates not allowed" in str(error):
-        return Objection(Cause.INVALID_REQUEST, "A field holds text that is not valid Unicode.")
+        return Objection(Cause.INVALID_REQUEST, NOT_UNICODE)
     return None
 
 
-@contextlib.contextmanager
-def blamed_on(request: Any, settings: Settings, unless: Callable[[Exception], bool] | None = None) -> Iterator[None]:
-    """Turn such an error into a refusal of the request, `unless` it may be the worker's after all."""
-    try:
-        yield
-    except _OF_A_WRONG_VALUE as error:
-        if unless is None or not unless(error):
-            refuse(settings, request, objection_to(error))
-        raise
+def blame(request: Any, settings: Settings, error: Exception) -> None:
+    """Refuse the request, if this error is of a kind that a wrong value raises.
+
+    Media go through other libraries, devices and servers, so an error there may well be the worker's.
+    """
+    if not any("mm_data" in name or "mm_features" in name for name in _functions_of(error)):
+        refuse(settings, request, objection_to(error))
 
 
 class OpenAIRequests:
@@ -77,20 +74,27 @@ class OpenAIRequests:
     @hook(*(f"{handler}._convert_to_internal_request" for handler in (_COMPLETION, _EMBEDDING)))
     def read(self, original: Function, handler: object, request: object, *args: Any, **kwargs: Any) -> object:
         """Answer 400 when a request's values break its validation or conversion."""
-        with blamed_on(request, self._settings):
+        try:
             return original(handler, request, *args, **kwargs)
+        except Exception as error:
+            blame(request, self._settings, error)
+            raise
 
     @hook(f"{_CHAT}._convert_to_internal_request", f"{_CHAT}._process_messages")
     def apply_template(self, original: Function, handler: object, request: object, *args: Any, **kwargs: Any) -> object:
         """The same for the chat template, unless a plain chat fails too: then the template is broken."""
-
-        def plain_chat_fails(_: Exception) -> bool:
-            chat = compat.upstream(f"{OPENAI}.protocol", "ChatCompletionRequest")
-            try:
-                original(handler, chat(messages=[{"role": "user", "content": "Hello"}]), None)
-            except Exception:
-                return True
-            return False
-
-        with blamed_on(request, self._settings, unless=plain_chat_fails):
+        try:
             return original(handler, request, *args, **kwargs)
+        except _OF_A_WRONG_VALUE as error:
+            if _serves_a_plain_chat(original, handler):
+                blame(request, self._settings, error)
+            raise
+
+
+def _serves_a_plain_chat(step: Function, handler: object) -> bool:
+    chat = compat.upstream(f"{OPENAI}.protocol", "ChatCompletionRequest")
+    try:
+        step(handler, chat(messages=[{"role": "user", "content": "Hello"}]), None)
+    except Exception:
+        return False
+    return True

@@ -24,7 +24,7 @@ def flaw(message: Message, bounds: Bounds, convert: bool) -> str | None:
     except msgspec.ValidationError as error:
         return f"A field has the wrong type: {error}."
     except UnicodeError:
-        return "A field holds text that is not valid Unicode."
+        return fields.NOT_UNICODE
     if isinstance(message.positional_embed_overrides, dict | list | str | int | float):
         return "positional_embed_overrides cannot be given as JSON."
     found = _prompt_flaw(message, bounds) or fields.sampling_flaw(sampling, bounds)
@@ -36,9 +36,10 @@ def _typed(struct: Any, optional: bool, convert: bool) -> Any:
     try:
         values = msgspec.convert(struct, schema, from_attributes=True)
     except msgspec.ValidationError:
-        # A program that embeds SGLang may pass NumPy's numbers, which have tolist().
+        # A program that embeds SGLang may pass integers as keys, and NumPy's numbers, which have tolist().
         given = {name: getattr(struct, name) for name in schema.__struct_fields__}
-        values = msgspec.convert(msgspec.to_builtins(given, enc_hook=lambda odd: odd.tolist()), schema, strict=False)
+        plain = msgspec.to_builtins(given, str_keys=True, enc_hook=lambda odd: odd.tolist())
+        values = msgspec.convert(plain, schema, strict=False)
         for name in given if convert else ():
             setattr(struct, name, getattr(values, name))
     msgspec.json.encode(values)  # raises on half a surrogate pair, as hashing or compiling the text would
@@ -55,8 +56,8 @@ def _prompt_flaw(message: Message, bounds: Bounds) -> str | None:
             return f"Each row of input_embeds must have {bounds.hidden_size} numbers."
     elif message.input_ids:
         ids = np.frombuffer(message.input_ids, np.uint64)  # a negative id reads as a huge one
-        if ids[ids.argmax()] >= bounds.vocabulary and not _are_placeholders(ids, message.mm_inputs, bounds):
-            return fields.outside_vocabulary("The prompt", bounds)
+        if ids[ids.argmax()] >= bounds.prompt_vocabulary and not _are_placeholders(ids, message.mm_inputs, bounds):
+            return fields.outside_vocabulary("The prompt", bounds.prompt_vocabulary)
     if not fields.all_below(message.multi_item_delimiter_indices or (), length):
         return "multi_item_delimiter_indices has a position outside the prompt."
     return None
@@ -67,7 +68,7 @@ def _are_placeholders(ids: Any, media: Any, bounds: Bounds) -> bool:
     items = getattr(media, "mm_items", None)
     if not items:
         return False
-    outside = ids >= bounds.vocabulary
+    outside = ids >= bounds.prompt_vocabulary
     for item in items:
         if not item.offsets:
             return True  # this model finds the places later
@@ -83,7 +84,7 @@ def _output_flaw(message: Any, sampling: fields.Sampling, bounds: Bounds) -> str
     if (message.top_logprobs_num or 0) > most:
         return f"The number of top logprobs must be at most {most}."
     if message.token_ids_logprob and not fields.all_below(message.token_ids_logprob, bounds.vocabulary):
-        return fields.outside_vocabulary("token_ids_logprob", bounds)
+        return fields.outside_vocabulary("token_ids_logprob", bounds.vocabulary)
     if message.return_sampling_mask and bounds.sampling_mask is not None and sampling.top_k > bounds.sampling_mask:
         return f"With return_sampling_mask, top_k must be from 1 to {bounds.sampling_mask}."
     return None

@@ -24,6 +24,7 @@ from sglang_guard.policy.fields import Bounds
 from sglang_guard.policy.notice import is_length_error, is_room
 
 _SEEN_ONLY_HERE = (Cause.ENGINE_REJECTED, Cause.ADMISSION_ERROR, Cause.EMPTY_PROMPT, Cause.DEAD_END)
+_open_if_stuck = on_error("look for a dead end", None)(dead_ends.GrammarRecord.open_if_stuck)
 
 
 class SchedulerAdmission:
@@ -76,7 +77,7 @@ class SchedulerAdmission:
         """Keep the sampler alive at a step where a request's constraints allow no token."""
         original(matcher, vocab_mask, idx)
         if (watch := dead_ends.record_of(matcher)) is not None:
-            watch.open_if_stuck(vocab_mask, idx)
+            _open_if_stuck(watch, vocab_mask, idx)
 
     @hook(f"{XGRAMMAR}:XGrammarGrammar.accept_token", optional=True)
     def accept_token(self, original: Function, matcher: object, token: int) -> None:
@@ -100,6 +101,8 @@ class SchedulerAdmission:
     @on_error("check a request's fields", Objection(Cause.ADMISSION_ERROR))
     def _find_flaw(self, message: Message) -> Objection | None:
         flaw = fields.flaw(message, self._bounds, convert=self._enforced)
+        if flaw is not None and self._enforced:
+            messages.release_media(message)
         return None if flaw is None else Objection(Cause.INVALID_REQUEST, flaw)
 
     @on_error("check a request's admission", Cause.ADMISSION_ERROR)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from sglang_guard.config import Settings
 from sglang_guard.engine import commands, compat
 from sglang_guard.engine.admission import internal_requests
-from sglang_guard.engine.admission.bad_values import blamed_on, functions_of
+from sglang_guard.engine.admission.bad_values import blame
 from sglang_guard.engine.boot import run
 from sglang_guard.engine.boot.patching import Function, hook, on_error
 from sglang_guard.engine.compat.messages import HEALTH_CHECK_ID, IO
@@ -49,23 +49,32 @@ class TokenizerAdmission:
         """Answer 400 when a request's values cannot be split into items, or would make too many."""
         if flaw := fields.sample_count_flaw(getattr(obj, "sampling_params", None)):
             refuse(self._settings, obj, Objection(Cause.INVALID_REQUEST, flaw))
-        with blamed_on(obj, self._settings):
+        try:
             original(obj)
             refuse(self._settings, obj, _objection_to_batch(obj))
+        except Exception as error:
+            blame(obj, self._settings, error)
+            raise
 
     @hook(f"{_MANAGER}._tokenize_one_request", called_in=compat.TOKENIZER)
     async def tokenize_one(self, original: Function, manager: TokenizerManager, obj: ApiRequest) -> object:
         """Answer 400 when a request's values break tokenizing or its sampling parameters."""
-        with blamed_on(obj, self._settings, unless=_is_from_media):
+        try:
             return await original(manager, obj)
+        except Exception as error:
+            blame(obj, self._settings, error)
+            raise
 
     @hook(f"{_MANAGER}._batch_tokenize_and_process", called_in=compat.TOKENIZER)
     async def tokenize_batch(
         self, original: Function, manager: TokenizerManager, batch_size: int, obj: ApiRequest
     ) -> object:
         """The same for a batch."""
-        with blamed_on(obj, self._settings, unless=_is_from_media):
+        try:
             return await original(manager, batch_size, obj)
+        except Exception as error:
+            blame(obj, self._settings, error)
+            raise
 
     @hook(f"{_MANAGER}._init_req_state", called_in=compat.TOKENIZER)
     def init_req_state(
@@ -80,11 +89,14 @@ class TokenizerAdmission:
         """Refuse unusable rooms and outsiders that skip the transfer; with tenants, name the caller."""
         caller = None
         if waiting := self._aborts.take(obj):  # None for the copies that SGLang makes for parallel sampling
-            refuse(self._settings, obj, self._pair(obj, waiting) or _objection_to_ids(obj))
+            refuse(self._settings, obj, self._pair(obj, waiting) or _objection_to_names(manager, obj))
             if self._tenants is not None:  # after the pairing, so that a refusal ends the other leg
                 caller = self._tenants.identify(obj, request)
-        with blamed_on(obj, self._settings):
+        try:
             result = original(manager, obj, request, *args, **kwargs)
+        except Exception as error:
+            blame(obj, self._settings, error)
+            raise
         if caller is not None:
             caller.remember(manager, obj)
         return result
@@ -178,14 +190,13 @@ def _objection_to_batch(obj: ApiRequest) -> Objection | None:
     return None
 
 
-def _objection_to_ids(obj: ApiRequest) -> Objection | None:
-    """A busy scheduler drops a request that is named like a health check, and its other leg would wait in vain."""
-    from_client = held_response.current.get() is not None
-    if from_client and any(str(rid).startswith(HEALTH_CHECK_ID) for rid in each(obj.rid)):
-        return Objection(Cause.INVALID_REQUEST, f"rid must not begin with {HEALTH_CHECK_ID}.")
+@on_error("check a request's id and labels", _FAILED)
+def _objection_to_names(manager: Any, obj: Any) -> Objection | None:
+    # A busy scheduler drops a request that is named like a health check, and its other leg would wait in vain.
+    for rid in each(obj.rid) if held_response.current.get() is not None else ():
+        if str(rid).startswith(HEALTH_CHECK_ID):
+            return Objection(Cause.INVALID_REQUEST, f"rid must not begin with {HEALTH_CHECK_ID}.")
+    counted = getattr(obj, "custom_labels", None) and manager.enable_metrics and obj.log_metrics
+    if counted and (flaw := fields.label_flaw(obj.custom_labels, manager.metrics_collector.labels)):
+        return Objection(Cause.INVALID_REQUEST, flaw)
     return None
-
-
-def _is_from_media(error: Exception) -> bool:
-    """Media go through other libraries, devices and servers, so such an error may well be the worker's."""
-    return any("mm_data" in name for name in functions_of(error))

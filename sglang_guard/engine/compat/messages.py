@@ -41,14 +41,14 @@ class Message(Protocol):
 
 def bounds(scheduler: Any, role: Role) -> Bounds:
     model = scheduler.model_config
-    vocabulary = max(model.vocab_size, getattr(model, "token_id_vocab_size", 0))
+    readable = max(model.vocab_size, getattr(model.hf_text_config, "vocab_size", None) or 0)
     top_logprobs, mask = model.vocab_size, None
     if role is not Role.ORDINARY:
         row = scheduler.disagg_metadata_buffers
         top_logprobs = min(top_logprobs, row.output_top_logprobs_val.shape[1])
         mask = row.output_token_sampling_mask_idx.shape[1] if row.enable_sampling_mask else None
     seeded = compat.upstream("sglang.srt.runtime_context", "get_exec")().deterministic.enable_deterministic_inference
-    return Bounds(vocabulary, model.hidden_size, top_logprobs, mask, bool(seeded))
+    return Bounds(model.vocab_size, readable, model.hidden_size, top_logprobs, mask, bool(seeded))
 
 
 @functools.cache
@@ -72,6 +72,12 @@ def stand_in(message: Any) -> Any:
     values = {field.name: _NO_LOGPROBS.get(field.name) for field in msgspec.structs.fields(message) if field.required}
     values |= {name: getattr(message, name) for name in _NEEDED_FOR_AN_ANSWER + _PAIRING if hasattr(message, name)}
     return type(message)(**values | {"input_ids": array("q", [0]), "sampling_params": sampling})
+
+
+def release_media(message: Message) -> None:
+    """Give back the front end's GPU memory that holds the media of a message that SGLang will never see."""
+    for item in getattr(message.mm_inputs, "mm_items", None) or ():
+        getattr(item, "release_transport_proxies", lambda: None)()
 
 
 def names_no_prefill_rank(scheduler: Any, req: Any) -> bool:

@@ -15,7 +15,7 @@ from sglang_guard.engine.compat import messages
 from sglang_guard.engine.objection import Refused
 from sglang_guard.policy.fields import Bounds
 
-BOUNDS = Bounds(vocabulary=100, hidden_size=2, top_logprobs=8, sampling_mask=4, seeded=True)
+BOUNDS = Bounds(vocabulary=100, prompt_vocabulary=100, hidden_size=2, top_logprobs=8, sampling_mask=4, seeded=True)
 
 
 def message(ids=(5, 6), sampling=None, **values):
@@ -69,12 +69,17 @@ def test_a_flaw_is_named_and_the_stand_in_has_none(values, words):
         {"ids": [5, 1_000_001, 1_000_001, -200], "mm_inputs": image([(1, 2)])},
         {"ids": [5, 1_000_001], "mm_inputs": image(None)},
         {"top_logprobs_num": 9},
+        {"sampling": {"logit_bias": {7: 1.0}}},
         {"sampling": {"logit_bias": {"7": -math.inf}, "custom_params": {"a": {"b": [{}]}}}},
         {"sampling": {"max_new_tokens": np.int64(3), "temperature": np.float32(0.5), "ignore_eos": 1}},
     ],
 )
 def test_what_sglang_can_compute_has_no_flaw(values):
     assert fields.flaw(message(**values), BOUNDS, convert=True) is None
+
+
+def test_a_model_may_read_tokens_that_it_cannot_write():
+    assert fields.flaw(message([150]), dataclasses.replace(BOUNDS, prompt_vocabulary=200), convert=True) is None
 
 
 def test_a_seed_that_is_not_used_may_be_any_integer():
