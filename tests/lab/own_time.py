@@ -18,17 +18,22 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from types import SimpleNamespace
 from typing import Any
 
+import msgspec
+
 from sglang_guard.config import Settings
 from sglang_guard.engine import compat
+from sglang_guard.engine.admission.bad_values import OpenAIRequests
 from sglang_guard.engine.admission.scheduler import SchedulerAdmission
 from sglang_guard.engine.admission.tokenizer import TokenizerAdmission
 from sglang_guard.engine.boot import activation, patching, run
+from sglang_guard.engine.compat import messages
 from sglang_guard.engine.frontends.sglang_http import GuardMiddleware
 from sglang_guard.engine.late_writes.decode import DecodeHolds
 from sglang_guard.engine.late_writes.prefill import PrefillFences
 from sglang_guard.engine.peer_abort.tokenizer import TokenizerAborts
 from sglang_guard.engine.records import ReceiverRecord, record
 from sglang_guard.policy.capacity import Limits, Role
+from sglang_guard.policy.fields import Bounds
 from tests.lab.cluster import free_port
 from tests.lab.rig import ROOM, Rig, ignore, rank_of
 
@@ -66,12 +71,19 @@ def front_end(role: Role, ids: list[int], guarded: bool) -> Callable[[], Awaitab
     obj.normalize_batch_and_arguments()
 
     async def generate(*_: Any) -> AsyncIterator[Any]:
+        hooks.normalize_batch_and_arguments(obj)
         hooks._init_req_state(manager, obj)
-        hooks._validate_one_request(manager, obj, ids)
+        await hooks._tokenize_one_request(manager, obj)
         yield {"meta_info": {}}
+
+    async def tokenize(*_: Any) -> None:
+        hooks._validate_one_request(manager, obj, ids)
 
     async def app(scope: Any, receive: Any, send: Any) -> None:
         await receive()
+        hooks._validate_request(None, obj)  # these three are a chat's, whose path has the most hooks
+        hooks._convert_to_internal_request(None, obj)
+        hooks._process_messages(None, obj)
         await send({"type": "http.response.start", "status": 200})
         async for _ in hooks.generate_request(manager, obj):
             await send({"type": "http.response.body", "body": b"x", "more_body": True})
@@ -81,9 +93,19 @@ def front_end(role: Role, ids: list[int], guarded: bool) -> Callable[[], Awaitab
         return {"type": "http.request"}
 
     aborts = TokenizerAborts(Settings(), manager, {})
-    hooks = _hooks(guarded, [aborts, TokenizerAdmission(Settings(), manager, aborts, None)], generate_request=generate)
+    protections = [aborts, TokenizerAdmission(Settings(), manager, aborts, None), OpenAIRequests(Settings())]
+    hooks = _hooks(guarded, protections, generate_request=generate, _tokenize_one_request=tokenize)
     middleware: Any = GuardMiddleware(app) if guarded else app
     return lambda: middleware(_SCOPE, wire, wire)
+
+
+def _message(req: Any) -> Any:
+    """The message in which this request would have reached its scheduler."""
+    kind = compat.upstream(messages.IO, "TokenizedGenerateReqInput")
+    unset = {field.name: None for field in msgspec.structs.fields(kind) if field.required}
+    given = {"rid": req.rid, "bootstrap_host": req.bootstrap_host, "bootstrap_room": ROOM, "stream": True}
+    req.sampling_params.normalize(None)
+    return kind(**unset | given | {"input_ids": req.origin_input_ids, "sampling_params": req.sampling_params})
 
 
 def scheduler(role: Role, ids: list[int], guarded: bool) -> Callable[[], None]:
@@ -107,6 +129,9 @@ def scheduler(role: Role, ids: list[int], guarded: bool) -> Callable[[], None]:
         _ROOMY,
     )
     chunk = SimpleNamespace(room=ROOM)
+    admission, message = SchedulerAdmission(rank), _message(req)
+    admission._bounds = Bounds(_ROOMY, _ROOMY, 8, 128, None, False)
+    assert admission._find_flaw(message) is None
 
     def poll(_: Any) -> list[int]:
         hooks._apply_metadata_gate(polls := [compat.SUCCESS], [entry], rig.buffers)
@@ -114,6 +139,7 @@ def scheduler(role: Role, ids: list[int], guarded: bool) -> Callable[[], None]:
 
     def on_prefill() -> None:
         req._guard = sender._guard = None
+        hooks.handle_generate_request(None, message)
         hooks._add_request_to_queue(None, req)
         hooks.finalize_bootstrap(None, req)
         hooks.set_buf(rig.buffers, req)
@@ -122,6 +148,7 @@ def scheduler(role: Role, ids: list[int], guarded: bool) -> Callable[[], None]:
 
     def on_decode() -> None:
         entry.req._guard = receiver._guard = None
+        hooks.handle_generate_request(None, message)
         hooks._add_request_to_queue(None, entry.req)
         hooks.poll(receiver)
         hooks.send_metadata(receiver, (), decode_prefix_len=0)
@@ -136,7 +163,7 @@ def scheduler(role: Role, ids: list[int], guarded: bool) -> Callable[[], None]:
     side = [rig.prefill, fences] if role is Role.PREFILL else [rig.decode, DecodeHolds(rank)]
     hooks = _hooks(
         guarded,
-        [SchedulerAdmission(rank), *side],
+        [admission, *side],
         _poll_with_metadata_gate=poll,
         finalize_bootstrap=lambda *_: True,
         get=lambda _: chunk,
