@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from sglang_guard.engine.compat.protocols import Indices
 from sglang_guard.policy.causes import Cause
 from sglang_guard.policy.handoff import Handoff
 from sglang_guard.policy.holds import Hold
+
+if TYPE_CHECKING:
+    from sglang_guard.engine.kv_bytes.buffers import Group
+    from sglang_guard.kv.pool import Marked
 
 _R = TypeVar("_R")
 
@@ -52,6 +56,9 @@ class SenderRecord:
     start: int = 0
     checksum: int = 0
     flags: int = 0
+    metadata: int = 0
+    layout: int | None = None  # once the first chunk has shown who reads it
+    deferred: bool = False  # whether the transfer thread takes the digest
 
 
 @dataclass(slots=True)
@@ -61,6 +68,9 @@ class ReceiverRecord:
     cached: int = 0  # the leading tokens that decode already has
     reserved: Part | None = None  # from when prefill is given its addresses until SGLang frees it
     handoff: Handoff = field(default_factory=Handoff)
+    marked: Sequence[tuple[Group, Marked]] = ()
+    published: bool = False  # whether the other pipeline stages can read this rank's finding
+    of_all_stages: int | None = None  # the code of the worst stage's
     hold: Hold | None = None
     client_answered: bool = False
     at_limit_since: float | None = None  # since when it has waited, for pages, on the bound on held pages

@@ -128,14 +128,17 @@ class Pool:
         if self._has_bytes(checked):
             self._path.scrub(checked, wait)
 
-    def mark(self, spans: Sequence[tuple[PageNumbers, int | None]], *, wait: bool = False) -> list[Marked]:
+    def mark(
+        self, spans: Sequence[tuple[PageNumbers, int | None]], *, wait: bool = False, mark: int | None = None
+    ) -> list[Marked]:
         """Write a fresh mark into the pages that copies are about to fill, and return a record for each span.
 
         A span is (page numbers in token order, tokens). `tokens` is None if the copy writes whole pages. Otherwise the
         copy writes that many tokens from the start of the first page, and they must end within the last page. That
         page is marked only in the rows that those tokens fill, so not at all in a buffer of one row.
 
-        Marking destroys what the pages held, including the marks of an earlier call. Scrub first, then mark.
+        Marking destroys what the pages held, including the marks of an earlier call. Scrub first, then mark. A caller
+        may give the `mark`, from marks.fresh(), if no copy's source can hold it.
 
         A device only queues the work unless `wait` is set. That is enough before a copy on the same stream. Any other
         writer, such as a peer or another stream, must not start before the work has ended: marks that land after the
@@ -143,7 +146,7 @@ class Pool:
         """
         counts = [len(pages) for pages, _ in spans]
         last_tokens = [self._last_tokens(len(pages), tokens) for pages, tokens in spans]
-        checked, mark = self._checked([pages for pages, _ in spans]), marks.fresh()
+        checked, mark = self._checked([pages for pages, _ in spans]), mark or marks.fresh()
         if self._has_bytes(checked):
             self._path.mark(checked, MarkedSpans(counts, last_tokens, [mark] * len(spans)), wait)
         records, start = [], 0

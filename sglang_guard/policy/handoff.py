@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import itertools
 import time
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,14 +22,31 @@ CAUSES = {
     Verdict.DIGEST_MISMATCH: Cause.DIGEST_MISMATCH,
     Verdict.UNREADABLE_RECEIPT: Cause.UNREADABLE_RECEIPT,
     Verdict.MISSING_RECEIPT: Cause.MISSING_RECEIPT,
+    Verdict.METADATA_MISMATCH: Cause.STALE_METADATA,
+    Verdict.ADAPTER_MISMATCH: Cause.ADAPTER_MISMATCH,
     Verdict.CHECKSUM_MISMATCH: Cause.CHECKSUM_MISMATCH,
     Verdict.COUNT_MISMATCH: Cause.COUNT_MISMATCH,
 }
 
 
+class Marks(enum.Enum):
+    """What the write check found, worst first."""
+
+    ERROR = enum.auto()
+    LEFT = enum.auto()
+    NONE_LEFT = enum.auto()  # or none were made
+
+    __hash__ = object.__hash__
+
+
+MARK_CAUSES = {Marks.ERROR: Cause.WRITE_CHECK_ERROR, Marks.LEFT: Cause.UNWRITTEN_HANDOFF}
+_OF_THE_SAME_PROMPT = (Verdict.METADATA_MISMATCH, Verdict.ADAPTER_MISMATCH)
+
+
 class Finding(NamedTuple):
     verdict: Verdict
     of_bytes: Bytes = Bytes.NOT_ASKED
+    marks: Marks = Marks.NONE_LEFT
 
 
 UNCHECKED = Finding(Verdict.GUARD_ERROR)
@@ -39,25 +57,33 @@ class Wait(enum.Enum):
 
     ROW = enum.auto()  # the metadata row travels apart from "done", and SGLang would wait for it for ever
     REST_OF_ROW = enum.auto()  # a remote write of 64 bytes need not land all at once
-    BYTES = enum.auto()  # nor need the KV have landed before the row
+    METADATA = enum.auto()  # nor need the other metadata buffers have landed before the row
+    BYTES = enum.auto()  # nor the KV, whether the digest looks at it
+    MARKS = enum.auto()  # or the write check
 
 
-PATIENCE_S = {Wait.ROW: 5.0, Wait.REST_OF_ROW: 0.05, Wait.BYTES: 0.05}
+PATIENCE_S = {Wait.ROW: 5.0, Wait.REST_OF_ROW: 0.05, Wait.METADATA: 0.05, Wait.BYTES: 0.05, Wait.MARKS: 0.05}
 
 
 @dataclass(slots=True)
 class Handoff:
     waiting: tuple[Wait, float] | None = None  # for what, and since when
     receipt: Receipt | None = None  # once a whole one has been read
-    finding: Finding | None = None  # this rank's own
+    verdict: Verdict = Verdict.VERIFIED  # on that receipt, while the bytes are compared
+    finding: Finding | None = None  # this rank's own, less the marks
+    marks: Marks | None = Marks.NONE_LEFT  # None from when decode marks until it has checked
     refused: bool | None = None  # None until the ranks have agreed
 
 
 class Judge:
     """Moves hand-offs towards a finding. A hand-off that has none after a call is looked at again in the next step."""
 
-    def __init__(self, settings: Settings, layout: int, clock: Clock = time.monotonic) -> None:
-        self.layout, self._clock = layout, clock
+    def __init__(
+        self, settings: Settings, layout: int, clock: Clock = time.monotonic, aliases: Collection[int] = ()
+    ) -> None:
+        """`aliases` are other layouts that hold the same bytes as this rank's."""
+        self.layout, self._aliases, self._clock = layout, aliases, clock
+        self.refused_marks = set(MARK_CAUSES) if settings.enforces("write") else set()
         self._receipts_optional = settings.receipts == "optional"
         self.refused = {verdict for verdict, cause in CAUSES.items() if settings.enforces(cause.check)}
         self.refused.add(Verdict.SCRUB_ERROR)  # scrub has no observe mode
@@ -65,9 +91,31 @@ class Judge:
             # The digest travels in the receipt. So these two leave the bytes unchecked, whatever the receipt's mode.
             self.refused |= {Verdict.GUARD_ERROR, Verdict.UNREADABLE_RECEIPT}
         # Ranks agree on the lowest code. One rank's finding that is only observed must not hide another's refusal.
-        findings = map(Finding._make, itertools.product(Verdict, Bytes))
-        self.findings = sorted(findings, key=lambda found: (found != UNCHECKED, found.verdict not in self.refused))
+        everything = itertools.product(Marks, Verdict, Bytes)
+        findings = map(Finding._make, ((verdict, of_bytes, marks) for marks, verdict, of_bytes in everything))
+        self.findings = sorted(
+            findings, key=lambda found: (found != UNCHECKED, found.verdict not in self.refused, not self.refuses(found))
+        )
         self.codes = {finding: code for code, finding in enumerate(self.findings)}
+
+    def refuses(self, finding: Finding) -> bool:
+        return finding.verdict in self.refused or finding.marks in self.refused_marks
+
+    def awaits_marks(self, handoff: Handoff) -> bool:
+        """The write check comes last, and runs unless the hand-off is refused already."""
+        return handoff.marks is None and handoff.finding is not None and handoff.finding.verdict not in self.refused
+
+    def code(self, handoff: Handoff) -> int | None:
+        """What this rank tells the others, once it has finished looking."""
+        if handoff.finding is None or self.awaits_marks(handoff):
+            return None
+        if handoff.marks in MARK_CAUSES:
+            return self.codes[handoff.finding._replace(marks=handoff.marks)]
+        return self.codes[handoff.finding]
+
+    def marks_checked(self, handoff: Handoff, marks: Marks) -> None:
+        if marks is not Marks.LEFT or self._has_waited(handoff, Wait.MARKS):
+            handoff.marks = marks
 
     def row_absent(self, handoff: Handoff) -> None:
         if Verdict.MISSING_RECEIPT in self.refused and self._has_waited(handoff, Wait.ROW):
@@ -81,10 +129,13 @@ class Judge:
 
     def receipt_read(self, handoff: Handoff, found: Receipt, verdict: Verdict) -> None:
         """A hand-off that is left with a receipt and no finding needs its bytes compared."""
-        handoff.receipt = found
-        if verdict is not Verdict.VERIFIED:
+        if verdict is Verdict.METADATA_MISMATCH and not self._has_waited(handoff, Wait.METADATA):
+            return
+        handoff.receipt, handoff.verdict = found, verdict
+        theirs = self.layout if found.layout in self._aliases else found.layout
+        if verdict is not Verdict.VERIFIED and (verdict in self.refused or verdict not in _OF_THE_SAME_PROMPT):
             handoff.finding = Finding(verdict)
-        elif (why_not := receipt.why_not_comparable(found.layout, self.layout)) is not None:
+        elif (why_not := receipt.why_not_comparable(theirs, self.layout)) is not None:
             handoff.finding = Finding(verdict, why_not)
 
     def bytes_digested(self, handoff: Handoff, digest: int | None) -> None:
@@ -92,7 +143,7 @@ class Judge:
         if digest is None or handoff.receipt is None:
             handoff.finding = Finding(Verdict.DIGEST_ERROR)
         elif receipt.same_bytes(handoff.receipt, digest):
-            handoff.finding = Finding(Verdict.VERIFIED, Bytes.VERIFIED)
+            handoff.finding = Finding(handoff.verdict, Bytes.VERIFIED)
         elif self._has_waited(handoff, Wait.BYTES):
             handoff.finding = Finding(Verdict.DIGEST_MISMATCH, Bytes.MISMATCH)
 

@@ -16,7 +16,7 @@ _MAX_PREFILLS = 1024
 _WHY_NOT_COMPARABLE = {
     Bytes.NOT_ASKED: "Neither worker has --guard-kv-digest on.",
     Bytes.ONE_SIDE_OFF: "Only one of the two workers has --guard-kv-digest on.",
-    Bytes.UNEQUAL_LAYOUT: "The two workers differ in tensor-parallel size, page size or buffers.",
+    Bytes.UNEQUAL_LAYOUT: "The two workers differ in page size, buffers or, without MLA, tensor-parallel size.",
     Bytes.UNSUPPORTED: "The digest is unavailable on one of the two workers.",
 }
 

@@ -14,13 +14,20 @@ from typing import NamedTuple
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 CELLS = 7
-PADS_MASKED = 1  # flag: multimodal placeholder ids were made equal before hashing
+# Flags:
+PADS_MASKED = 1  # multimodal placeholder ids were made equal before hashing
+ADAPTER = 2  # the receipt names the LoRA adapter, or says that there was none
+FIRST_TOKEN, LOGPROBS, HIDDEN_STATES, SAMPLING_MASK = 4, 8, 16, 32  # the metadata buffers that it has checksums of
+DRAFT_KV = 64  # prefill sent a draft model's KV too
 
 NO_DIGEST, UNSUPPORTED_LAYOUT = 0, 1  # in place of a layout
+NOT_TAKEN = 3  # likewise: decode has another layout, so prefill saved itself the work
 UNREADABLE = (1,) * CELLS  # what prefill sends if it cannot make a receipt; zeros would mean "no guard here"
 
 _HEADER = 0x53474B56_0001  # "SGKV", version 1; the low 16 bits of the cell are flags
 _SIGNED = 2**63 - 1  # some devices hold the cells as int64
+_FIELD_BITS = 21  # cell 6 has three fields
+_FIELD = (1 << _FIELD_BITS) - 1
 _CHECKED = struct.Struct("<7Q")
 
 
@@ -31,6 +38,7 @@ class Receipt(NamedTuple):
     flags: int = 0
     digest: int = 0  # of the KV bytes
     layout: int = NO_DIGEST  # digests can be compared only between equal layouts
+    metadata: int = 0  # what pack() makes of the adapter and the metadata buffers
 
 
 class Verdict(enum.Enum):
@@ -42,6 +50,8 @@ class Verdict(enum.Enum):
     DIGEST_MISMATCH = "digest_mismatch"
     UNREADABLE_RECEIPT = "unreadable_receipt"
     MISSING_RECEIPT = "missing_receipt"
+    METADATA_MISMATCH = "metadata_mismatch"
+    ADAPTER_MISMATCH = "adapter_mismatch"
     CHECKSUM_MISMATCH = "checksum_mismatch"
     COUNT_MISMATCH = "count_mismatch"
     UNVERIFIED = "unverified"
@@ -82,18 +92,18 @@ def _as_array(ids: Sequence[int]) -> array[int]:
 
 
 def encode(room: int, receipt: Receipt) -> tuple[int, ...]:
-    start, sent, prompt, flags, digest, layout = receipt
-    body = (_HEADER << 16 | flags, start << 32 | sent, prompt, digest & _SIGNED, layout, 0)
+    start, sent, prompt, flags, digest, layout, metadata = receipt
+    body = (_HEADER << 16 | flags, start << 32 | sent, prompt, digest & _SIGNED, layout, metadata)
     return (*body, _self_check(room, body))
 
 
 def decode(room: int, cells: Sequence[int]) -> Receipt | Verdict:
-    """Read the cells for this room, or say why they hold no receipt. Unknown flags and cells are ignored."""
+    """Read the cells for this room, or say why they hold no receipt. Unknown flags are ignored."""
     if not any(cells):
         return Verdict.MISSING_RECEIPT
     if cells[0] >> 16 != _HEADER or min(cells) < 0 or cells[6] != _self_check(room, cells[:6]):
         return Verdict.UNREADABLE_RECEIPT
-    return Receipt(cells[1] >> 32, cells[1] & 0xFFFF_FFFF, cells[2], cells[0] & 0xFFFF, cells[3], cells[4])
+    return Receipt(cells[1] >> 32, cells[1] & 0xFFFF_FFFF, cells[2], cells[0] & 0xFFFF, cells[3], cells[4], cells[5])
 
 
 def judge(receipt: Receipt, held: int, length: int, prompt_checksum: int) -> Verdict:
@@ -101,6 +111,27 @@ def judge(receipt: Receipt, held: int, length: int, prompt_checksum: int) -> Ver
     if receipt.start != held or receipt.sent != length - held:
         return Verdict.COUNT_MISMATCH
     return Verdict.VERIFIED if receipt.checksum == prompt_checksum else Verdict.CHECKSUM_MISMATCH
+
+
+def pack(adapter: str, ids: int, rest: int) -> int:
+    """The adapter's name, and the checksums of the metadata's token ids and of its rest, in one cell."""
+    return (_adapter_field(adapter) << _FIELD_BITS | ids & _FIELD) << _FIELD_BITS | rest & _FIELD
+
+
+def judge_metadata(receipt: Receipt, adapter: str, ids: int | None, rest: int | None) -> Verdict:
+    """Compare a receipt with what decode holds. A checksum is None where the two cannot be compared."""
+    if receipt.flags & ADAPTER and receipt.metadata >> 2 * _FIELD_BITS != _adapter_field(adapter):
+        return Verdict.ADAPTER_MISMATCH
+    if ids is not None and (receipt.metadata >> _FIELD_BITS ^ ids) & _FIELD:
+        return Verdict.METADATA_MISMATCH
+    if rest is not None and (receipt.metadata ^ rest) & _FIELD:
+        return Verdict.METADATA_MISMATCH
+    return Verdict.VERIFIED
+
+
+def _adapter_field(name: str) -> int:
+    """Zero only for no adapter."""
+    return xxh3_64_intdigest(name.encode(errors="backslashreplace")) % _FIELD + 1 if name else 0
 
 
 def why_not_comparable(theirs: int, ours: int) -> Bytes | None:

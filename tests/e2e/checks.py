@@ -12,7 +12,7 @@ from tests.lab import scenarios
 from tests.lab.client import busy, eventually, greedy, metric, post, prompt
 from tests.lab.faults import Fault
 
-BYTES = "--guard-scrub on --guard-kv-digest on"
+BYTES = "--guard-write-check on --guard-scrub on --guard-kv-digest on"
 PAGED = "--page-size 16 --chunked-prefill-size 64"
 EVERY_RELEASE = [*(pytest.param(release, marks=pytest.mark.full) for release in TESTED[:-1]), TESTED[-1]]
 

@@ -61,12 +61,12 @@ def test_status_gauges_and_log_agree_on_what_is_in_effect(fleet):
     prefill, decode, observer = fleet.pair.prefill, fleet.pair.decode, fleet.scrubbing.decode
     for pair in (fleet.pair, fleet.scrubbing):
         assert pair.ask(greedy(prompt(5))).status == 200
-    checks = ["pool", "admission", "receipt", "skip"]
-    unused = ["tenants", "public_prefixes", "write_check_restores", "write_check_loads"]
+    checks, unused = ["pool", "admission", "receipt", "skip"], ["tenants", "public_prefixes", "write_check_loads"]
+    writes = ["write_check", "write_check_restores"]
     for worker, expected in {
-        prefill: {"active": [*checks, "hold_pages", "kv_digest"], "off": ["scrub", *unused]},
-        decode: {"active": [*checks, "hold_pages", "scrub", "kv_digest"], "off": unused},
-        observer: {"observing": checks, "active": ["hold_pages", "scrub"], "off": ["kv_digest", *unused]},
+        prefill: {"active": [*checks, "hold_pages", "kv_digest"], "off": ["scrub", *writes, *unused]},
+        decode: {"active": [*checks, "hold_pages", "scrub", "kv_digest", *writes], "off": unused},
+        observer: {"observing": checks, "active": ["hold_pages", "scrub"], "off": ["kv_digest", *writes, *unused]},
     }.items():
         assert states(worker) == {name: state for state, names in expected.items() for name in names}
         assert f"sglang-guard protections: {json.dumps(status(worker)['protections'])}" in worker.log()

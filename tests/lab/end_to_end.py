@@ -37,10 +37,11 @@ ARMS = {
     "Stock": Mode.STOCK,
     "Stock again": Mode.STOCK,
     "Guarded": Mode.GUARDED,
+    "With the write check": Mode.WRITE_CHECK,
     "With scrub": Mode.SCRUB,
     "With digest": Mode.DIGEST,
 }
-COMPARISONS = [("Stock again", "Stock"), ("Guarded", "Stock"), ("With scrub", "Guarded"), ("With digest", "Guarded")]
+COMPARISONS = [("Stock again", "Stock"), ("Guarded", "Stock"), *((name, "Guarded") for name in list(ARMS)[3:])]
 Turns = dict[str, list[float]]
 _seeds = itertools.count()
 

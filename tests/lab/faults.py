@@ -8,6 +8,7 @@ from __future__ import annotations
 import ctypes
 import enum
 import functools
+import inspect
 import time
 from array import array
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from typing import Any
 from wrapt import register_post_import_hook
 
 STALL_S = 2.0
+_IN_METADATA = -1  # LOSE_METADATA, while the metadata is being written
 
 
 class Fault(enum.IntEnum):
@@ -37,12 +39,17 @@ class Fault(enum.IntEnum):
     LOSE_PAGE = 49014
     SWAP_PAGES = 49015
     FLIP_BIT = 49016
+    # These strike every time.
+    LOSE_RANK = 49031  # the last rank's writes of pages
+    LOSE_METADATA = 49032  # every metadata write but that of the room's row
+    LOSE_LAST_STAGE = 49033  # the last pipeline stage's writes of pages
 
 
 _seen: set[bytes] = set()
 _kv_faults: list[int] = []
 _striking = 0  # the fault of the chunk that is being written
 _last_layer = range(0)  # the addresses of its values
+_room_rows = range(0)  # the addresses of the metadata buffer that holds the room and the receipt
 
 
 def arm() -> None:
@@ -50,18 +57,19 @@ def arm() -> None:
     register_post_import_hook(_at_intake, "sglang.srt.managers.scheduler")
     register_post_import_hook(_in_mooncake, "sglang.srt.disaggregation.mooncake.conn")
     register_post_import_hook(_in_engine, "sglang.srt.distributed.device_communicators.mooncake_transfer_engine")
-    register_post_import_hook(lambda module: _in_row(module.NixlKVSender), "sglang.srt.disaggregation.nixl.conn")
+    register_post_import_hook(_in_nixl, "sglang.srt.disaggregation.nixl.conn")
 
 
-def _around(owner: Any, name: str) -> Callable[[Any], None]:
+def _around(owner: Any, name: str) -> Callable[[Any], Any]:
     original = getattr(owner, name)
 
-    def install(hook: Any) -> None:
+    def install(hook: Any) -> Any:
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             return hook(original, *args, **kwargs)
 
         setattr(owner, name, wrapper)
+        return hook
 
     return install
 
@@ -82,6 +90,9 @@ def _at_intake(module: Any) -> None:
 
     @_around(module.MetadataBuffers, "set_buf")
     def _(original: Any, buffers: Any, req: Any, *args: Any) -> Any:
+        global _room_rows
+        rooms = buffers.bootstrap_room
+        _room_rows = range(rooms.data_ptr(), rooms.data_ptr() + rooms.nbytes)
         req.disagg_kv_sender.lab = req.origin_input_ids, buffers.bootstrap_room[req.metadata_buffer_index]
         return original(buffers, req, *args)
 
@@ -94,12 +105,15 @@ def _in_row(sender_class: Any) -> None:
         ids, row = sender.lab
         fault = ids[0]
         last_rank = sender.kv_mgr.attn_tp_rank == sender.kv_mgr.attn_tp_size - 1
+        last_stage = sender.kv_mgr.pp_rank == sender.kv_mgr.pp_size - 1
         if fault == Fault.GARBLE_RECEIPT or (fault == Fault.GARBLE_ON_LAST_RANK and last_rank):
             row.numpy()[3] ^= 1
         elif fault in (Fault.ERASE_RECEIPT, Fault.LOSE_ROW):
             row.numpy()[int(fault == Fault.ERASE_RECEIPT) :] = 0
-        elif Fault.LOSE_KV <= fault <= Fault.LOSE_LAYER:
+        elif Fault.LOSE_KV <= fault <= Fault.LOSE_LAYER or fault == Fault.LOSE_METADATA:
             _kv_faults.append(fault)
+        elif (fault == Fault.LOSE_RANK and last_rank) or (fault == Fault.LOSE_LAST_STAGE and last_stage):
+            _kv_faults.append(Fault.LOSE_RANK)
         elif Fault.TEAR_LAYER <= fault <= Fault.FLIP_BIT and last_rank and bytes(ids) not in _seen:
             _seen.add(bytes(ids))
             _kv_faults.append(fault)
@@ -108,10 +122,33 @@ def _in_row(sender_class: Any) -> None:
         return original(sender, *args, **kwargs)
 
 
+def _in_nixl(module: Any) -> None:
+    """Of the faults in the KV, only LOSE_PAGE: decode waits for a notification with each write."""
+    _in_row(module.NixlKVSender)
+
+    @_around(module.NixlKVManager, "send_kvcache")
+    def _(original: Any, *args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(original).bind(*args, **kwargs)
+        if _kv_faults and _kv_faults.pop() == Fault.LOSE_PAGE:
+            for name in ("prefill_kv_indices", "dst_kv_indices"):
+                call.arguments[name] = call.arguments[name][:-1]
+        return original(*call.args, **call.kwargs)
+
+
 def _in_mooncake(module: Any) -> None:
     _in_row(module.MooncakeKVSender)
 
+    @_around(module.MooncakeKVManager, "send_aux")
+    def _(original: Any, *args: Any, **kwargs: Any) -> Any:
+        global _striking
+        try:
+            _striking = _striking if _striking != Fault.LOSE_METADATA else _IN_METADATA
+            return original(*args, **kwargs)
+        finally:
+            _striking = _striking if _striking != _IN_METADATA else Fault.LOSE_METADATA
+
     @_around(module.MooncakeKVManager, "send_kvcache")
+    @_around(module.MooncakeKVManager, "send_kvcache_slice")
     def _(original: Any, manager: Any, session: Any, source: Any, base: Any, target: Any, *args: Any, **kw: Any) -> Any:
         global _striking, _last_layer
         start = manager.kv_args.kv_data_ptrs[-1]
@@ -125,7 +162,12 @@ def _in_mooncake(module: Any) -> None:
             source, target = source[:-1], target[:-1]
         elif _striking == Fault.SWAP_PAGES:
             target = target[[1, 0, *range(2, len(target))]]
-        return 0 if _striking == Fault.LOSE_KV else original(manager, session, source, base, target, *args, **kw)
+        lost = _striking in (Fault.LOSE_KV, Fault.LOSE_RANK)
+        return 0 if lost else original(manager, session, source, base, target, *args, **kw)
+
+    @_around(module.MooncakeKVManager, "send_kvcache_staged")
+    def _(original: Any, *args: Any, **kwargs: Any) -> Any:
+        return 0 if _kv_faults and _kv_faults.pop() == Fault.LOSE_RANK else original(*args, **kwargs)
 
     @_around(module.MooncakeKVManager, "maybe_send_extra")
     def _(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -137,9 +179,11 @@ def _in_engine(module: Any) -> None:
     def _(
         original: Any, engine: Any, session: Any, sources: Any, targets: Any, sizes: Any, *args: Any, **kw: Any
     ) -> Any:
-        struck = (
-            [i for i, source in enumerate(sources) if source in _last_layer] if _striking >= Fault.LOSE_LAYER else []
-        )
+        if _striking == _IN_METADATA:
+            kept = [block for block in zip(sources, targets, sizes, strict=True) if block[0] in _room_rows]
+            return original(engine, session, *map(list, zip(*kept, strict=True)), *args, **kw) if kept else 0
+        in_layer = Fault.LOSE_LAYER <= _striking <= Fault.FLIP_BIT
+        struck = [i for i, source in enumerate(sources) if source in _last_layer] if in_layer else []
         if struck and _striking == Fault.FLIP_BIT:
             byte = ctypes.c_uint8.from_address(sources[struck[0]])
             byte.value ^= 1

@@ -15,6 +15,7 @@ from typing import Any
 from sglang_guard.config import Settings
 from sglang_guard.engine import compat
 from sglang_guard.engine.boot import patching
+from sglang_guard.engine.kv_bytes.preparation import Preparation
 from sglang_guard.engine.rank import Rank
 from sglang_guard.engine.receipt.decode import DecodeReceipts
 from sglang_guard.engine.receipt.prefill import PrefillReceipts
@@ -60,7 +61,9 @@ def rank_of(scheduler: Any, role: Role, settings: Settings, tokens: int = 1024) 
 class Rig:
     """One metadata row stands for both ends of the wire. The newest rig's receipts are the ones in effect."""
 
-    def __init__(self, settings: Settings | None = None, scrub: Any = None, digest: Any = None) -> None:
+    def __init__(
+        self, settings: Settings | None = None, scrub: Any = None, digest: Any = None, write_check: Any = None
+    ) -> None:
         import torch
 
         args = runtime()
@@ -70,9 +73,9 @@ class Rig:
         self.buffers = buffers(2, 8, torch.float32, **{name: value for name, value in later if name in known})
         scheduler = SimpleNamespace(server_args=args, enable_decode_hicache=False, disagg_metadata_buffers=self.buffers)
         self.prefill = PrefillReceipts(rank_of(scheduler, Role.PREFILL, settings or Settings()), digest)
-        self.decode = DecodeReceipts(
-            rank_of(scheduler, Role.DECODE, settings or Settings()), None, scrub, digest, ignore
-        )
+        preparation = None if scrub is None and write_check is None else Preparation(scrub, write_check)
+        rank = rank_of(scheduler, Role.DECODE, settings or Settings())
+        self.decode = DecodeReceipts(rank, None, preparation, digest, ignore, write_check)
         patching.attach(self.prefill, self.decode)
         self.queue = object.__new__(compat.upstream(compat.DECODE, "DecodeTransferQueue"))
         vars(self.queue).update(metadata_buffers=self.buffers, scheduler=scheduler, gloo_group=None)

@@ -16,7 +16,7 @@ from collections.abc import Iterable
 from typing import Any
 
 VARIABLE = "GUARD_LAB_SWITCH"  # a folder, for a socket of each process
-FLAGS = "--guard-scrub on --guard-kv-digest on"  # a worker must start with all that can be switched
+FLAGS = "--guard-write-check on --guard-scrub on --guard-kv-digest on"  # all that can be switched
 
 _calls: dict[object, Any] = {}  # what each wrapper calls when the guard is in
 
@@ -26,6 +26,7 @@ class Mode(enum.IntEnum):
     GUARDED = 1
     SCRUB = 2
     DIGEST = 3
+    WRITE_CHECK = 4
 
 
 def set_mode(folder: str, pids: Iterable[int], mode: Mode) -> None:
@@ -103,5 +104,10 @@ def _set_pages(mode: Mode) -> None:
     for receipts, at_start in _receipts():
         receipts.digest = at_start["digest"] if mode is Mode.DIGEST else None
         if "judge" in at_start:
-            receipts.scrub = at_start["scrub"] if mode is Mode.SCRUB else None
+            receipts.write_check = at_start["write_check"] if mode is Mode.WRITE_CHECK else None
+            preparation = at_start["_preparation"]
+            at_start.setdefault("scrub", preparation._scrub)
+            scrub = at_start["scrub"] if mode is Mode.SCRUB else None
+            preparation._scrub, preparation._write_check = scrub, receipts.write_check
+            receipts._preparation = preparation if scrub or receipts.write_check else None
             receipts.judge.layout = receipts.digest.layout if receipts.digest else NO_DIGEST

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import initialize, precondition, rule
 
 from sglang_guard.config import Settings
-from sglang_guard.policy.handoff import PATIENCE_S, UNCHECKED, Finding, Handoff, Judge, Wait
+from sglang_guard.policy.handoff import PATIENCE_S, UNCHECKED, Finding, Handoff, Judge, Marks, Wait
 from sglang_guard.policy.receipt import NO_DIGEST, Bytes, Receipt, Verdict
 from tests.unit.clock import Clock, Timed, case
 
@@ -70,16 +70,47 @@ def test_a_row_that_is_late_and_then_torn_gets_both_waits():
     assert handoff.finding.verdict is Verdict.VERIFIED
 
 
-@pytest.mark.parametrize("observed", [(), ("receipt",), ("digest",), ("receipt", "digest")], ids=str)
+@pytest.mark.parametrize(
+    "observed", [each for n in range(4) for each in itertools.combinations(("receipt", "digest", "write"), n)], ids=str
+)
 def test_no_ranks_finding_hides_anothers_refusal(observed):
     judge = Judge(Settings(checks=dict.fromkeys(observed, "observe")), LAYOUT)
     assert (judge.findings[0], len(judge.findings) < 250) == (UNCHECKED, True)  # ranks compare single bytes
     for pair in itertools.combinations(judge.findings[1:], 2):
         agreed = judge.findings[min(map(judge.codes.get, pair))]
-        assert (agreed.verdict in judge.refused) == any(found.verdict in judge.refused for found in pair)
+        assert judge.refuses(agreed) == any(map(judge.refuses, pair))
 
 
 def test_an_enforcing_digest_refuses_a_receipt_that_it_cannot_read():
     settings = Settings(checks={"receipt": "observe"})
     assert {Verdict.UNREADABLE_RECEIPT, Verdict.GUARD_ERROR} <= Judge(settings, LAYOUT).refused
     assert not {Verdict.UNREADABLE_RECEIPT, Verdict.GUARD_ERROR} & Judge(settings, NO_DIGEST).refused
+
+
+@pytest.mark.parametrize(("lands_after", "marks"), [(0.04, Marks.NONE_LEFT), (0.06, Marks.LEFT)])
+def test_a_write_that_lands_just_after_done_is_no_false_alarm(lands_after, marks):
+    judge, handoff = Judge(Settings(), NO_DIGEST, clock := Clock()), Handoff(marks=None)
+    judge.receipt_read(handoff, RECEIPT, Verdict.VERIFIED)
+    landing = clock.now + lands_after
+    while judge.code(handoff) is None:
+        judge.marks_checked(handoff, Marks.LEFT if clock.now < landing else Marks.NONE_LEFT)
+        clock.now += 0.003
+    assert judge.findings[judge.code(handoff)].marks is marks
+
+
+def test_metadata_that_lands_just_after_its_row_is_no_false_alarm():
+    judge, handoff = Judge(Settings(), NO_DIGEST, clock := Clock()), Handoff()
+    for _ in range(2):
+        judge.receipt_read(handoff, RECEIPT, Verdict.METADATA_MISMATCH)
+        assert handoff.finding is None
+        clock.now += 0.04
+    judge.receipt_read(handoff, RECEIPT, Verdict.METADATA_MISMATCH)
+    assert handoff.finding.verdict is Verdict.METADATA_MISMATCH
+
+
+def test_an_observed_receipt_does_not_excuse_the_write_check():
+    judge, handoff = Judge(Settings(checks={"receipt": "observe"}), NO_DIGEST), Handoff(marks=None)
+    judge.receipt_read(handoff, RECEIPT, Verdict.COUNT_MISMATCH)
+    assert (judge.awaits_marks(handoff), judge.code(handoff)) == (True, None)
+    judge.marks_checked(handoff, Marks.ERROR)
+    assert judge.refuses(judge.findings[judge.code(handoff)])

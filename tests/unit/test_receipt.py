@@ -10,7 +10,7 @@ from sglang_guard.policy.receipt import Bytes, Receipt, Verdict, checksum, decod
 rooms = st.integers(1, 2**63 - 1)
 counts = st.integers(0, 2**31 - 1)
 wide = st.integers(0, 2**63 - 1)
-receipts = st.builds(Receipt, counts, counts, wide, st.integers(0, 0xFFFF), wide, wide)
+receipts = st.builds(Receipt, counts, counts, wide, st.integers(0, 0xFFFF), wide, wide, wide)
 prompts = st.lists(st.integers(0, 200_000), min_size=1, max_size=50)
 
 
@@ -88,3 +88,17 @@ def test_only_the_whole_same_prompt_is_verified(sent, reserved, held):
     assert judge(receipt, held, len(sent), checksum([*sent[:-1], sent[-1] + 1])) is Verdict.CHECKSUM_MISMATCH
     if len(sent) != len(reserved):
         assert judge(receipt, held, len(reserved), checksum(reserved)) is Verdict.COUNT_MISMATCH
+
+
+@given(st.text(), st.text(), wide, wide)
+def test_the_adapter_and_both_checksums_share_one_cell(name, other, ids, rest):
+    sent = decode(1, encode(1, Receipt(0, 1, 1, policy.ADAPTER, metadata=policy.pack(name, ids, rest))))
+    assert policy.judge_metadata(sent, name, ids, rest) is Verdict.VERIFIED
+    assert policy.judge_metadata(sent, name, ids + 1, rest) is Verdict.METADATA_MISMATCH
+    assert policy.judge_metadata(sent, name, ids, rest + 1) is Verdict.METADATA_MISMATCH
+    assert policy.judge_metadata(sent, name, ids, None) is Verdict.VERIFIED
+    assert (policy.judge_metadata(sent, other, ids, rest) is Verdict.ADAPTER_MISMATCH) == (name != other)
+
+
+def test_a_receipt_of_the_first_release_names_no_adapter_and_is_not_judged_by_one():
+    assert policy.judge_metadata(Receipt(0, 1, 1), "any", None, None) is Verdict.VERIFIED

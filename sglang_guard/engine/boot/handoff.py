@@ -6,20 +6,22 @@ from typing import TYPE_CHECKING
 
 from sglang_guard.engine.boot import patching, run
 from sglang_guard.engine.boot.patching import on_error
-from sglang_guard.engine.compat import transfer
+from sglang_guard.engine.compat import handoff, transfer
 from sglang_guard.engine.late_writes.decode import DecodeHolds
 from sglang_guard.engine.late_writes.prefill import PrefillFences
 from sglang_guard.engine.rank import Rank
 from sglang_guard.engine.receipt.decode import DecodeReceipts
 from sglang_guard.engine.receipt.prefill import PrefillReceipts
+from sglang_guard.engine.receipt.stages import Stages
 from sglang_guard.policy.capacity import Role
 from sglang_guard.policy.protections import KnownPrefill, active, by_mode, off, unavailable
 
 if TYPE_CHECKING:
     from sglang_guard.engine.kv_bytes.digest import Digest
     from sglang_guard.engine.kv_bytes.scrub import Scrub
+    from sglang_guard.engine.kv_bytes.write_check import WriteCheck
 
-NAMES = ("receipt", "skip", "hold_pages", "scrub", "kv_digest")
+NAMES = ("receipt", "skip", "hold_pages", "write_check", "scrub", "kv_digest")
 
 
 class HandoffProtections:
@@ -46,14 +48,23 @@ class HandoffProtections:
             if not decode:
                 fences.serve(transfer.manager(scheduler))
 
-        scrub, digest = self._scrub(rank), self._digest(rank)
+        scrub, digest, write_check = self._scrub(rank), self._digest(rank), self._write_check(rank)
         self.receipts: PrefillReceipts | DecodeReceipts
+        preparation, staging = None, None
+        if scrub is not None or write_check is not None:
+            from sglang_guard.engine.kv_bytes.preparation import Preparation
+            from sglang_guard.engine.kv_bytes.staging import Staging
+
+            preparation = Preparation(scrub, write_check)
+            if (allocator := handoff.staging_allocator(scheduler)) is not None:
+                staging = Staging(scheduler, allocator, (write_check and write_check.fixed_mark) or 0)
         if decode:
-            self.receipts = DecodeReceipts(rank, holds, scrub, digest, self._report_prefills)
+            stages = Stages(handoff.stage_ranks(scheduler)) if transfer.manager(scheduler).pp_size > 1 else None
+            self.receipts = DecodeReceipts(rank, holds, preparation, digest, self._report_prefills, write_check, stages)
         else:
             self.receipts = PrefillReceipts(rank, digest)
         self.holds = holds
-        self.attached = patching.attach(self.receipts, *([] if holds is None else [holds]), **classes)
+        self.attached = patching.attach(self.receipts, *filter(None, (holds, preparation, staging)), **classes)
 
     def _scrub(self, rank: Rank) -> Scrub | None:
         if not (self._settings.scrub and rank.role is Role.DECODE):
@@ -64,6 +75,17 @@ class HandoffProtections:
 
         self._report.protections["scrub"] = active("Pages are zeroed before prefill learns their addresses.")
         return Scrub(rank.scheduler)
+
+    def _write_check(self, rank: Rank) -> WriteCheck | None:
+        if not (self._settings.write_check and rank.role is Role.DECODE):
+            why = "Decode checks the hand-off." if self._settings.write_check else "--guard-write-check is off."
+            self._report.protections["write_check"] = off(why)
+            return None
+        from sglang_guard.engine.kv_bytes.write_check import WriteCheck
+
+        write_check = WriteCheck(rank)
+        self._report.protections["write_check"] = write_check.state
+        return write_check
 
     def _digest(self, rank: Rank) -> Digest | None:
         if not self._settings.kv_digest:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sglang_guard.engine import compat
-from sglang_guard.engine.compat.protocols import Indices, KVManager, Receiver, Scheduler, Sender
+from sglang_guard.engine.compat.protocols import Indices, KVManager, Receiver, Scheduler
 from sglang_guard.policy.capacity import Role
 
 _UNGUARDED_TIMEOUT_S = 30.0
@@ -151,22 +151,3 @@ def why_not_in_place(scheduler: Scheduler) -> str:
         f"state of the kind {', '.join(unknown)}": unknown,
     }
     return next((reason for reason, present in reasons.items() if present), "")
-
-
-def why_not_whole(scheduler: Scheduler) -> str:
-    """Why one rank's pages would not arrive whole at one rank of the other leg, or nothing."""
-    found = manager(scheduler)
-    reasons = {
-        "pipeline parallelism": found.pp_size > 1,
-        "context parallelism": found.attn_cp_size > 1,
-        "a draft model's window": getattr(found.kv_args, "draft_window_pages", 0),
-    }
-    return next((reason for reason, present in reasons.items() if present), "")
-
-
-def await_source(sender: Sender, indices_event: Any) -> None:
-    """Wait for what the transfer thread would wait for before it reads this chunk."""
-    names = ("_early_send_wait_event", "_next_send_wait_event")  # the second from 1.0.1
-    for event in (indices_event, *(getattr(sender, name, None) for name in names)):
-        if event is not None:
-            event.synchronize()

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy
 from xxhash import xxh3_64_intdigest
 
-from sglang_guard.engine.compat import transfer
+from sglang_guard.engine.compat import handoff, transfer
 from sglang_guard.engine.compat.protocols import Indices, Scheduler
 from sglang_guard.engine.kv_bytes.buffers import require_sound
 from sglang_guard.engine.records import Part
@@ -28,35 +28,42 @@ class Registered:
         tables = zip(args.state_data_ptrs, args.state_data_lens, args.state_item_lens, strict=True)
         self._states = [Pool(device, *table) for table in tables]
         self._paged = [kind.value != "mamba" for kind in args.state_types]
-        self._forward = getattr(scheduler, "forward_stream", None) if device != "cpu" else None
-        self._device = scheduler.device_module
-        shape = [manager.attn_tp_size, args.page_size, args.kv_item_lens, args.state_item_lens]
-        # Two ranks hold the same bytes only if these agree.
-        self.layout = xxh3_64_intdigest(json.dumps(shape, default=int).encode()) >> 2 | 2
+        self._forward = handoff.running_forward(scheduler)
+        self._device, self._stream = scheduler.device_module, handoff.own_stream(scheduler)
+        self._shape = [args.page_size, args.kv_item_lens, args.state_item_lens]
+        if any(tails := getattr(args, "state_window_tails", ())):  # the legs may keep windows of different lengths
+            self._shape.append(tails)
         require_sound([self._pages, *self._states], [kernel])
 
-    def _own_states(self, part: Part) -> list[tuple[int, Pool, Indices]]:
-        """Some releases list a paged state from the prompt's start. The pages of a shared prefix are left out."""
-        own, pages = [], part.first + len(part.pages)
-        for i, indices in enumerate(part.states or ()):
-            if indices is not None:
-                flat = numpy.asarray(indices if self._paged[i] else indices[0], dtype="int64").ravel()
-                own.append((i, self._states[i], flat[max(0, len(flat) - pages) :] if self._paged[i] else flat))
-        return own
+    def layout(self, tp_size: int) -> int:
+        """Two ranks hold the same bytes if this agrees."""
+        return xxh3_64_intdigest(json.dumps([tp_size, *self._shape], default=int).encode()) >> 2 | 2
 
-    def scrub(self, part: Part) -> None:
+    def scrub(self, parts: Sequence[Part]) -> None:
+        slots = [[numpy.asarray(part.pages) for part in parts]]
+        slots += [[own_slots(part, i, paged) for part in parts] for i, paged in enumerate(self._paged)]
+        joined = (numpy.concatenate([_NONE, *filter(len, each)]) for each in slots)
+        spans = [(pool, each) for pool, each in zip([self._pages, *self._states], joined, strict=True) if len(each)]
         if self._forward is not None:  # an overlapped step may still write for the pages' last owner
-            self._device.current_stream().wait_stream(self._forward)
-        self._pages.scrub(part.pages)
-        for _, pool, indices in self._own_states(part):
-            pool.scrub(indices)
+            self._stream.wait_stream(self._forward)
+        with self._device.stream(self._stream):
+            for pool, each in spans:
+                pool.scrub(each, wait=pool is spans[-1][0])
 
     def digests(self, parts: Sequence[Part]) -> list[int]:
         """The digests of a hand-off's chunks add up to its digest."""
-        found = self._pages.digest([(numpy.asarray(part.pages), part.first) for part in parts])
-        if self._states:
-            owned = [{i: indices for i, _, indices in self._own_states(part)} for part in parts]
+        with self._device.stream(self._stream):
+            found = self._pages.digest([(numpy.asarray(part.pages), part.first) for part in parts])
             for i, pool in enumerate(self._states):
-                digests = pool.digest([(own.get(i, _NONE), 0) for own in owned])
+                digests = pool.digest([(own_slots(part, i, self._paged[i]), 0) for part in parts])
                 found = [total + (2 * i + 3) * digest for total, digest in zip(found, digests, strict=True)]
         return found
+
+
+def own_slots(part: Part, state: int, paged: bool) -> Indices:
+    """A state's indices. Some releases list a paged state from the prompt's start: a shared prefix is left out."""
+    indices = part.states[state] if part.states and state < len(part.states) else None
+    if indices is None:
+        return _NONE
+    flat = numpy.asarray(indices if paged else indices[0], dtype="int64").ravel()
+    return flat[max(0, len(flat) - part.first - len(part.pages)) :] if paged else flat

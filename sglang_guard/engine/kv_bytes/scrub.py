@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 
 from sglang_guard import events
 from sglang_guard.engine.boot.patching import StartupRefused, on_error
@@ -20,8 +21,8 @@ class Scrub:
             raise StartupRefused(f"--guard-scrub cannot be used with {reason}.") from None
 
     @on_error("scrub a request's pages", False)
-    def clear(self, part: Part) -> bool:
+    def clear(self, parts: Sequence[Part]) -> bool:
         began = time.perf_counter()
-        self._buffers.scrub(part)
+        self._buffers.scrub(parts)
         events.time_step("scrub", began)
         return True

@@ -16,21 +16,25 @@ from typing import TYPE_CHECKING, Any
 from sglang_guard import events, metrics
 from sglang_guard.engine import compat
 from sglang_guard.engine.boot.patching import Function, hook, on_error
-from sglang_guard.engine.compat import SUCCESS, TRANSFERRING
+from sglang_guard.engine.compat import FAILED, SUCCESS, TRANSFERRING
+from sglang_guard.engine.compat import handoff as legs
 from sglang_guard.engine.compat.protocols import DecodeRequest, Indices, MetadataBuffers, Queue, Receiver, Req
 from sglang_guard.engine.late_writes.decode import HELD, DecodeHolds
 from sglang_guard.engine.rank import Rank
+from sglang_guard.engine.receipt.first_token import FirstToken
 from sglang_guard.engine.receipt.metadata_row import ReceiptCells, prompt_checksum
 from sglang_guard.engine.records import Part, ReceiverRecord, record
 from sglang_guard.policy import receipt
 from sglang_guard.policy.causes import Cause
-from sglang_guard.policy.handoff import CAUSES, UNCHECKED, Finding, Judge
+from sglang_guard.policy.handoff import CAUSES, MARK_CAUSES, UNCHECKED, Finding, Judge, Marks
 from sglang_guard.policy.protections import KnownPrefill, KnownPrefills
 from sglang_guard.policy.receipt import Bytes, Receipt, Verdict
 
 if TYPE_CHECKING:
     from sglang_guard.engine.kv_bytes.digest import Digest
-    from sglang_guard.engine.kv_bytes.scrub import Scrub
+    from sglang_guard.engine.kv_bytes.preparation import Preparation
+    from sglang_guard.engine.kv_bytes.write_check import WriteCheck
+    from sglang_guard.engine.receipt.stages import Stages
 
 _QUEUE = f"{compat.DECODE}:DecodeTransferQueue"
 _TIMED_ONE_IN = 16  # timing a receipt costs as much as checking it
@@ -42,13 +46,19 @@ class DecodeReceipts:
         self,
         rank: Rank,
         holds: DecodeHolds | None,
-        scrub: Scrub | None,
+        preparation: Preparation | None,
         digest: Digest | None,
         report_prefills: Callable[[list[KnownPrefill]], None],
+        write_check: WriteCheck | None = None,
+        stages: Stages | None = None,
     ) -> None:
-        self._rank, self._holds, self.scrub, self.digest = rank, holds, scrub, digest
+        self._rank, self._holds, self._preparation, self.digest = rank, holds, preparation, digest
         self._cells = ReceiptCells(rank.scheduler.disagg_metadata_buffers)
-        self.judge = Judge(rank.settings, receipt.NO_DIGEST if digest is None else digest.layout)
+        self.write_check, self._stages = write_check, stages
+        self._first_token = FirstToken(rank.scheduler.disagg_metadata_buffers)
+        self._drafts = getattr(rank.scheduler, "draft_worker", None) is not None
+        layout, aliases = (receipt.NO_DIGEST, ()) if digest is None else (digest.layout, digest.aliases)
+        self.judge = Judge(rank.settings, layout, aliases=aliases)
         self._prefills, self._report_prefills = KnownPrefills(), report_prefills
         self._receipts_read = itertools.count()
 
@@ -64,12 +74,14 @@ class DecodeReceipts:
         decode_prefix_len: int | None = None,
         **kwargs: Any,
     ) -> object:
-        """Note what decode reserved, and scrub it, before prefill is given its addresses."""
+        """Note what decode reserved, then scrub and mark it, before prefill is given its addresses."""
         known = record(receiver, ReceiverRecord)
         known.cached, known.reserved = decode_prefix_len or 0, Part(kv_indices, 0, state_indices)
-        if self.scrub is not None and not self.scrub.clear(known.reserved):
-            known.handoff.finding = Finding(Verdict.SCRUB_ERROR)
-        return original(receiver, kv_indices, aux_index, state_indices, decode_prefix_len=decode_prefix_len, **kwargs)
+        args = receiver, kv_indices, aux_index, state_indices
+        if self._preparation is None:
+            return original(*args, decode_prefix_len=decode_prefix_len, **kwargs)
+        self._preparation.before(lambda: original(*args, decode_prefix_len=decode_prefix_len, **kwargs), receiver)
+        return None
 
     @hook(f"{compat.PD}:_apply_metadata_gate", called_in=compat.PD)
     def apply_metadata_gate(
@@ -94,9 +106,13 @@ class DecodeReceipts:
                 known.handoff.finding = UNCHECKED
         if self.digest is not None:
             self.digest.compare(self.judge, [k for k in records if k.handoff.receipt and not k.handoff.finding])
+        if self.write_check is not None:
+            self.write_check.check(self.judge, [known for known in records if self.judge.awaits_marks(known.handoff)])
         for i, known in zip(done, records, strict=True):
-            finding = known.handoff.finding
-            polls[i] = TRANSFERRING if finding is None else SUCCESS + self.judge.codes[finding]
+            code = self.judge.code(known.handoff)
+            if self._stages is not None and code is not None and not compat.skips_transfer(decode_reqs[i].req):
+                code = self._stages.worst(decode_reqs[i].req, known, code)
+            polls[i] = TRANSFERRING if code is None else SUCCESS + code
 
     @hook(f"{_QUEUE}._poll_with_metadata_gate", f"{_QUEUE}._poll_with_staging", called_in=compat.DECODE)
     def poll(self, original: Function, queue: Queue) -> list[int]:
@@ -109,11 +125,15 @@ class DecodeReceipts:
                     polls[i] = SUCCESS
                 elif polls[i] <= HELD and self._holds is not None:
                     self._holds.after_agreement(entry, polls[i])
+                if polls[i] == FAILED and self._stages is not None:
+                    self._stages.forget(entry.req, record(entry.kv_receiver, ReceiverRecord), failed=True)
         return polls
 
     @hook(f"{_QUEUE}._commit_transfer_to_req", called_in=compat.DECODE)
     def commit(self, original: Function, queue: Queue, decode_req: DecodeRequest, *args: Any, **kwargs: Any) -> object:
         """Commit nothing without a good verdict."""
+        if self._stages is not None:
+            self._stages.forget(decode_req.req, record(decode_req.kv_receiver, ReceiverRecord), failed=False)
         if not self._settle(decode_req, UNCHECKED):
             return original(queue, decode_req, *args, **kwargs)
         # Not even the first token is taken over: prefill sampled it from another prompt.
@@ -134,26 +154,47 @@ class DecodeReceipts:
             outputs = _outputs_sent_again(req)
             length = len(req.origin_input_ids) + len(outputs)
             checksum = prompt_checksum(found.flags, req.origin_input_ids, outputs)
-            self.judge.receipt_read(handoff, found, receipt.judge(found, known.cached, length, checksum))
+            verdict = receipt.judge(found, known.cached, length, checksum)
+            verdict = self._judge_metadata(entry, found) if verdict is Verdict.VERIFIED else verdict
+            self.judge.receipt_read(handoff, found, verdict)
             if next(self._receipts_read) % _TIMED_ONE_IN == 0:
                 events.time_step("receipt", began)
         else:
             self.judge.row_without_receipt(handoff, found)
         return True
 
+    def _judge_metadata(self, entry: DecodeRequest, found: Receipt) -> Verdict:
+        ids = rest = None
+        if found.flags & receipt.FIRST_TOKEN:
+            ids, rest = self._first_token.checksums(entry.metadata_buffer_index, found.flags)
+            # Several writers may mix their buffers in one row. Without a draft model, decode has no hidden states.
+            if not legs.has_one_row_writer(entry.kv_receiver) or (
+                found.flags & receipt.HIDDEN_STATES and not self._drafts
+            ):
+                rest = None
+        return receipt.judge_metadata(found, legs.adapter_name(self._rank.scheduler, entry.req), ids, rest)
+
     def _settle(self, entry: DecodeRequest, finding: Finding) -> bool:
         """Act on the first finding that the ranks share, and say whether the request is refused."""
         known = record(entry.kv_receiver, ReceiverRecord)
         if known.handoff.refused is None:
-            known.handoff.refused = finding.verdict in self.judge.refused
+            known.handoff.refused = self.judge.refuses(finding)
             cause = CAUSES.get(finding.verdict)
             if cause is Cause.CHECKSUM_MISMATCH and entry.req.session is not None:
                 cause = Cause.SESSION_MISMATCH
-            if cause is not None and known.handoff.refused:  # SGLang frees an aborted request's pages uncached
-                compat.upstream(compat.PD, "prepare_abort")(entry.req, cause.message, HTTPStatus(cause.status))
+            if known.handoff.refused:  # SGLang frees an aborted request's pages uncached
+                compat.upstream(compat.PD, "prepare_abort")(entry.req, *self._refusal(entry.req, finding, cause))
             if self._rank.speaks:
                 self._report(entry, known, finding, cause)
         return known.handoff.refused
+
+    def _refusal(self, req: Req, finding: Finding, cause: Cause | None) -> tuple[str, HTTPStatus]:
+        """The message and status. What a tenant can repeat is a 400, whichever check has refused it."""
+        if cause is None or (finding.verdict not in self.judge.refused and cause.status != HTTPStatus.BAD_REQUEST):
+            cause = MARK_CAUSES[finding.marks]
+        # A session's turns, and a request that decode has had computed again, can lose their adapter on one leg.
+        repeatable = cause is Cause.ADAPTER_MISMATCH and (req.session is not None or len(req.output_ids) > 0)
+        return cause.message, HTTPStatus.BAD_REQUEST if repeatable else HTTPStatus(cause.status)
 
     @on_error("report a verdict", None)
     def _report(self, entry: DecodeRequest, known: ReceiverRecord, finding: Finding, cause: Cause | None) -> None:
@@ -161,11 +202,17 @@ class DecodeReceipts:
         events.count(metrics.HANDOFFS, finding.verdict.label)
         if finding.of_bytes is not Bytes.NOT_ASKED:
             events.count(metrics.DIGESTS, finding.of_bytes.value)
-        if cause is not None:
-            reserved = len(req.origin_input_ids) + len(_outputs_sent_again(req)) - known.cached
-            counts = {"held": known.cached, "reserved": reserved}
-            counts |= {"sent": handoff.receipt.sent} if handoff.receipt else {}
-            self._rank.report(req, cause, bool(handoff.refused), f"{req.bootstrap_host}:{req.bootstrap_port}", **counts)
+        if known.marked and finding.verdict not in self.judge.refused and finding.marks is not Marks.ERROR:
+            metrics.WRITE_CHECKS.add("handoff", "unwritten" if finding.marks is Marks.LEFT else "written")
+        for found, enforced in (
+            (cause, finding.verdict in self.judge.refused),
+            (MARK_CAUSES.get(finding.marks), finding.marks in self.judge.refused_marks),
+        ):
+            if found is not None:
+                reserved = len(req.origin_input_ids) + len(_outputs_sent_again(req)) - known.cached
+                counts = {"held": known.cached, "reserved": reserved}
+                counts |= {"sent": handoff.receipt.sent} if handoff.receipt else {}
+                self._rank.report(req, found, enforced, f"{req.bootstrap_host}:{req.bootstrap_port}", **counts)
         tells = finding.verdict in _SAY_WHAT_PREFILL_SENDS
         if tells and self._prefills.note(entry.kv_receiver.bootstrap_addr, finding.of_bytes):
             self._report_prefills(self._prefills.list())

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 from sglang_guard.engine import compat
 from sglang_guard.engine.boot.patching import Function, hook, on_error
+from sglang_guard.engine.compat import handoff
 from sglang_guard.engine.compat.protocols import Indices, MetadataBuffers, Queue, Req, Sender
 from sglang_guard.engine.rank import Rank
+from sglang_guard.engine.receipt.first_token import FirstToken
 from sglang_guard.engine.receipt.metadata_row import ReceiptCells, prompt_checksum
 from sglang_guard.engine.records import Part, RequestRecord, SenderRecord, record
 from sglang_guard.policy import receipt
@@ -22,6 +25,8 @@ class PrefillReceipts:
     def __init__(self, rank: Rank, digest: Digest | None) -> None:
         self._rank, self.digest = rank, digest
         self._cells = ReceiptCells(rank.scheduler.disagg_metadata_buffers)
+        self._first_token = FirstToken(rank.scheduler.disagg_metadata_buffers)
+        self._flags = receipt.ADAPTER | (receipt.DRAFT_KV if handoff.sends_draft(rank.scheduler) else 0)
 
     @hook(f"{compat.PREFILL}:PrefillBootstrapQueue.finalize_bootstrap", called_in=compat.PREFILL)
     def finalize_bootstrap(self, original: Function, queue: Queue, req: Req, *args: Any, **kwargs: Any) -> object:
@@ -32,9 +37,10 @@ class PrefillReceipts:
 
     @hook(f"{compat.PD}:MetadataBuffers.set_buf", called_in=compat.PREFILL)
     def set_buf(self, original: Function, buffers: MetadataBuffers, req: Req, *args: Any, **kwargs: Any) -> object:
-        """Take the checksum of the prompt. SGLang fills the metadata row here, just before it sends the last chunk."""
+        """Take the checksums of the prompt and of the metadata row, which SGLang fills just before the last chunk."""
+        flags = self._prepare_row(req)
         result = original(buffers, req, *args, **kwargs)
-        self._draft(req)
+        self._draft(req, flags)
         return result
 
     @hook("{sender}.send", called_in=compat.PREFILL)
@@ -54,7 +60,8 @@ class PrefillReceipts:
         if self.digest is not None:
             # A chunk that cannot be digested leaves the sum wrong, so decode's digest check decides, in its own mode.
             part = Part(kv_indices, sent.pages, state_indices)
-            sent.digest += self.digest.of_chunk(sender, part, kwargs.get("indices_event"))
+            amend = None if sent.row is None else functools.partial(self._amend, sender.bootstrap_room, sent.row, sent)
+            self.digest.add_chunk(sender, sent, part, kwargs.get("indices_event"), amend)
             sent.pages += len(kv_indices)
         if sent.row is not None:
             self._write(sender.bootstrap_room, sent.row, sent)
@@ -70,16 +77,28 @@ class PrefillReceipts:
                 req.disagg_kv_sender.abort()
             self._rank.report(req, cause, enforced, None, held=cached, prompt=length)
 
+    @on_error("prepare a metadata row", 0)  # the receipt then covers none of it
+    def _prepare_row(self, req: Req) -> int:
+        return self._first_token.prepare(req)
+
     @on_error("draft a receipt", None)  # the row stays unreadable, so decode refuses
-    def _draft(self, req: Req) -> None:
+    def _draft(self, req: Req, flags: int) -> None:
         self._cells.write(req.metadata_buffer_index, receipt.UNREADABLE)
         sent = record(req.disagg_kv_sender, SenderRecord)
-        sent.flags = 0 if req.multimodal_inputs is None else receipt.PADS_MASKED
+        sent.flags = self._flags | flags | (0 if req.multimodal_inputs is None else receipt.PADS_MASKED)
+        checksums = self._first_token.checksums(req.metadata_buffer_index, flags)
+        sent.metadata = receipt.pack(handoff.adapter_name(self._rank.scheduler, req), *checksums)
         sent.start, sent.checksum = req.disagg_decode_prefix_len, prompt_checksum(sent.flags, req.origin_input_ids)
         sent.row = req.metadata_buffer_index
 
     @on_error("write a receipt", None)  # likewise
     def _write(self, room: int, row: int, sent: SenderRecord) -> None:
-        layout = receipt.NO_DIGEST if self.digest is None else self.digest.layout
-        made = Receipt(sent.start, sent.tokens, sent.checksum, sent.flags, sent.digest, layout)
+        layout = receipt.NO_DIGEST if sent.layout is None else sent.layout
+        made = Receipt(sent.start, sent.tokens, sent.checksum, sent.flags, sent.digest, layout, sent.metadata)
         self._cells.write(row, receipt.encode(room, made))
+
+    @on_error("add the digest to a receipt", None)  # decode's digest check decides
+    def _amend(self, room: int, row: int, sent: SenderRecord) -> None:
+        """Called in the transfer thread. If the request has ended meanwhile, the row may be another's."""
+        if isinstance(written := receipt.decode(room, self._cells.read(row)), Receipt):
+            self._cells.write(row, receipt.encode(room, written._replace(digest=sent.digest)))

@@ -10,6 +10,7 @@ from array import array
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from sglang_guard.config import Settings
 from sglang_guard.engine import compat
@@ -17,15 +18,16 @@ from sglang_guard.engine.admission.internal_requests import is_internal
 from sglang_guard.engine.boot import activation, patching
 from sglang_guard.engine.compat import transfer
 from sglang_guard.engine.late_writes.prefill import PrefillFences
+from sglang_guard.engine.receipt import first_token
 from sglang_guard.engine.receipt.decode import DecodeReceipts
 from sglang_guard.policy import receipt
 from sglang_guard.policy.fences import RankFences
-from sglang_guard.policy.handoff import Finding
+from sglang_guard.policy.handoff import PATIENCE_S, Finding, Wait
 from sglang_guard.policy.notice import is_length_error
 from sglang_guard.policy.receipt import Verdict
 from sglang_guard.policy.releases import TESTED
 from tests.lab import hooks
-from tests.lab.rig import ROOM, Rig
+from tests.lab.rig import ROOM, Rig, ignore
 
 activation.begin(Settings())
 importlib.import_module(compat.HTTP)
@@ -155,6 +157,30 @@ def test_decode_clears_the_whole_row_on_release(rig):
 def test_a_verdict_survives_sglangs_reduction(rig, sent, chunks, verdict):
     rig.hand_off(sent, chunks)
     assert rig.reduce(rig.reservation(PROMPT)) == Finding(verdict)
+
+
+def test_a_stale_word_in_any_metadata_buffer_that_prefill_filled_is_noticed(rig):
+    """The buffers are taken from SGLang's object, so one that a release adds fails this test until it is covered."""
+    found = {name: value for name, value in vars(rig.buffers).items() if isinstance(value, torch.Tensor)}
+    drafted = {"output_topk_p": torch.ones(1), "output_topk_index": torch.ones(1), "hidden_states_tensor": torch.ones(8)}
+    rig.decode._drafts = True
+    for name in found.keys() - {"bootstrap_room", "kv_checksum"}:
+        req = rig.prefill_request(PROMPT)
+        vars(req).update(drafted, return_logprob=True)
+        rig.buffers.set_buf(req)
+        rig.prefill.send(ignore, req.disagg_kv_sender, (), num_kv_tokens=len(PROMPT))
+        assert rig.reduce(rig.reservation(PROMPT)) == Finding(Verdict.VERIFIED)
+        if "sampling" not in name:  # those are filled only for a request that asks for its mask
+            found[name][0, 0] += 1
+            entry = rig.reservation(PROMPT)
+            assert rig.reduce(entry) is None
+            time.sleep(PATIENCE_S[Wait.METADATA])
+            assert rig.reduce(entry) == Finding(Verdict.METADATA_MISMATCH), name
+
+
+def test_metadata_on_a_device_has_the_same_checksum():
+    rows = torch.arange(32, dtype=torch.uint8).view(2, 16)
+    assert first_token._checksum([first_token._OnDevice(rows)], 1) == first_token._checksum([rows.numpy()], 1)
 
 
 def test_decodes_own_prefix_is_allowed_for(rig):

@@ -1,4 +1,4 @@
-"""Held pages and scrub where no cluster on a CPU can take them, on the real classes of the release on the path."""
+"""Held pages, scrub, marks and digest where no cluster on a CPU can take them, on the real classes of the release on the path."""
 
 import importlib
 import re
@@ -7,14 +7,17 @@ import time
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from sglang_guard.config import Settings
 from sglang_guard.engine import compat
-from sglang_guard.engine.boot import activation
+from sglang_guard.engine.boot import activation, patching
 from sglang_guard.engine.boot.patching import StartupRefused, source_of
-from sglang_guard.engine.compat import transfer
+from sglang_guard.engine.compat import handoff, transfer
 from sglang_guard.engine.kv_bytes.digest import Digest
+from sglang_guard.engine.kv_bytes.preparation import Preparation
 from sglang_guard.engine.kv_bytes.scrub import Scrub
+from sglang_guard.engine.kv_bytes.staging import Staging
 from sglang_guard.engine.late_writes.decode import HELD, DecodeHolds
 from sglang_guard.engine.records import Part, ReceiverRecord
 from sglang_guard.policy.capacity import Role
@@ -35,11 +38,12 @@ def decode_scheduler(state_types=(), dcp_size=1, **fields):
     args.state_data_lens = args.state_item_lens = []
     rows = SimpleNamespace(available_size=lambda: 8)
     manager = SimpleNamespace(kv_args=args, dcp_size=dcp_size, system_dp_rank=0, attn_dp_rank=0)
-    manager.pp_size = manager.attn_cp_size = 1
+    manager.pp_size = manager.attn_cp_size = manager.attn_tp_size = 1
     return SimpleNamespace(
         disaggregation_mode=compat.upstream(compat.PD, "DisaggregationMode").DECODE,
         disagg_decode_prealloc_queue=SimpleNamespace(kv_manager=manager),
         disagg_decode_transfer_queue=SimpleNamespace(deferred_kv_release_timeout=TIMEOUT_S, queue=[]),
+        server_args=None,
         req_to_token_pool=rows,
         req_to_metadata_buffer_idx_allocator=rows,
         **fields,
@@ -94,7 +98,8 @@ def without_memory(kind, fails):
         return [0] * len(parts)
 
     made = object.__new__(kind)
-    made._buffers, made.layout = SimpleNamespace(scrub=kernel, digests=kernel), 6
+    made._buffers, made.layout, made.aliases = SimpleNamespace(scrub=kernel, digests=kernel), 6, ()
+    made._layouts, made._manager, made._lock = {1: 6}, SimpleNamespace(attn_tp_size=1), threading.Lock()
     return made
 
 
@@ -128,6 +133,68 @@ def test_an_error_in_the_digest_follows_the_digests_own_mode(failing, observed, 
     rig.hand_off(PROMPT)
     side = "decode"
     assert status_after_poll(rig, rig.reservation(PROMPT)) == status
+
+
+def test_a_chunk_that_the_device_has_not_finished_is_digested_in_the_transfer_thread():
+    """From 1.0.1. Before, the scheduler waits."""
+    waits, digest = [], without_memory(Digest, lambda: False)
+    digest._buffers.digests = lambda parts: [77]
+    rig, event = Rig(digest=digest), SimpleNamespace(synchronize=lambda: waits.append(1))
+    req = rig.prefill_request(PROMPT)
+    sender, deferring = req.disagg_kv_sender, handoff.NEXT_EVENT in source_of(compat.CONN)
+    setattr(sender, handoff.NEXT_EVENT if deferring else "_early_send_wait_event", event)
+    rig.buffers.set_buf(req)
+    rig.prefill.send(ignore, sender, (), num_kv_tokens=len(PROMPT))
+    assert (deferring, waits) == ((True, []) if compat.version() == "1.0.1" else (False, [1]))
+    if deferring:
+        getattr(sender, handoff.NEXT_EVENT).synchronize()
+    assert (waits, status_after_poll(rig, rig.reservation(PROMPT))) == ([1], None)
+
+
+@pytest.mark.parametrize(("tp_size", "buffers", "taken"), [(1, 2, True), (2, 2, False), (1, 3, False)])
+def test_prefill_takes_no_digest_that_its_decode_cannot_compare(tp_size, buffers, taken):
+    calls = []
+    digest = without_memory(Digest, lambda: calls.append(1))
+    digest._manager.kv_args = SimpleNamespace(kv_data_ptrs=[1, 2])
+    digest._readers = lambda sender: [handoff.Decode(tp_size, buffers, 1)]
+    Rig(digest=digest).hand_off(PROMPT)
+    assert bool(calls) is taken
+
+
+def test_the_pages_of_one_step_are_prepared_together_before_any_address_is_sent():
+    steps = []
+    scrub = SimpleNamespace(clear=lambda parts: steps.append(("scrub", len(parts))) or True)
+    write_check = SimpleNamespace(mark=lambda receivers: steps.append(("mark", len(receivers))) or True)
+    rig = Rig(scrub=scrub, write_check=write_check)
+
+    def reserve():
+        for _ in range(3):
+            rig.decode.send_metadata(lambda *args, **kwargs: steps.append("send"), SimpleNamespace(), [1])
+
+    rig.decode._preparation.collect(reserve)
+    assert steps == [("scrub", 3), ("mark", 3), "send", "send", "send"]
+    assert patching.patches_of(Preparation)  # without its hooks, each request would be a launch of its own
+
+
+@pytest.mark.parametrize(("checks", "status"), [({}, 500), ({"write": "observe"}, None)])
+def test_an_error_in_marking_follows_the_write_checks_mode(checks, status):
+    rig = Rig(Settings(checks=checks), write_check=SimpleNamespace(mark=lambda _: False, check=ignore))
+    rig.hand_off(PROMPT)
+    assert status_after_poll(rig, rig.reservation(PROMPT)) == status
+
+
+def test_a_staging_region_is_refilled_unless_an_earlier_request_still_has_it():
+    allocator = object.__new__(compat.upstream(handoff.STAGING, "StagingAllocator"))
+    vars(allocator).update(total_size=64, head=0, round=0, allocations={}, alloc_order=[], next_alloc_id=0)
+    allocator.lock, allocator.buffer = threading.Lock(), SimpleNamespace(buffer=torch.zeros(64, dtype=torch.uint8))
+    staging, words = Staging(SimpleNamespace(device_module=torch.cpu), allocator, 9), allocator.buffer.buffer.view(torch.int64)
+    assert words.tolist() == [9] * 8
+    first, promised = (allocator.assign(48)[0] for _ in range(2))
+    words[:6] = 1  # as prefill writes for the first
+    staging.free(type(allocator).free, allocator, promised)
+    assert words.tolist() == [1] * 6 + [9] * 2
+    staging.free(type(allocator).free, allocator, first)
+    assert (words.tolist(), allocator.allocations) == ([9] * 8, {})
 
 
 @pytest.mark.parametrize("backend", ["mooncake", "nixl"])

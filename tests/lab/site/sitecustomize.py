@@ -15,7 +15,7 @@ if os.environ.get("GUARD_LAB_FORK"):  # a forked process need not import torch a
 
 for variable in ("GUARD_LAB_RELEASE_SHIMS", "GUARD_LAB_SHIMS"):  # what the release needs, and what the shape does
     for shim in os.environ.get(variable, "").split():
-        getattr(__import__("cpu_shims"), shim)()
+        (vars(__import__("cpu_shims")) | vars(__import__("shape_shims")))[shim]()
 
 if os.environ.get("GUARD_LAB_COPY_FAULT"):
     from tests.lab import copy_faults

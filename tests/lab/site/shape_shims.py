@@ -1,0 +1,85 @@
+"""What DP attention, the staging buffer, LoRA and EAGLE need to run on a plain CPU. See cpu_shims.py."""
+
+import contextlib
+import functools
+from typing import Any
+
+from cpu_shims import _NATIVE, _on_import, _triton
+from wrapt import wrap_function_wrapper
+
+_COMMON = "sglang.srt.disaggregation.common"
+
+
+def dp_attention() -> None:
+    @_on_import(_NATIVE)
+    def padding(native: Any) -> None:
+        """The padded requests of a batch have one token."""
+        native.TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda _: 1
+
+    @_on_import("sglang.srt.distributed.parallel_state")
+    def exchange(state: Any) -> None:
+        """The LM head's collective is registered as an operator only for CUDA. Call what that operator calls."""
+        state.GroupCoordinator.all_to_all_single = state.GroupCoordinator._all_to_all_single
+
+    padding()
+    exchange()
+
+
+def staging() -> None:
+    import torch
+
+    @_on_import(f"{_COMMON}.staging_buffer")
+    def any_device(buffer: Any) -> None:
+        buffer._STAGING_SUPPORTED_DEVICE_TYPES = (*buffer._STAGING_SUPPORTED_DEVICE_TYPES, "cpu")
+        buffer._check_kv_on_staging_device = lambda *_: None
+        torch.cpu.Stream.device, torch.cpu.Stream.synchronize = torch.device("cpu"), lambda _: None
+
+    @_on_import(f"{_COMMON}.staging_handler")
+    def no_index(handlers: Any) -> None:
+        """The handler's last step asserts that the pool's device has an index, which a CPU's lacks."""
+
+        def start(wrapped: Any, handler: Any, args: Any, kwargs: Any) -> None:
+            handler.device_module, handler.gpu_id = torch.cpu, 0
+            with contextlib.suppress(AssertionError):
+                wrapped(*args, **kwargs)
+
+        wrap_function_wrapper(handlers, "DecodeStagingHandler.__init__", start)
+
+    any_device()
+    no_index()
+
+
+@_on_import("sgl_kernel")
+def lora(_: Any) -> None:
+    """LoRA's batches are built in pinned memory."""
+    import torch
+
+    def unpinned(make: Any, *args: Any, pin_memory: bool = False, **kwargs: Any) -> Any:
+        return make(*args, **kwargs)
+
+    torch.Tensor.pin_memory = lambda tensor, *_: tensor
+    for name in ("arange", "full", "ones", "tensor", "zeros"):
+        setattr(torch, name, functools.partial(unpinned, getattr(torch, name)))
+
+
+def eagle() -> None:
+    """Needs `ngram` and `streams` too."""
+
+    @_on_import("sgl_kernel")
+    def interpreted(kernels: Any) -> None:
+        def assign(rows: Any, *args: Any) -> None:
+            kernel = _triton("kernels.ops.speculative.cache_locs", "assign_draft_cache_locs_contiguous")
+            unused = {"positions": None, "mrope": None, "WRITE_POSITIONS": False, "WRITE_MROPE": False}
+            kernel[(len(rows),)](rows, *args, BS=len(rows), **unused)
+
+        def build(*args: Any) -> None:
+            _triton("kernels.ops.speculative.spec_tree", "sgl_build_tree_kernel_triton")(*args)
+
+        kernels.assign_draft_cache_locs_contiguous_cpu, kernels.build_tree_kernel_efficient_cpu = assign, build
+
+    @_on_import("sglang.srt.speculative.eagle_utils")
+    def whole_mask(trees: Any) -> None:
+        trees.default_tree_mask_mode = lambda: trees.TreeMaskMode.FULL_MASK  # as Triton's attention needs
+
+    interpreted()
+    whole_mask()
