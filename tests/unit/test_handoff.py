@@ -13,45 +13,53 @@ from tests.unit.clock import Clock, Timed, case
 
 LAYOUT, DIGEST = 6, 77
 RECEIPT = Receipt(0, 1, 2, 0, DIGEST, LAYOUT)
+SOUND = Finding(Verdict.VERIFIED, Bytes.VERIFIED)
 GIVING_UP = {
-    Wait.ROW: Verdict.MISSING_RECEIPT,
-    Wait.REST_OF_ROW: Verdict.UNREADABLE_RECEIPT,
-    Wait.BYTES: Verdict.DIGEST_MISMATCH,
+    Wait.ROW: Finding(Verdict.MISSING_RECEIPT),
+    Wait.REST_OF_ROW: Finding(Verdict.UNREADABLE_RECEIPT),
+    Wait.METADATA: Finding(Verdict.METADATA_MISMATCH),
+    Wait.BYTES: Finding(Verdict.DIGEST_MISMATCH, Bytes.MISMATCH),
+    Wait.MARKS: SOUND._replace(marks=Marks.LEFT),
 }
 
 
 def look(judge, handoff, missing):
-    """What decode does in one step, given the parts that have yet to land."""
+    """What decode does in one step, given the parts that have yet to land. Returns its finding, if it has one."""
     if Wait.ROW in missing:
         judge.row_absent(handoff)
     elif Wait.REST_OF_ROW in missing:
         judge.row_without_receipt(handoff, Verdict.UNREADABLE_RECEIPT)
-    else:
-        judge.receipt_read(handoff, RECEIPT, Verdict.VERIFIED)
+    elif handoff.receipt is None:
+        judge.receipt_read(
+            handoff, RECEIPT, Verdict.METADATA_MISMATCH if Wait.METADATA in missing else Verdict.VERIFIED
+        )
+    if handoff.receipt and not handoff.finding:
         judge.bytes_digested(handoff, DIGEST + (Wait.BYTES in missing))
+    if judge.awaits_marks(handoff):
+        judge.marks_checked(handoff, Marks.LEFT if Wait.MARKS in missing else Marks.NONE_LEFT)
+    code = judge.code(handoff)
+    return None if code is None else judge.findings[code]
 
 
 class Landing(Timed):
     @initialize()
     def next_handoff(self):
-        self.judge, self.handoff = Judge(Settings(), LAYOUT, self.clock), Handoff()
+        self.judge, self.handoff = Judge(Settings(), LAYOUT, self.clock), Handoff(marks=None)
         self.missing, self.missed_at = list(Wait), {}
 
     @precondition(lambda self: self.missing)
-    @rule(bytes_first=st.booleans())
-    def land(self, bytes_first):
-        self.missing.remove(Wait.BYTES if bytes_first and Wait.BYTES in self.missing else self.missing[0])
+    @rule(part=st.sampled_from(Wait))
+    def land(self, part):
+        self.missing.remove(part if part in self.missing and part is not Wait.REST_OF_ROW else self.missing[0])
 
     @rule()
     def step(self):
-        look(self.judge, self.handoff, self.missing)
-        expected = Finding(Verdict.VERIFIED, Bytes.VERIFIED)
+        expected = SOUND
         if self.missing:
             awaited = self.missing[0]
             overdue = self.clock() - self.missed_at.setdefault(awaited, self.clock()) >= PATIENCE_S[awaited]
-            of_bytes = Bytes.MISMATCH if awaited is Wait.BYTES else Bytes.NOT_ASKED
-            expected = Finding(GIVING_UP[awaited], of_bytes) if overdue else None
-        assert self.handoff.finding == expected
+            expected = GIVING_UP[awaited] if overdue else None
+        assert look(self.judge, self.handoff, self.missing) == expected
         if expected:
             self.next_handoff()
 
@@ -85,27 +93,6 @@ def test_an_enforcing_digest_refuses_a_receipt_that_it_cannot_read():
     settings = Settings(checks={"receipt": "observe"})
     assert {Verdict.UNREADABLE_RECEIPT, Verdict.GUARD_ERROR} <= Judge(settings, LAYOUT).refused
     assert not {Verdict.UNREADABLE_RECEIPT, Verdict.GUARD_ERROR} & Judge(settings, NO_DIGEST).refused
-
-
-@pytest.mark.parametrize(("lands_after", "marks"), [(0.04, Marks.NONE_LEFT), (0.06, Marks.LEFT)])
-def test_a_write_that_lands_just_after_done_is_no_false_alarm(lands_after, marks):
-    judge, handoff = Judge(Settings(), NO_DIGEST, clock := Clock()), Handoff(marks=None)
-    judge.receipt_read(handoff, RECEIPT, Verdict.VERIFIED)
-    landing = clock.now + lands_after
-    while judge.code(handoff) is None:
-        judge.marks_checked(handoff, Marks.LEFT if clock.now < landing else Marks.NONE_LEFT)
-        clock.now += 0.003
-    assert judge.findings[judge.code(handoff)].marks is marks
-
-
-def test_metadata_that_lands_just_after_its_row_is_no_false_alarm():
-    judge, handoff = Judge(Settings(), NO_DIGEST, clock := Clock()), Handoff()
-    for _ in range(2):
-        judge.receipt_read(handoff, RECEIPT, Verdict.METADATA_MISMATCH)
-        assert handoff.finding is None
-        clock.now += 0.04
-    judge.receipt_read(handoff, RECEIPT, Verdict.METADATA_MISMATCH)
-    assert handoff.finding.verdict is Verdict.METADATA_MISMATCH
 
 
 def test_an_observed_receipt_does_not_excuse_the_write_check():

@@ -162,7 +162,11 @@ def test_a_verdict_survives_sglangs_reduction(rig, sent, chunks, verdict):
 def test_a_stale_word_in_any_metadata_buffer_that_prefill_filled_is_noticed(rig):
     """The buffers are taken from SGLang's object, so one that a release adds fails this test until it is covered."""
     found = {name: value for name, value in vars(rig.buffers).items() if isinstance(value, torch.Tensor)}
-    drafted = {"output_topk_p": torch.ones(1), "output_topk_index": torch.ones(1), "hidden_states_tensor": torch.ones(8)}
+    drafted = {
+        "output_topk_p": torch.ones(1),
+        "output_topk_index": torch.ones(1),
+        "hidden_states_tensor": torch.ones(8),
+    }
     rig.decode._drafts = True
     for name in found.keys() - {"bootstrap_room", "kv_checksum"}:
         req = rig.prefill_request(PROMPT)

@@ -1,4 +1,4 @@
-"""Held pages, scrub, marks and digest where no cluster on a CPU can take them, on the real classes of the release on the path."""
+"""Held pages, scrub, marks and digest where no cluster on a CPU can take them, on the real classes of one release."""
 
 import importlib
 import re
@@ -187,7 +187,10 @@ def test_a_staging_region_is_refilled_unless_an_earlier_request_still_has_it():
     allocator = object.__new__(compat.upstream(handoff.STAGING, "StagingAllocator"))
     vars(allocator).update(total_size=64, head=0, round=0, allocations={}, alloc_order=[], next_alloc_id=0)
     allocator.lock, allocator.buffer = threading.Lock(), SimpleNamespace(buffer=torch.zeros(64, dtype=torch.uint8))
-    staging, words = Staging(SimpleNamespace(device_module=torch.cpu), allocator, 9), allocator.buffer.buffer.view(torch.int64)
+    staging, words = (
+        Staging(SimpleNamespace(device_module=torch.cpu), allocator, 9),
+        allocator.buffer.buffer.view(torch.int64),
+    )
     assert words.tolist() == [9] * 8
     first, promised = (allocator.assign(48)[0] for _ in range(2))
     words[:6] = 1  # as prefill writes for the first
