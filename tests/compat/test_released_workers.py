@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from sglang_guard import __version__
 from tests.compat.released import keys, lost, python, tool
-from tests.e2e.checks import BYTES, cancel, digests, handoffs
+from tests.e2e.checks import cancel, digests, handoffs
 from tests.lab import scenarios
 from tests.lab.client import Pair, busy, eventually, greedy, metric, post, prompt, together
 from tests.lab.cluster import Cluster
@@ -32,6 +32,7 @@ TENANT_FILES = [
     ("public-prefix", "text.txt", "Répondez\nbrièvement, et citez une carte.\n" * 3, "utf-16"),
     ("public-prefix", "chat.json", json.dumps([{"role": "system", "content": "Speak of rivers. " * 9}]), "utf-8"),
 ]
+BYTES = "--guard-scrub on --guard-kv-digest on"
 ROLES = pytest.mark.parametrize("role", ["prefill", "decode"])
 
 
@@ -44,7 +45,7 @@ def fleet(released, tmp_path_factory):
         flags += f" --guard-{flag} {files / name}"
     with Cluster("1.0.1") as cluster:
         old = Pair(*(cluster.worker(role, flags, path=[released]) for role in ("prefill", "decode")))
-        new = Pair(*(cluster.worker(role, flags) for role in ("prefill", "decode")))
+        new = Pair(*(cluster.worker(role, f"{flags} --guard-write-check on") for role in ("prefill", "decode")))
         router = cluster.router("sglang-router", new.prefill, new.decode, flags="--disable-health-check")
         mixed = {"old prefill": Pair(old.prefill, new.decode), "old decode": Pair(new.prefill, old.decode)}
         for pair in mixed.values():  # some metrics and log lines appear only with traffic
@@ -100,6 +101,22 @@ def test_a_refusal_ends_the_other_leg(pair, fault, other):
     legs = pair.legs(greedy(prompt(80, first=fault)))
     assert [(leg.status, leg.seconds < 10) for leg in legs] == [(400, True)] * 2
     assert "worker refused this request" in legs[other].text
+
+
+@pytest.mark.full
+def test_mla_between_unequal_sizes_is_compared_in_both_directions(released):
+    with Cluster("1.0.1", model="mla") as cluster:
+
+        def worker(role, size, **options):
+            env = {"GUARD_LAB_SHIMS": "mla"} | ({"SGLANG_CPU_OMP_THREADS_BIND": "0|1"} if size > 1 else {})
+            return cluster.worker(role, f"{BYTES} --max-total-tokens 1400 --tp-size {size}", env=env, **options)
+
+        pairs = [Pair(worker("prefill", 2, path=[released]), worker("decode", 1))]
+        pairs += [Pair(worker("prefill", 2), worker("decode", 1, path=[released]))]
+        cluster.wait()
+        assert scenarios.honest_answers(pairs[0]) == scenarios.honest_answers(pairs[1])
+        assert [digests(pair.decode, "verified") for pair in pairs] == [scenarios.HONEST_HANDOFFS] * 2
+        assert [pair.ask(greedy(prompt(40, first=Fault.LOSE_KV))).status for pair in pairs] == [500, 500]
 
 
 def test_decode_knows_its_prefills_limit(pair):
