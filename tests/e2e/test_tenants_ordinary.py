@@ -191,3 +191,23 @@ def test_models_that_cache_more_than_kv(name, tmp_path):
         if name == "multimodal":
             one, body = named(), picture("red")
             assert [cached(server, body, headers) > 0 for headers in (one, one, named())] == [False, True, False]
+
+
+def test_a_callers_hash_selects_no_other_tenants_image(tmp_path):
+    """Up to 0.5.23 the encoder's cache trusts the hash."""
+
+    def answer(server, colour, **fields):
+        return post(f"{server.url}/generate", {**picture(colour), **fields}, headers=named()).tokens
+
+    with Cluster("0.5.22", model="multimodal", env=SHAPES["multimodal"].env) as cluster:
+        guarded = cluster.worker("ordinary", f"{SOURCE} {tenants.files(tmp_path, public=False)}")
+        stock = cluster.worker("ordinary", "--disable-radix-cache", launcher=STOCK)
+        cluster.wait()
+        red, blue = answer(stock, "red"), answer(stock, "blue")
+        assert red != blue
+        assert [answer(stock, colour, mm_hashes=["01"]) for colour in ("red", "blue")] == [red, red]
+        assert [answer(guarded, colour, mm_hashes=["01"]) for colour in ("red", "blue")] == [red, blue]
+        for colour, expected in [("red", red), ("blue", blue)]:
+            one = picture(colour)
+            batch = {**one, "text": [one["text"]], "image_data": [[one["image_data"]]], "mm_hashes": [["02"]]}
+            assert post(f"{guarded.url}/generate", batch, headers=named()).json()[0]["output_ids"] == expected

@@ -21,7 +21,7 @@ from sglang_guard.engine.compat import cache
 from sglang_guard.engine.compat.protocols import ApiRequest, TemplateManager, TokenizerManager
 from sglang_guard.engine.objection import Objection, each, refuse
 from sglang_guard.engine.records import attach_guard, record
-from sglang_guard.engine.tenants import public_prefixes, setup
+from sglang_guard.engine.tenants import media, public_prefixes, setup
 from sglang_guard.engine.tenants.scheduler import STAMP
 from sglang_guard.policy import identity, namespace
 from sglang_guard.policy.capacity import Role
@@ -71,7 +71,8 @@ class TokenizerTenants:
         return tokenized
 
     def identify(self, obj: ApiRequest, request: object) -> Caller:
-        """Raises if the request is refused."""
+        """Raises if the request is refused. Called before SGLang splits a batch into its items."""
+        media.drop_hashes(obj)
         found = Caller(identity.SERVER) if is_internal.get() else self._caller(obj, request)
         if isinstance(found, Caller):
             return found
