@@ -56,7 +56,15 @@ class HeldResponse:
         if self._status >= 400:
             self.tell_peer(self._status)
         for item in held:
-            await self._send(item)
+            await self._pass_on(item)
+
+    async def _pass_on(self, message: Message) -> None:
+        """An error goes without its length. For a streamed request both routers wrap its body in a longer one and keep
+        its headers, so the client would get only the start."""
+        if message.get("status", 0) >= 400:
+            headers = [(name, value) for name, value in message.get("headers", ()) if name != b"content-length"]
+            message = {**message, "headers": headers}
+        await self._send(message)
 
     def tell_peer(self, status: int) -> None:
         """End the other leg, unless the request reached the tokenizer, which does that itself."""
@@ -70,4 +78,4 @@ class HeldResponse:
             self._held, self.replaced = None, True
             render = self._scope["app"].exception_handlers[HTTPException]  # it knows each route's error format
             response = await render(Request(self._scope), HTTPException(*self.refusal))
-            await response(self._scope, self._receive, self._send)
+            await response(self._scope, self._receive, self._pass_on)
