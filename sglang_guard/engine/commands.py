@@ -10,11 +10,12 @@ import enum
 
 from sglang_guard.engine import compat
 from sglang_guard.engine.boot import run
-from sglang_guard.engine.compat.protocols import TokenizerManager
+from sglang_guard.engine.compat.protocols import AbortReq, TokenizerManager
 
 
 class Command(enum.Enum):
     WITHDRAW = "withdraw"  # end the request in this room
+    ABORT_PREFIX = "abort-prefix"  # end every request whose id begins with this, as SGLang does
     RELEASE = "release"  # free the pages held for the prefill at this address
 
 
@@ -23,9 +24,13 @@ def mark() -> str:
     return f"sglang-guard-{run.current().key}"
 
 
+def abort_message(rid: str) -> AbortReq:
+    message: AbortReq = compat.upstream(compat.SCHEDULER, "AbortReq")(rid=rid)
+    return message
+
+
 def send(manager: TokenizerManager, command: Command, argument: object) -> None:
-    message = compat.upstream(compat.SCHEDULER, "AbortReq")(rid=f"{mark()}:{command.value}:{argument}")
-    manager._dispatch_to_scheduler(message)
+    manager._dispatch_to_scheduler(abort_message(f"{mark()}:{command.value}:{argument}"))
 
 
 def parse(rid: str) -> tuple[Command, str] | None:

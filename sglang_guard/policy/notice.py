@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from sglang_guard.policy.causes import Cause
 from sglang_guard.policy.table import BoundedTable, Clock
 
 LIFETIME_S = 30.0
@@ -16,8 +17,9 @@ MAX_ROOMS = 256  # in one notice
 _MAX_NOTICES = 4096
 _MAX_EARLY_ROOMS = 16384
 
-# SGLang's ways to say "too long". They hold only numbers, so they may cross to the other leg; any other
-# message may quote the request.
+# Only two kinds of message cross to the other leg, since any other may quote the request: the guard's fixed ones, and
+# SGLang's ways to say "too long", which hold only numbers.
+_FIXED_MESSAGES = frozenset(cause.message for cause in Cause)
 _LENGTH_ERROR = re.compile(
     r"Input length \(\d+ tokens\) exceeds|The input \(\d+ tokens\) is longer|Requested token count exceeds"
     r"|Multimodal prompt is too long|Request prompt exceeds the KV memory budget"
@@ -40,7 +42,7 @@ class Notice:
     leg: str
     rooms: tuple[int, ...]
     status: int
-    message: str = ""  # empty unless it is a length error
+    message: str = ""  # empty unless it is known to hold nothing of the request
 
     @classmethod
     def parse(cls, data: Any) -> Notice:
@@ -68,7 +70,7 @@ class Notice:
 def notices(leg: str, rooms: list[int], status: int, message: str) -> list[Notice]:
     """Routers turn every 4xx but 400 and 404 into a 500, so a client's fault travels as 400."""
     status = 400 if status < 500 else 503 if status == 503 else 500
-    text = message if is_length_error(message) else ""
+    text = message if message in _FIXED_MESSAGES or is_length_error(message) else ""
     return [Notice(leg, tuple(rooms[i : i + MAX_ROOMS]), status, text) for i in range(0, len(rooms), MAX_ROOMS)]
 
 

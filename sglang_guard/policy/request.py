@@ -6,12 +6,15 @@ import enum
 import time
 from typing import NamedTuple
 
-from sglang_guard.policy.causes import VERDICT_MESSAGES
+from sglang_guard.policy.causes import VERDICT_MESSAGES, Cause
 from sglang_guard.policy.notice import Notice
 from sglang_guard.policy.table import Clock
 
-# Most notices give no reason. If this leg is about to refuse too, its own message is of more use to the client.
-OWN_WORDS_S = 0.3
+# Most notices give no reason, because it may quote the request. If the request is at fault, this leg will find the same
+# reason. So it is left to finish its own checks, and its scheduler ends the request. This is the longest wait for that.
+OWN_WORDS_S = 10.0
+# Meanwhile the scheduler is told this often, since the request may not have reached it yet.
+WITHDRAW_EVERY_S = 0.3
 # The other leg's abort reaches our scheduler by a shorter way than its notice reaches this process.
 NOTICE_LAG_S = 0.2
 
@@ -27,8 +30,13 @@ class Failure(NamedTuple):
 
     @property
     def may_be_peers(self) -> bool:
-        """When the other leg refuses, this one often fails first, with a transfer error."""
-        return self.status >= 500 and not self.is_verdict
+        """When the other leg refuses, this one ends with a transfer error, or because it is withdrawn."""
+        return (self.status >= 500 and not self.is_verdict) or self.message == Cause.PEER_REFUSED.message
+
+
+# SGLang has aborted a leg before its hand-off was over, and gives that no status.
+ABORTED = Failure(500, "This request was aborted.")
+HUNG_UP = Failure(400, "")
 
 
 class Ending(NamedTuple):
@@ -41,6 +49,7 @@ class Ending(NamedTuple):
 class HangUp(enum.Enum):
     NOTHING = enum.auto()
     WITHDRAW = enum.auto()  # the other leg has refused, so end this one
+    END_BOTH = enum.auto()  # SGLang may end this leg, and tells the other only if their transfer has begun
     LISTEN = enum.auto()  # a router hangs up on one leg when the other refuses, so a notice may still come
 
 
@@ -87,8 +96,11 @@ class Leg:
         assert own is not None
         return Ending(own, by_peer=False, tell_peer=not own.is_verdict or self.rooms > 1, withdraw=withdraw)
 
-    def hang_up(self) -> HangUp:
+    def hang_up(self, safe_to_end: bool) -> HangUp:
+        """It is not `safe_to_end` a leg whose pages would be freed while the other may still write to them."""
         was_waiting, self.waiting = self.waiting, False
         if not (was_waiting and self.rooms and self._enforced):
             return HangUp.NOTHING
-        return HangUp.LISTEN if self._notice is None else HangUp.WITHDRAW
+        if self._notice is not None:
+            return HangUp.WITHDRAW
+        return HangUp.END_BOTH if safe_to_end else HangUp.LISTEN

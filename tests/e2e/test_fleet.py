@@ -1,17 +1,20 @@
 """The incident's set-up under `--guard-pool clamp`, beside stock, on the oldest faulty and the newest release."""
 
+import contextlib
 import json
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import openai
 import pytest
 import requests
 
 from sglang_guard import __version__
-from tests.e2e.checks import handoffs
+from tests.e2e.checks import handoffs, used
 from tests.lab import scenarios
-from tests.lab.client import Pair, busy, eventually, greedy, metric, post, prompt, together
+from tests.lab.client import HUNG, Pair, busy, eventually, greedy, metric, post, prompt, together
 from tests.lab.cluster import STOCK, Cluster
 from tests.lab.faults import Fault
 
@@ -37,11 +40,47 @@ FAULTS = [
 LOST = ("lost_write", "lost_layer")  # test_bytes.py has the protections against these
 
 
+def refusal_of(router, text="Hello", **fields):
+    """What OpenAI's client shows of a chat that is refused."""
+    with (
+        openai.OpenAI(base_url=f"{router.url}/v1", api_key="made-up", max_retries=0, timeout=30) as client,
+        pytest.raises(openai.BadRequestError) as refusal,
+    ):
+        client.chat.completions.create(model="lab", messages=[{"role": "user", "content": text}], **fields)
+    return refusal.value.message
+
+
+def bad_schema(name):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": {"$ref": f"#/{name}"}}}
+
+
+def after_a_hang_up(pair):
+    """The status of job-10, which waits on decode while the client of job-1 hangs up."""
+
+    def aborts():
+        with contextlib.suppress(KeyError):  # no sample before the first
+            return metric(pair.decode.url, "sglang:num_aborted_requests_total")
+        return 0
+
+    url, before = f"{pair.decode.url}/generate", aborts()
+    bystander = greedy(prompt(50), rid="job-10", **pair.room())
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(post, url, bystander)
+        assert post(url, greedy(prompt(50), rid="job-1", **pair.room()), timeout=0.5).status == HUNG
+        assert eventually(lambda: aborts() > before, 10)
+        if not eventually(reply.done, 1.5):
+            post(f"{pair.prefill.url}/generate", bystander)
+        return reply.result().status
+
+
 @pytest.fixture(scope="module", params=list(LIMIT))
 def fleet(request):
     with Cluster(request.param, launcher=STOCK) as cluster:
         stock = scenarios.Fleet(cluster)
         measured = SimpleNamespace(answers=scenarios.honest_answers(stock.pair), outcomes={})
+        measured.streamed_refusal = refusal_of(stock.router, LONG_TEXT * 2, stream=True)
+        measured.bad_schema = refusal_of(stock.router, response_format=bad_schema("nope"))
+        measured.after_a_hang_up = after_a_hang_up(stock.pair)
         for scenario in scenarios.SCENARIOS:
             if scenario.__name__ in ("advertised_limit", *LOST, *(case[0] for case in FAULTS)):
                 outcome = stock.run(scenario)
@@ -68,6 +107,10 @@ def every_page_comes_back(fleet):
 
 def rejections(worker, **labels):
     return metric(worker.url, "sglang_guard_rejections_total", **labels)
+
+
+def notices_url(fleet):
+    return f"http://127.0.0.1:{fleet.prefill.bootstrap_port}/guard/v1/notices"
 
 
 def test_honest_requests_get_stocks_answers_and_count_once(fleet):
@@ -202,6 +245,57 @@ def test_ending_a_request_spares_one_whose_id_starts_with_its_id(fleet):
         return post(f"{fleet.prefill.url}/generate", {**body, **room})
 
     assert together(send, ["decode", "prefill"])[0].tokens == fleet.pair.ask(greedy(prompt(50))).tokens
+
+
+def test_a_hang_up_spares_a_request_whose_id_starts_with_its_id(fleet):
+    assert (fleet.stock.after_a_hang_up, after_a_hang_up(fleet.pair)) == (500, 200)
+
+
+@pytest.mark.parametrize("abort", [{"rid": "run-1"}, {"abort_all": True}], ids=["by prefix", "all"])
+def test_an_abort_that_is_asked_for_keeps_its_reach(fleet, abort):
+    bodies = [greedy(prompt(50), rid=rid, **fleet.pair.room()) for rid in ("run-1", "run-10")]
+    with ThreadPoolExecutor(2) as pool:
+        replies = [pool.submit(post, f"{fleet.decode.url}/generate", body) for body in bodies]
+        assert eventually(lambda: used(fleet.decode) >= 100, 10)
+        post(f"{fleet.decode.url}/abort_request", abort)
+        assert [reply.result().status for reply in replies] == [500, 500]
+
+
+def test_the_router_cuts_stocks_refusal_of_a_stream_short(fleet):
+    assert fleet.stock.streamed_refusal.count("{") > fleet.stock.streamed_refusal.count("}")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("router", ROUTERS)
+def test_openais_client_shows_a_refusal_whole(fleet, router, stream):
+    for text, fields, reason in [
+        (LONG_TEXT, {}, rf"{TOO_LONG}.*auto-truncate\."),
+        (LONG_TEXT * 2, {}, r"\(1431 tokens\).*context length"),
+        ("Hello", {"extra_body": {"regex": "(unclosed"}}, "Failed to compile regex"),
+    ]:
+        shown = refusal_of(fleet.routers[router], text, stream=stream, **fields)
+        assert re.search(reason, shown), shown
+        assert shown.count("{") == shown.count("}"), shown
+
+
+@pytest.mark.parametrize("router", ROUTERS)
+def test_a_bad_schema_gets_its_compile_error_every_time(fleet, router):
+    assert "Failed to compile json grammar" in fleet.stock.bad_schema
+    for i in range(8):  # a new name each time, since a worker remembers the error
+        name = f"nope-{router}-{i}"
+        shown = refusal_of(fleet.routers[router], response_format=bad_schema(name), stream=i % 2 == 1)
+        assert ("Failed to compile json grammar" in shown, name in shown) == (True, True), shown
+
+
+@pytest.mark.parametrize("roles", [("prefill", "decode"), ("decode", "prefill")], ids="-".join)
+def test_a_leg_that_has_the_others_notice_still_finds_its_own_reason(fleet, roles):
+    name = f"nougat-{roles[0]}"
+    body = greedy(prompt(9), sampling={"json_schema": json.dumps({"$ref": f"#/{name}"})}, **fleet.pair.room())
+    for role in roles:
+        reply = post(f"{getattr(fleet, role).url}/generate", body)
+        assert (reply.status, name in reply.text) == (400, True), reply
+        assert eventually(lambda: str(body["bootstrap_room"]) in requests.get(notices_url(fleet)).text, 5)
+    assert name not in requests.get(notices_url(fleet)).text
 
 
 @pytest.mark.parametrize("router", ROUTERS)
@@ -341,5 +435,8 @@ def test_status_and_gauges(fleet):
 
 
 @pytest.mark.parametrize("body", [b"", b"[]", b'{"leg": "decode"}', b"[" * 100_000, b"\xff"], ids=range(5))
-def test_the_notice_board_refuses_rubbish(fleet, body):
-    assert requests.post(f"http://127.0.0.1:{fleet.prefill.bootstrap_port}/guard/v1/notices", body).status_code == 400
+@pytest.mark.parametrize("charset", ["utf-8", "nope"])
+def test_the_peers_routes_refuse_rubbish(fleet, body, charset):
+    headers = {"Content-Type": f"application/json; charset={charset}"}
+    for url in (notices_url(fleet), notices_url(fleet).replace("notices", "fences")):
+        assert requests.post(url, body, headers=headers).status_code == 400

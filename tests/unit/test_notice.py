@@ -3,12 +3,16 @@ from dataclasses import asdict
 
 import pytest
 
+from sglang_guard.policy.causes import Cause
 from sglang_guard.policy.notice import Notice, differences, is_room, notices
 
 
-def test_only_length_errors_cross_to_the_other_leg():
+def test_only_length_errors_and_the_guards_fixed_words_cross_to_the_other_leg():
     length = "Input length (700 tokens) exceeds the maximum allowed length (506 tokens)."
     assert notices("prefill", [1], 400, length)[0].text == length
+    fixed = Cause.PREFIX_OUTGROWS_PROMPT.message
+    assert notices("prefill", [1], 400, fixed)[0].text == fixed
+    assert "secret" not in repr(notices("prefill", [1], 400, f"{fixed} secret"))
     assert "secret" not in repr(notices("prefill", [1], 400, "Failed to compile regex: secret"))
 
 

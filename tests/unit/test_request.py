@@ -5,10 +5,12 @@ from hypothesis.stateful import initialize, invariant, precondition, rule
 
 from sglang_guard.policy.causes import Cause
 from sglang_guard.policy.notice import LIFETIME_S, Inbox, Notice, NoticeLog
-from sglang_guard.policy.request import OWN_WORDS_S, Failure, HangUp, Leg
+from sglang_guard.policy.request import ABORTED, OWN_WORDS_S, Failure, HangUp, Leg
 from tests.unit.clock import Timed, case
 
 OWN, TRANSFER, VERDICT = Failure(400, "own"), Failure(500, "transfer"), Failure(500, Cause.DIGEST_MISMATCH.message)
+# How a leg ends because the other has.
+ECHOES = [TRANSFER, ABORTED, Failure(400, Cause.PEER_REFUSED.message)]
 
 
 class Waiting(Timed):
@@ -20,7 +22,7 @@ class Waiting(Timed):
     def ended(self):
         assert not self.leg.waiting
         assert (self.leg.hear(Notice("decode", (1,), 400)), self.leg.interrupt_in()) == (False, None)
-        assert self.leg.hang_up() is HangUp.NOTHING
+        assert self.leg.hang_up(True) is HangUp.NOTHING
         self.arrive(self.enforced, self.leg.rooms)
 
     @precondition(lambda self: self.leg.rooms)
@@ -39,12 +41,12 @@ class Waiting(Timed):
         if not self.leg.waiting:
             self.ended()
 
-    @rule(own=st.sampled_from([OWN, TRANSFER, VERDICT]))
+    @rule(own=st.sampled_from([OWN, VERDICT, *ECHOES]))
     def fail(self, own):
         binding = self.notice is not None and self.enforced
-        assert self.leg.notice_is_due(own) == bool(own is TRANSFER and self.enforced and self.leg.rooms and not binding)
+        assert self.leg.notice_is_due(own) == bool(own in ECHOES and self.enforced and self.leg.rooms and not binding)
         ending = self.leg.end(own)
-        assert ending.failure == ((self.notice.status, self.notice.text) if binding and own is TRANSFER else own)
+        assert ending.failure == ((self.notice.status, self.notice.text) if binding and own in ECHOES else own)
         # The other leg ends too: it has refused, it is told, or its only hand-off was over.
         assert ending.by_peer != ending.tell_peer or (own is VERDICT and self.leg.rooms <= 1)
         assert ending.withdraw == (binding or (self.enforced and self.leg.rooms > 1))
@@ -56,10 +58,10 @@ class Waiting(Timed):
         assert self.leg.end(None) == ((self.notice.status, self.notice.text), True, False, True)
         self.ended()
 
-    @rule()
-    def hang_up(self):
-        expected = HangUp.WITHDRAW if self.notice else HangUp.LISTEN
-        assert self.leg.hang_up() is (expected if self.enforced and self.leg.rooms else HangUp.NOTHING)
+    @rule(safe=st.booleans())
+    def hang_up(self, safe):
+        expected = HangUp.WITHDRAW if self.notice else HangUp.END_BOTH if safe else HangUp.LISTEN
+        assert self.leg.hang_up(safe) is (expected if self.enforced and self.leg.rooms else HangUp.NOTHING)
         self.ended()
 
     @invariant()

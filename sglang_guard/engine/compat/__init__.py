@@ -6,7 +6,7 @@ import functools
 import importlib
 import pkgutil
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -161,13 +161,6 @@ def length_error(length: int, limit: int) -> str:
 def with_proper_status(failure: Failure) -> Failure:
     """SGLang answers this fault of the client's with 503, which routers charge to the worker."""
     return Failure(400, _PRIORITY_OFF) if failure.status >= 500 and _PRIORITY_OFF in failure.message else failure
-
-
-def skip_abort_on_cancel(manager: TokenizerManager, rids: Iterable[str]) -> None:
-    """From 0.5.20 a cancelled handler aborts every request whose id begins with its own."""
-    for state in map(manager.rid_to_state.get, rids):
-        if state is not None and hasattr(state, "abort_sent"):
-            state.abort_sent = True
 
 
 def is_elastic(args: ServerArgs) -> bool:

@@ -173,6 +173,7 @@ class Scheduler(Protocol):
 
 class AbortReq(Protocol):
     rid: str
+    abort_all: bool
 
 
 class ApiRequest(Protocol):

@@ -1,6 +1,14 @@
-"""The scheduler's part in ending a request whose other leg has refused it."""
+"""The scheduler's part in ending a request: exactly that one, in whichever queue or batch SGLang keeps it.
+
+SGLang's abort knows all those places, but ends every request whose id *begins with* the given one, and clients choose
+ids. So the guard calls it, and for the length of the call hides the others from that comparison.
+"""
 
 from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
 
 from sglang_guard.engine import commands, compat
 from sglang_guard.engine.boot.patching import Function, hook
@@ -9,45 +17,59 @@ from sglang_guard.engine.compat.protocols import AbortReq, Req, Scheduler
 from sglang_guard.engine.late_writes.decode import DecodeHolds
 from sglang_guard.engine.rank import Rank
 from sglang_guard.engine.records import RequestRecord, record
-from sglang_guard.policy.capacity import Role
 from sglang_guard.policy.causes import Cause
+
+
+class _Unmatched(str):
+    """The same id in every use, except that it begins with nothing."""
+
+    def startswith(self, *args: Any) -> bool:
+        return False
 
 
 class SchedulerAborts:
     def __init__(self, rank: Rank, holds: DecodeHolds | None) -> None:
         self._rank, self._holds = rank, holds
+        self._exact = rank.settings.enforces("admission")
+        # Ranks may differ in which finished requests are still here. No abort finds those, so the ranks agree.
+        self._requests: weakref.WeakSet[Req] = weakref.WeakSet()
+
+    @hook(f"{compat.SCHEDULER}:validate_input_length", called_in=compat.SCHEDULER)
+    def validate_input_length(self, original: Function, req: Req, *args: Any, **kwargs: Any) -> object:
+        """Know the scheduler's requests. Each passes here once, before it enters any queue."""
+        self._requests.add(req)
+        return original(req, *args, **kwargs)
 
     @hook(f"{compat.SCHEDULER}:Scheduler.abort_request")
     def abort_request(self, original: Function, scheduler: Scheduler, recv_req: AbortReq) -> None:
-        """Carry out the front end's commands: end exactly one room's request, or release held pages."""
+        """Abort a request by its whole id, and carry out the front end's commands."""
         match commands.parse(recv_req.rid):
             case Command.WITHDRAW, room:
-                self._withdraw(original, recv_req, room)
+                self._withdraw(original, room)
+            case Command.ABORT_PREFIX, start:
+                original(scheduler, commands.abort_message(start))
             case Command.RELEASE, address if self._holds is not None:
                 self._holds.release(address)
+            case _ if self._exact and not recv_req.abort_all:
+                self._abort_only(original, recv_req, lambda req: req.rid == recv_req.rid)
             case _:
                 original(scheduler, recv_req)
 
-    def _withdraw(self, abort_request: Function, message: AbortReq, room: str) -> None:
-        scheduler = self._rank.scheduler
-        for req in scheduler.grammar_manager.grammar_queue:
-            if str(req.bootstrap_room) == room:
-                record(req, RequestRecord).cause = Cause.PEER_REFUSED  # admission refuses it once its grammar is ready
-        # SGLang aborts every request whose id *starts with* the given one, and clients choose ids. Lending
-        # the message's id to the one request makes SGLang's own abort exact.
-        targets = [(req, req.rid) for req in self._awaiting_peer() if str(req.bootstrap_room) == room]
-        for req, _ in targets:
-            req.rid = message.rid
-        try:
-            abort_request(scheduler, message)
-        finally:
-            for req, rid in targets:
-                req.rid = rid
+    def _withdraw(self, abort_request: Function, room: str) -> None:
+        targets = {req for req in self._requests if str(req.bootstrap_room) == room}
+        for req in targets.intersection(self._rank.scheduler.grammar_manager.grammar_queue):
+            # Its grammar may be what the other leg refused. Admission ends it once that is known, with any error.
+            record(req, RequestRecord).cause = Cause.PEER_REFUSED
+            targets.remove(req)
+        for rid in sorted({req.rid for req in targets}):
+            self._abort_only(abort_request, commands.abort_message(rid), targets.__contains__)
 
-    def _awaiting_peer(self) -> list[Req]:
-        scheduler = self._rank.scheduler
-        if self._rank.role is Role.PREFILL:
-            # Past this queue decode has given it pages, so it ends by itself or through SGLang's own abort message.
-            return list(compat.entries(scheduler.disagg_prefill_bootstrap_queue))
-        queues = (scheduler.disagg_decode_prealloc_queue, scheduler.disagg_decode_transfer_queue)
-        return [entry.req for queue in queues for entry in compat.entries(queue)]
+    def _abort_only(self, abort_request: Function, message: AbortReq, is_target: Callable[[Req], bool]) -> None:
+        others = [(req, req.rid) for req in self._requests if req.rid.startswith(message.rid) and not is_target(req)]
+        for req, rid in others:
+            req.rid = _Unmatched(rid)
+        try:
+            abort_request(self._rank.scheduler, message)
+        finally:
+            for req, rid in others:
+                req.rid = rid

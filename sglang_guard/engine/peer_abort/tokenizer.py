@@ -1,4 +1,4 @@
-"""Follows each request in the tokenizer until it has an output, and ends both legs if either refuses it first.
+"""Follows each request in the tokenizer until it has an output, and ends both legs if either ends first.
 
 policy/request.py makes the decisions. This file carries them out on SGLang's stream of outputs.
 """
@@ -13,6 +13,7 @@ from typing import Any
 
 from sglang_guard.config import Settings
 from sglang_guard.engine import commands, compat
+from sglang_guard.engine.boot import run
 from sglang_guard.engine.boot.patching import Function, hook, on_error
 from sglang_guard.engine.compat.protocols import ApiRequest, TokenizerManager
 from sglang_guard.engine.frontends import held_response
@@ -21,7 +22,7 @@ from sglang_guard.engine.peer_abort.client import NoticeClient, Prefill
 from sglang_guard.policy.capacity import Role
 from sglang_guard.policy.causes import Cause
 from sglang_guard.policy.notice import LIFETIME_S, Notice, is_room
-from sglang_guard.policy.request import NOTICE_LAG_S, Failure, HangUp, Leg
+from sglang_guard.policy.request import ABORTED, HUNG_UP, NOTICE_LAG_S, WITHDRAW_EVERY_S, Failure, HangUp, Leg
 
 Output = dict[str, Any]
 _FIRST_CONTACT_S = 0.5
@@ -33,6 +34,7 @@ class TokenizerAborts:
         self.manager, self.client = manager, NoticeClient(role, traits)
         self.enforced = settings.enforces("admission")
         self.has_peer = role is not Role.ORDINARY and args.disaggregation_transfer_backend != "fake"
+        self.safe_to_end = role is Role.PREFILL or settings.hold_pages
         self._own_host, self._own_port = compat.reachable(args.host), args.disaggregation_bootstrap_port
         self._arriving: dict[int, WaitingRequest] = {}  # by id() of the request: SGLang pickles it, so it has no record
 
@@ -56,6 +58,17 @@ class TokenizerAborts:
             self.take(obj)
             waiting.hang_up()
             await outputs.aclose()
+
+    @hook(f"{compat.TOKENIZER}:TokenizerManager.abort_request")
+    def abort_request(
+        self, original: Function, manager: TokenizerManager, rid: str = "", *args: Any, **kwargs: Any
+    ) -> None:
+        """Let an abort that a caller asks for, such as /abort_request, still end every id that begins with its own."""
+        original(manager, rid, *args, **kwargs)
+        asked = rid and "abort_all" in kwargs  # SGLang passes that on from a caller, and never gives it on a hang-up
+        # A lone tokenizer passes on no abort of an id that it does not know.
+        if asked and self.enforced and (rid in manager.rid_to_state or run.current().tokenizers > 1):
+            commands.send(manager, commands.Command.ABORT_PREFIX, rid)
 
     def take(self, obj: ApiRequest) -> WaitingRequest | None:
         """For admission, which pairs it once SGLang has normalised the request."""
@@ -120,12 +133,14 @@ class WaitingRequest:
             self._aborts.client.inbox.listen(room, self._hear)
 
     def hang_up(self) -> None:
-        """Without a notice the request is left to SGLang, since prefill may be writing to its pages."""
         if self.leg.waiting:
             self._stop_listening()
-            match self.leg.hang_up():
+            match self.leg.hang_up(self._aborts.safe_to_end):
                 case HangUp.WITHDRAW:
                     self._aborts.withdraw(self._rooms)
+                case HangUp.END_BOTH:
+                    self._aborts.withdraw(self._rooms)
+                    self._tell_peer(HUNG_UP)
                 case HangUp.LISTEN:
                     self._aborts.withdraw_on_notice(list(self._rooms))
 
@@ -142,19 +157,31 @@ class WaitingRequest:
         if output is None:
             raise await self._end(None)
         streams = getattr(self._obj, "stream", False)
-        if streams:  # a stream reports an abort as an output, where a plain request raises
-            finish = output.get("meta_info", {}).get("finish_reason")
-            if finish and finish.get("type") == "abort" and (finish.get("status_code") or 0) >= 400:
-                refusal = await self._end(Refused(int(finish["status_code"]), finish["message"]))
-                if self._response is not None and self._response.holding:
-                    raise refusal
-                return output
+        if (failure := next(filter(None, map(self._failure_in, each(output))), None)) is not None:
+            refusal = await self._end(own := Refused(*failure))
+            if failure is ABORTED and refusal is own:
+                return output  # the answer to an abort stays SGLang's
+            if not streams or (self._response is not None and self._response.holding):
+                raise refusal
+            return output
         self.leg.answer(output.get("index", 0) if streams else None)
         if not self.leg.waiting:
             self._stop_listening()
             if self._response is not None:
                 self._response.holding = False
         return output
+
+    def _failure_in(self, output: Output) -> Failure | None:
+        """SGLang reports an abort as an output if the request is a stream, or if the abort has no status."""
+        info = output.get("meta_info", {})
+        finish = info.get("finish_reason")
+        if not (finish and finish.get("type") == "abort"):
+            return None
+        if (finish.get("status_code") or 0) >= 400:
+            return Failure(int(finish["status_code"]), finish["message"])
+        handed_off = self._aborts.client.role is Role.DECODE and info.get("completion_tokens")
+        withdrawn = self.leg.interrupt_in() is not None
+        return ABORTED if withdrawn or (self._rooms and not handed_off) else None
 
     async def _unless_interrupted(self, outputs: AsyncIterator[Output]) -> Output | None:
         task = self._task = asyncio.current_task()
@@ -174,8 +201,14 @@ class WaitingRequest:
     def _hear(self, notice: Notice) -> None:
         if self.leg.hear(notice):
             self._plan_interrupt()
+            self._keep_withdrawing()
             if not self._aborts.enforced:
                 report(self._obj, Cause.PEER_REFUSED, False)
+
+    def _keep_withdrawing(self) -> None:
+        if self.leg.interrupt_in():
+            self._aborts.withdraw(self._rooms)
+            asyncio.get_running_loop().call_later(WITHDRAW_EVERY_S, self._keep_withdrawing)
 
     def _plan_interrupt(self) -> None:
         if (seconds := self.leg.interrupt_in()) is not None:
@@ -184,12 +217,16 @@ class WaitingRequest:
     def _interrupt(self) -> None:
         if self.leg.waiting and self._task is not None and not self._interrupted:
             self._interrupted = True
-            compat.skip_abort_on_cancel(self._aborts.manager, each(self._obj.rid))
             self._task.cancel()
 
     def _stop_listening(self) -> None:
         for room in self._rooms:
             self._aborts.client.inbox.stop_listening(room)
+
+    def _tell_peer(self, failure: Failure) -> None:
+        for prefill in set(self._rooms.values()):
+            rooms = [room for room, named in self._rooms.items() if named is prefill]
+            self._aborts.client.tell(prefill, rooms, *failure)
 
     async def _end(self, error: Exception | None) -> Exception:
         """End both legs, after this leg's `error` or the other's notice, and return what to raise."""
@@ -201,11 +238,12 @@ class WaitingRequest:
         self._stop_listening()
         if by_peer:
             report(self._obj, Cause.PEER_REFUSED, True)
-        for prefill in set(self._rooms.values()) if tell_peer else ():
-            rooms = [room for room, named in self._rooms.items() if named is prefill]
-            self._aborts.client.tell(prefill, rooms, *failure)
+        if tell_peer:
+            self._tell_peer(failure)
         if withdraw:
             self._aborts.withdraw(self._rooms)
+        if failure == ABORTED and error is not None:
+            return error
         binding = self._aborts.enforced or failure.is_verdict
         if binding and (differences := await self._differences()):
             failure = Failure(failure.status, f"{failure.message} {differences}")
