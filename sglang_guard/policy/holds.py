@@ -8,12 +8,13 @@ from __future__ import annotations
 import enum
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from pydantic import BaseModel
 
 from sglang_guard.policy.fences import LEASE_S
+from sglang_guard.policy.protections import Protection, active, unavailable
 from sglang_guard.policy.table import BoundedTable, Clock
 
 MARGIN_S = 5.0  # after a lease's end, for a write that began just before it
@@ -29,6 +30,13 @@ class Outcome(enum.Enum):
     LEASE_EXPIRED = "lease_expired"  # it is silent, and has promised to begin no write by now
     TIMED_OUT = "timed_out"  # it has promised nothing, or may still be writing: these pages were not protected
     RELEASED = "released"  # an operator said that prefill is dead
+
+
+class Lack(enum.Enum):
+    """What a prefill does not have."""
+
+    FENCES = "fences"  # and so no leases either
+    LEASES = "leases"  # as in release 0.1.0
 
 
 class Answer(BaseModel):
@@ -59,6 +67,7 @@ class PrefillHolds:
         self.holds: dict[int, Hold] = {}  # by id()
         self.has_fences = True  # until prefill says otherwise
         self.stamp: tuple[str, float] | None = None
+        self.lack: Lack | None = None  # as far as it matters to the holds
         self._timeout, self._unlimited, self._clock = timeout, unlimited, clock
         self._leased_since: float | None = None
         self._silent_since: float | None = None
@@ -90,6 +99,7 @@ class PrefillHolds:
     def heard(self, asked: Sequence[int], answer: Answer | None) -> None:
         """Take prefill's answer, which is None if it has no fences."""
         self.has_fences, self._silent_since = answer is not None, None
+        self.lack = Lack.FENCES if answer is None else None if answer.stamp or self._unlimited else Lack.LEASES
         answer = answer or Answer(stopped=set())
         self.stamp = answer.stamp
         self._leased_since = (self._leased_since or self._clock()) if answer.leased else None
@@ -104,6 +114,8 @@ class PrefillHolds:
 
     def missed(self, asked_at: float) -> None:
         self._silent_since = self._silent_since or asked_at
+        if not self.holds:  # it may have been replaced, as in an upgrade
+            self.lack = None
 
     def note_closed(self, ports: set[Port]) -> None:
         """These ports and prefill's bootstrap port refuse connections."""
@@ -147,6 +159,23 @@ class Bound:
 
     def is_reached(self) -> bool:
         return any(occupied >= limit for occupied, limit in zip(self.occupied, self.limits, strict=True))
+
+
+def protection(lacks: Mapping[str, Lack]) -> Protection:
+    """The state of held pages, given what the prefills at these addresses lack."""
+
+    def first(lack: Lack) -> str:
+        addresses = sorted(address for address, each in lacks.items() if each is lack)
+        return f"{addresses[0]} (and {len(addresses) - 1} more)" if addresses[1:] else "".join(addresses)
+
+    if prefill := first(Lack.FENCES):
+        return unavailable(f"Prefill {prefill} has no fences, so its holds end by time-out, unprotected.")
+    if prefill := first(Lack.LEASES):
+        return active(
+            f"Decode keeps an ended request's pages until prefill confirms. Prefill {prefill} has no leases, "
+            "so if it goes silent its holds end by time-out, unprotected."
+        )
+    return active("Decode keeps an ended request's pages while prefill may write them.")
 
 
 def end(holds: Iterable[Hold], outcome: Outcome) -> None:

@@ -123,6 +123,14 @@ def test_decode_knows_its_prefills_limit(pair):
     assert post(f"{pair.decode.url}/generate", greedy(prompt(700), **pair.room())).status == 400
 
 
+def test_decode_says_that_the_old_prefill_has_no_leases(fleet):
+    def holds():
+        return status(fleet.new.decode)["protections"]["hold_pages"]
+
+    assert eventually(lambda: f":{fleet.old.prefill.bootstrap_port} has no leases" in holds()["reason"], 5)
+    assert holds()["state"] == "active"
+
+
 def test_prefill_confirms_a_hold(pair):
     def confirmed():
         return metric(pair.decode.url, "sglang_guard_holds_total", outcome="confirmed")

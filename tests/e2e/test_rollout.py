@@ -95,6 +95,7 @@ def test_pages_are_held_for_a_stock_prefill_until_the_time_out(fleet):
     cancel(pair, 100)
     assert eventually(lambda: metric(pair.decode.url, "sglang_guard_holds_total", outcome="timed_out") == 1, 20)
     assert metric(pair.decode.url, "sglang_guard_held_pages") == 0
+    assert states(pair.decode)["hold_pages"] == "unavailable"
 
 
 @pytest.mark.parametrize(("fault", "status"), [(Fault.CUT_PROMPT, 400), (Fault.GARBLE_RECEIPT, 500)])

@@ -5,7 +5,18 @@ from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, precondition, rule
 
 from sglang_guard.policy.fences import FENCE_LIFETIME_S, LEASE_S, FenceRegistry, ParkedChunks, RankFences
-from sglang_guard.policy.holds import MARGIN_S, WRITE_TIMEOUT_S, Answer, Bound, Hold, Outcome, PrefillHolds
+from sglang_guard.policy.holds import (
+    MARGIN_S,
+    WRITE_TIMEOUT_S,
+    Answer,
+    Bound,
+    Hold,
+    Lack,
+    Outcome,
+    PrefillHolds,
+    protection,
+)
+from sglang_guard.policy.protections import State
 from tests.unit.clock import Clock, Timed, case
 
 rooms, ranks = st.integers(1, 3), st.sampled_from("ab")
@@ -174,6 +185,31 @@ def test_a_replaced_rank_confirms_in_its_predecessors_place(pair):
     pair.ranks["b"], hold = RankFences(pair.clock), pair.decode.add(1)
     pair.talk()
     assert hold.outcome is Outcome.CONFIRMED
+
+
+@pytest.mark.parametrize(
+    ("answer", "unlimited", "lack"),
+    [
+        (None, True, Lack.FENCES),
+        (Answer(stopped=set()), False, Lack.LEASES),
+        (Answer(stopped=set()), True, None),
+        (Answer(stopped=set(), stamp=("boot", 1)), False, None),
+    ],
+)
+def test_what_a_prefill_lacks_is_known_until_it_is_silent_and_has_no_holds(answer, unlimited, lack):
+    holds = PrefillHolds(30, unlimited, Clock())
+    holds.heard([], answer)
+    hold = holds.add(1)
+    holds.missed(0)
+    assert holds.lack is lack
+    holds.remove(hold)
+    holds.missed(0)
+    assert holds.lack is None
+
+
+def test_the_state_of_held_pages_names_the_prefills_that_lack_most():
+    found = protection({"a:1": Lack.LEASES, "b:1": Lack.FENCES, "c:1": Lack.FENCES})
+    assert (found.state, "b:1 (and 1 more) has no fences" in found.reason) == (State.UNAVAILABLE, True)
 
 
 def test_parked_chunks_keep_their_order_and_do_not_wait_for_ever():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from typing import TYPE_CHECKING
 
 from sglang_guard.engine.boot import patching, run
@@ -14,6 +15,7 @@ from sglang_guard.engine.receipt.decode import DecodeReceipts
 from sglang_guard.engine.receipt.prefill import PrefillReceipts
 from sglang_guard.engine.receipt.stages import Stages
 from sglang_guard.policy.capacity import Role
+from sglang_guard.policy.holds import protection
 from sglang_guard.policy.protections import KnownPrefill, active, by_mode, off, unavailable
 
 if TYPE_CHECKING:
@@ -28,6 +30,7 @@ class HandoffProtections:
     def __init__(self, rank: Rank, fences: PrefillFences, report: run.Report) -> None:
         """Builds them, puts them into effect, and enters their states in the report."""
         self._settings, self._report = rank.settings, report
+        self._publishing = threading.Lock()
         settings, scheduler, states = rank.settings, rank.scheduler, report.protections
         patching.require(transfer.broken_assumptions(scheduler))
         classes = transfer.classes(scheduler)
@@ -38,13 +41,14 @@ class HandoffProtections:
         leniency = "--guard-allow-fake-transfer lets any request skip it." if settings.allow_fake_transfer else ""
         states["skip"] = by_mode(settings, "skip", "Only the server's own requests skip the transfer.", leniency)
 
-        holds = DecodeHolds(rank) if settings.hold_pages and decode else None
+        holds = DecodeHolds(rank, self._report_holds) if settings.hold_pages and decode else None
+        self._can_fence = transfer.can_fence(transfer.manager(scheduler))
         if not settings.hold_pages:
             states["hold_pages"] = off("--guard-hold-pages is off.")
-        elif not transfer.can_fence(transfer.manager(scheduler)):
+        elif not self._can_fence:
             states["hold_pages"] = unavailable("This back end cannot confirm that it has stopped writing.")
         else:
-            states["hold_pages"] = active("Decode keeps an ended request's pages while prefill may write them.")
+            states["hold_pages"] = protection({})
             if not decode:
                 fences.serve(transfer.manager(scheduler))
 
@@ -99,4 +103,13 @@ class HandoffProtections:
 
     @on_error("report what is known of the prefills", None)
     def _report_prefills(self, prefills: list[KnownPrefill]) -> None:
-        run.publish(self._report.model_copy(update={"prefills": prefills}))
+        with self._publishing:
+            self._report.prefills = prefills
+            run.publish(self._report)
+
+    @on_error("report the state of held pages", None)
+    def _report_holds(self) -> None:
+        if self.holds is not None and self._can_fence:
+            with self._publishing:
+                self._report.protections["hold_pages"] = self.holds.state()
+                run.publish(self._report)

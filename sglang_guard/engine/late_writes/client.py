@@ -5,6 +5,7 @@ from __future__ import annotations
 import socket
 import threading
 import time
+from collections.abc import Callable
 from urllib.parse import urlsplit
 
 import requests
@@ -23,9 +24,10 @@ _IDLE_S = 600.0
 
 
 class FenceClient:
-    def __init__(self, address: str, decode: str | None, holds: PrefillHolds) -> None:
-        """`decode` is this rank's name, as prefill knows it from the hand-offs."""
+    def __init__(self, address: str, decode: str | None, holds: PrefillHolds, report: Callable[[], None]) -> None:
+        """`decode` is this rank's name, as prefill knows it from the hand-offs. `report` is called for a new lack."""
         self.holds, self._address, self._decode = holds, address, decode
+        self._report = report
         self.running = False
         self._used = self._refused = False
         self._wake = threading.Event()
@@ -47,15 +49,20 @@ class FenceClient:
                 if self._used:
                     self._used, last_used = False, began
                 self._wake.clear()
-                if not self._ask_all(session):
+                lack = self.holds.lack
+                if not (answered := self._ask_all(session)):
                     self.holds.missed(began)
+                if self.holds.lack is not lack:
+                    self._report()
+                if not answered:
                     time.sleep(_RETRY_S if self.holds.holds or began < heard_at + _IDLE_S / 10 else RENEW_S)
                     continue
                 # An old stamp gave little or no lease, so send the new one straight back.
                 stale, heard_at = began - heard_at > 2 * RENEW_S, time.monotonic()
                 urgent = self.holds.has_fences and (stale or self.holds.open())
                 self._wake.wait(_ASK_AGAIN_S if urgent else RENEW_S)
-        self.running = False
+        self.holds.lack, self.running = None, False
+        self._report()
 
     @on_error("ask prefill about held pages", False)
     def _ask_all(self, session: requests.Session) -> bool:

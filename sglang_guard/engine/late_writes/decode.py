@@ -9,7 +9,7 @@ prefill fences a room on all of its ranks at once.
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from http import HTTPStatus
 from typing import Any
 
@@ -23,7 +23,8 @@ from sglang_guard.engine.rank import Rank
 from sglang_guard.engine.records import Part, ReceiverRecord, RequestRecord, record
 from sglang_guard.events import logger
 from sglang_guard.policy.causes import Cause
-from sglang_guard.policy.holds import OVERDUE_S, WRITE_TIMEOUT_S, Bound, Hold, Outcome, PrefillHolds, end
+from sglang_guard.policy.holds import OVERDUE_S, WRITE_TIMEOUT_S, Bound, Hold, Outcome, PrefillHolds, end, protection
+from sglang_guard.policy.protections import Protection
 from sglang_guard.policy.table import BoundedTable
 
 HELD = BOOTSTRAPPING  # the lowest state above FAILED, and one that a request in the transfer queue has left behind
@@ -33,8 +34,9 @@ _MAX_PREFILLS = 1024
 
 
 class DecodeHolds:
-    def __init__(self, rank: Rank) -> None:
-        self._rank = rank
+    def __init__(self, rank: Rank, report: Callable[[], None] = lambda: None) -> None:
+        """`report` is called, on any thread, when `state` may have changed."""
+        self._rank, self._report = rank, report
         self.prefills: dict[str, FenceClient] = {}  # by address
         self._agreed: set[int] = set()  # the id() of each receiver that all ranks know to be held
         self._ended: BoundedTable[int, None] = BoundedTable(_MAX_ENDED)  # recent rooms that nobody writes for
@@ -124,6 +126,11 @@ class DecodeHolds:
                 receiver.abort()
                 receiver.poll()
 
+    def state(self) -> Protection:
+        return protection(
+            {address: lack for address, each in self.prefills.copy().items() if (lack := each.holds.lack)}
+        )
+
     def release(self, address: str) -> None:
         if address in self.prefills:
             logger.warning("sglang-guard: an operator released the pages held for %r", address)
@@ -139,7 +146,7 @@ class DecodeHolds:
             if len(self.prefills) >= _MAX_PREFILLS:
                 self.prefills = {key: kept for key, kept in self.prefills.items() if kept.running or kept.holds.holds}
             holds = PrefillHolds(self._timeout, unlimited=self._rank.settings.hold_until == "confirmed")
-            self.prefills[address] = FenceClient(address, transfer.decode_name(receiver), holds)
+            self.prefills[address] = FenceClient(address, transfer.decode_name(receiver), holds, self._report)
         return self.prefills[address]
 
     def _keeps(self, receiver: Receiver) -> bool:
