@@ -10,6 +10,7 @@ import pytest
 from tests.lab import home
 from tests.lab.client import Pair, busy, eventually, greedy, metric, post, prompt, together
 from tests.lab.cluster import Cluster
+from tests.lab.faults import Fault
 from tests.lab.scenarios import HONEST
 
 full = pytest.mark.full
@@ -140,3 +141,22 @@ def test_prefill_writes_nothing_for_a_decode_whose_lease_has_lapsed(fleet):
             fleet.decode.signal(signal.SIGCONT)
         assert (on_prefill.status, "silent for too long" in on_prefill.text) == (500, True)
         assert on_decode.result().status == 500
+
+
+@full
+def test_a_write_that_prefill_can_never_confirm_is_held_until_the_time_out(answers):
+    """Prefill stays healthy and keeps its lease. SGLang fails the decode's session until a probe has reached it."""
+    with Cluster("1.0.1", env={"SGLANG_FAILED_SESSION_PROBE_INTERVAL_S": "1"}) as cluster:
+        pair = Pair(cluster.worker("prefill"), decode := cluster.worker("decode"))
+        cluster.wait()
+        began = time.monotonic()
+        assert [leg.status for leg in pair.legs(greedy(prompt(100, first=Fault.FAIL_KV)))] == [500, 500]
+        assert eventually(lambda: "recovered via probe" in pair.prefill.log(), 15)
+        assert pair.ask(HONEST["one page"]).tokens == answers["one page"]
+        assert held(decode) == 100
+
+        assert eventually(lambda: not held(decode), 45)
+        assert 30 <= time.monotonic() - began < 45
+        assert [holds(decode, how) for how in ("timed_out", "lease_expired", "confirmed")] == [1, 0, 0]
+        assert eventually(lambda: not busy(decode) and not busy(pair.prefill), 10)
+        assert pair.ask(HONEST["one page"]).tokens == answers["one page"]
