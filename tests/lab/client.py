@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import random
+import re
 import secrets
 import time
 from collections.abc import Callable, Iterable
@@ -14,7 +15,7 @@ from typing import Any, TypeVar
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.lab.cluster import Worker
+from tests.lab.cluster import Router, Worker
 
 HUNG = 0  # the status of a request that got no answer in time
 PATIENCE_S = 30.0
@@ -82,7 +83,7 @@ class Pair:
 
     def room(self) -> Body:
         return {
-            "bootstrap_host": "127.0.0.1",
+            "bootstrap_host": self.prefill.address,
             "bootstrap_port": self.prefill.bootstrap_port,
             "bootstrap_room": 1 + secrets.randbits(62),
         }
@@ -129,6 +130,13 @@ def busy(worker: Worker) -> int:
     """The tokens and requests that a worker's schedulers hold, by their own account."""
     loads = requests.get(f"{worker.url}/v1/loads", timeout=10).json()["loads"]
     return int(sum(load["num_used_tokens"] + load["num_running_reqs"] + load["num_waiting_reqs"] for load in loads))
+
+
+def breaker_openings(router: Router) -> int:
+    text = requests.get(f"{router.metrics_url}/metrics", timeout=10).text
+    if "smg_worker_cb_state" not in text:
+        raise RuntimeError("the router no longer reports its breakers")
+    return sum(map(int, re.findall(r'^smg_worker_cb_transitions_total\{.*to="open".*\} (\d+)', text, re.M)))
 
 
 def eventually(condition: Callable[[], object], seconds: float) -> bool:

@@ -1,4 +1,4 @@
-"""Real SGLang workers and real routers as child processes, on loopback."""
+"""Real SGLang workers and real routers as child processes, on loopback or on the hosts of a private network."""
 
 from __future__ import annotations
 
@@ -20,13 +20,14 @@ import psutil
 import requests
 
 from tests.lab import home
+from tests.lab.network import Host
 
 GUARD = ("-m", "sglang_guard.launch")
 STOCK = ("-m", "sglang.launch_server")
 
 # The incident's set-up in small: a context of 1024 that prefill's pool cannot hold.
 _COMMON = (
-    "--device cpu --host 127.0.0.1 --dtype float32 --attention-backend torch_native --sampling-backend pytorch "
+    "--device cpu --dtype float32 --attention-backend torch_native --sampling-backend pytorch "
     "--context-length 1024 --enable-metrics --sleep-on-idle --disable-custom-all-reduce --mem-fraction-static 0.5"
 )
 _ROLES = {
@@ -52,12 +53,19 @@ class Process:
     """
 
     def __init__(
-        self, name: str, port: int, command: Sequence[str | Path], env: Mapping[str, str], own_session: bool = True
+        self,
+        name: str,
+        port: int,
+        command: Sequence[str | Path],
+        env: Mapping[str, str],
+        own_session: bool = True,
+        host: Host | None = None,
     ) -> None:
-        self.name, self.port, self.url = name, port, f"http://127.0.0.1:{port}"
+        self.address = host.address if host else home.LOOPBACK
+        self.name, self.port, self.url = name, port, f"http://{self.address}:{port}"
         self.log_file = home.HOME / "logs" / f"{name}-{port}.log"
         self.log_file.parent.mkdir(parents=True, exist_ok=True)
-        with self.log_file.open("wb") as log:
+        with self.log_file.open("wb") as log, host.entered() if host else contextlib.nullcontext():
             self.child = subprocess.Popen(
                 command,
                 env=env,
@@ -116,25 +124,27 @@ class Worker(Process):
         fork: bool = True,
         replaces: Worker | None = None,
         own_session: bool = True,
+        host: Host | None = None,
     ) -> None:
         self.role = role
+        address = host.address if host else home.LOOPBACK
         port = replaces.port if replaces else free_port()
         self.bootstrap_port: int = replaces.bootstrap_port if replaces else free_port()
         command = [
             *(str(home.PYTHON), *launcher, "--model-path", str(home.model_folder(model))),
-            *("--served-model-name", "lab", "--port", str(port)),
+            *("--served-model-name", "lab", "--host", address, "--port", str(port)),
             *("--disaggregation-bootstrap-port", str(self.bootstrap_port)),
             *([] if overlap else ["--disable-overlap-schedule"]),
             *shlex.split(f"{_COMMON} {_ROLES[role]} {flags}"),
         ]
-        variables = {**home.environment(release, *path), "GUARD_LAB_FAULTS": "1", **(env or {})}
+        variables = {**home.environment(release, *path, address=address), "GUARD_LAB_FAULTS": "1", **(env or {})}
         variables["GUARD_LAB_FORK"] = "1" if fork else ""
         if model in ("llama", "smollm"):  # importing every other model's code takes seconds
             others = (home.release_folder(release) / "sglang/srt/models").glob("*.py")
             variables["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(file.stem for file in others if file.stem != "llama")
         name = f"{release}-{'stock' if launcher == STOCK else 'guarded'}-{role}"
         variables = {key: value for key, value in variables.items() if value is not None}
-        super().__init__(name, port, command, variables, own_session)
+        super().__init__(name, port, command, variables, own_session, host)
 
     def is_ready(self) -> bool:
         return "The server is fired up" in self.log()

@@ -15,15 +15,14 @@ SMG = HOME / "smg" / "bin" / "smg"
 NEWER = HOME / "newer"  # packages that later releases need in newer versions than the base has
 SITE = Path(__file__).with_name("site")
 CHECKOUT = Path(__file__).parents[2]
+LOOPBACK = "127.0.0.1"
 
 _CPU = {
     "SGLANG_USE_CPU_ENGINE": "1",
     "OMP_NUM_THREADS": "1",
-    "SGLANG_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "MOONCAKE_PROTOCOL": "tcp",
     "MC_FORCE_TCP": "1",
-    "MC_TCP_BIND_ADDRESS": "127.0.0.1",
     "UCX_NET_DEVICES": "lo",
     "UCX_TLS": "tcp,self",
     "TRITON_INTERPRET": "1",
@@ -43,7 +42,7 @@ def model_folder(name: str) -> Path:
     return HOME / "models" / name
 
 
-def environment(release: str, *first: Path) -> dict[str, str]:
+def environment(release: str, *first: Path, address: str = LOOPBACK) -> dict[str, str]:
     """The variables for a process that runs this release on a CPU, with `first` ahead of it on the path."""
     path = [*first, release_folder(release), SITE, CHECKOUT]
     if TESTED.index(release) >= TESTED.index("0.5.22"):
@@ -55,7 +54,8 @@ def environment(release: str, *first: Path) -> dict[str, str]:
         if name != "PYTHONDONTWRITEBYTECODE" and not name.lstrip("_").startswith("SGLANG_")
     }
     shims = {"GUARD_LAB_RELEASE_SHIMS": "plain_indices"} if release == "0.5.23" else {}
-    return {**inherited, **_CPU, **shims, "PYTHONPATH": os.pathsep.join(map(str, path))}
+    addresses = {"SGLANG_HOST_IP": address, "MC_TCP_BIND_ADDRESS": address}
+    return {**inherited, **_CPU, **addresses, **shims, "PYTHONPATH": os.pathsep.join(map(str, path))}
 
 
 def copy_release(release: str, parent: Path) -> Path:

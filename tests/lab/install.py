@@ -27,6 +27,7 @@ _NEWER = (
     "meteorjson==3.13.0",
 )
 _TOOLS = {"patch": "patch", "git": "git", "g++": "g++"}
+_TEST_TOOLS = {"promtool": "prometheus", "ip": "iproute2", "nft": "nftables"}
 # Mooncake links these even when it only uses TCP.
 _LIBRARIES = {"libibverbs.so.1": "libibverbs1", "libnuma.so.1": "libnuma1", "libcurl.so.4": "libcurl4"}
 
@@ -51,7 +52,8 @@ def step(name: str, recipe: str, result: Path, work: Callable[[], None]) -> None
 
 
 def _system_packages(tools: dict[str, str]) -> None:
-    missing = [package for tool, package in tools.items() if shutil.which(tool) is None]
+    path = f"{os.environ.get('PATH', '')}:/usr/sbin"  # which only root has on its path
+    missing = [package for tool, package in tools.items() if shutil.which(tool, path=path) is None]
     for library, package in _LIBRARIES.items():
         try:
             ctypes.CDLL(library)
@@ -88,7 +90,7 @@ def main(releases: list[str]) -> None:
     if unknown := set(releases) - set(TESTED):
         raise SystemExit(f"Not a tested release: {', '.join(sorted(unknown))}. Choose from {', '.join(TESTED)}.")
     for_demo = releases == ["0.5.19"]
-    _system_packages(_TOOLS if for_demo else {**_TOOLS, "promtool": "prometheus"})
+    _system_packages(_TOOLS if for_demo else _TOOLS | _TEST_TOOLS)
     step("uv", "", home.UV, _install_uv)
     pins = _REQUIREMENTS.read_text()
     step(
