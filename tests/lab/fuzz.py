@@ -8,10 +8,9 @@ from dataclasses import dataclass
 
 import requests
 
-from tests.lab.client import HUNG, Body, Pair, Reply, busy, eventually, together
+from tests.lab.client import HUNG, Body, Pair, Reply, breaker_openings, busy, eventually, together
 from tests.lab.cluster import Process, Router, Worker
 from tests.lab.odd_requests import PLAIN
-from tests.lab.soak import breaker_openings
 
 # A short context bounds the work of a request that lifts its own limit on new tokens.
 FLAGS = "--context-length 64 --max-total-tokens 4096 --max-running-requests 64"
