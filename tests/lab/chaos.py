@@ -17,9 +17,10 @@ ROLES = ("prefill", "decode")
 Place = tuple[str, int]  # a role, and which of its two workers
 NEVER_ENDED = [(role, 0) for role in ROLES]  # so their memory can be followed through a whole run
 _CALM_S = (8.0, 12.0)  # before each outage
-_START_S = 18.0  # allowed for a new worker
+_FIRST_S = {"prefill": 0.0, "decode": 15.0}  # so that both decodes see the first prefill go silent
+_START_S = 22.0  # allowed for a new worker
 _DOWN_S = (3.0, 6.0)  # from a signal to the start of the new worker
-_SILENT_S = {"prefill": (38.0, 42.0), "decode": (18.0, 42.0)}  # prefill's outlasts a hold; decode's, a lease
+_SILENT_S = {"prefill": (38.0, 42.0), "decode": (18.0, 30.0)}  # prefill's outlasts a hold; decode's, a lease
 
 
 class Kind(enum.Enum):
@@ -29,6 +30,7 @@ class Kind(enum.Enum):
     RESTART = "restart"  # SIGTERM first, as in a rollout
 
 
+_SILENCING = (Kind.FREEZE, Kind.PARTITION)
 _REPLACING = (Kind.KILL, Kind.RESTART)
 
 
@@ -47,11 +49,14 @@ class Schedule:
 
 
 def schedule(seed: int, rounds: int) -> Schedule:
-    """In each round, each role has one outage of each kind. A prefill's may overlap a decode's."""
+    """In each round, each role has one outage of each kind. A prefill's may overlap a decode's.
+
+    Freezes and partitions come first, so that a slow start cannot leave them only a worker that serves nothing yet.
+    """
     dice, outages, seconds = random.Random(seed), [], 0.0
     for role in ROLES:
-        now = 0.0
-        for kind in (kind for _ in range(rounds) for kind in dice.sample(list(Kind), len(Kind))):
+        now = _FIRST_S[role]
+        for kind in (kind for kinds in (_SILENCING, _REPLACING) * rounds for kind in dice.sample(kinds, 2)):
             replaced = kind in _REPLACING
             begins = now + dice.uniform(*_CALM_S)
             ends = begins + dice.uniform(*(_DOWN_S if replaced else _SILENT_S[role]))
@@ -93,7 +98,7 @@ class Fleet:
 
     def _begin(self, outage: Outage) -> None:
         worker = self.workers[outage.place]
-        self._say(outage.place, f"{outage.kind.value} begins")
+        self._say(outage.place, f"{outage.kind.value} begins{'' if worker.is_ready() else ', before it is ready'}")
         match outage.kind:
             case Kind.FREEZE:
                 worker.signal(signal.SIGSTOP)

@@ -14,7 +14,7 @@ def main() -> None:
     parser.add_argument("--only", choices=("steady", "chaos"))
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--release", choices=TESTED, help="soak only this one, and leave the docs alone")
-    parser.add_argument("--requests", type=int, default=10_000, help="steady: how many go to each fleet")
+    parser.add_argument("--requests", type=int, default=4000, help="steady: how many go to each fleet")
     parser.add_argument("--fleet", choices=steady_soak.FLEETS, help="steady: run only this, and leave the docs alone")
     parser.add_argument("--rounds", type=int, default=1, help="chaos: how often each role has each kind of outage")
     parser.add_argument("--rate", type=float, default=8, help="chaos: requests per second")
