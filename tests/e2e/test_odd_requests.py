@@ -13,7 +13,6 @@ from tests.lab.cluster import STOCK, Cluster
 from tests.lab.odd_requests import PLAIN
 
 CHAT = "/v1/chat/completions"
-BATCH = 250
 
 
 def generate(sampling=None, **fields):
@@ -42,6 +41,8 @@ REFUSED = {
     "an unknown sampling parameter": (generate({"rain": 1}), "rain"),
     "a schema that is no string": (generate({"json_schema": {"type": "object"}}), "json_schema"),
     "a penalty that overflows": (generate({"repetition_penalty": 1e-40}), "repetition_penalty"),
+    "a label that the metrics lack": (generate(custom_labels={"rain": "on"}), "custom_labels"),
+    "a label that is not Unicode": (generate(custom_labels={"model_name": "\ud800"}), "Unicode"),
     "the id of a health check": (generate(rid="HEALTH_CHECK_rain"), "HEALTH_CHECK"),
 }
 TOO_MANY_FOR_THE_ROW = generate(return_logprob=True, top_logprobs_num=129)
@@ -62,9 +63,8 @@ def release(request):
 
 @pytest.fixture(scope="module")
 def fleet(release):
-    with Cluster(release, env=fuzz.ENVIRONMENT) as cluster:
-        ordinary, prefill, decode = (cluster.worker(role, fuzz.FLAGS) for role in ("ordinary", "prefill", "decode"))
-        yield fuzz.Fleet(ordinary, Pair(prefill, decode), cluster.router("sglang-router", prefill, decode))
+    with fuzz.started(release) as fleet:
+        yield fleet
 
 
 def everywhere(fleet, route, body):
@@ -112,17 +112,11 @@ def test_logprobs_of_given_ids_can_share_a_batch(fleet):
     ] * 40
 
 
-@pytest.mark.parametrize("count", [BATCH, pytest.param(5000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [fuzz.BATCH, pytest.param(5000, marks=pytest.mark.full)])
 def test_seeded_requests_do_no_damage(fleet, release, count, tmp_path):
-    generator = odd_requests.Generator(odd_requests.schemas(fleet.ordinary.url, release), tmp_path, release)
-    stream, served, failures = iter(generator), 0, []
-    for number in range(count // BATCH):
-        outcomes = fleet.run(list(itertools.islice(stream, BATCH)))
-        failures += [str(outcome) for outcome in outcomes if outcome.failed]
-        served += sum(all(reply.status == 200 for reply in outcome.replies.values()) for outcome in outcomes)
-        assert fleet.damage() == [], "\n".join([f"in batch {number}", *failures[:10]])
-    assert not failures, "\n".join(failures[:20])
-    assert count / 4 < served < count * 3 / 4  # or the generator has stopped reaching either side of the limits
+    findings = fuzz.campaign(fleet, release, count, release, tmp_path)
+    assert not findings.failures, "\n".join(findings.failures[:20])
+    assert count / 4 < findings.served < count * 3 / 4  # or the generator no longer reaches both sides of the limits
 
 
 def test_seeded_requests_name_nothing_outside_the_test(fleet, release, tmp_path):

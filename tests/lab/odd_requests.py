@@ -23,15 +23,20 @@ from tests.lab.client import Body
 Schema = dict[str, Any]
 VOCABULARY = 49152
 _CHAT = {"model": "lab", "messages": [{"role": "user", "content": "rain"}], "max_tokens": 3}
-# A request that is served, for each route.
+SESSION = "rain"  # the ordinary server has opened it
+# A plain request for each route. A model that generates text refuses the last three.
 PLAIN: dict[str, Body] = {
     "/generate": {"text": "rain on", "sampling_params": {"max_new_tokens": 3}},
     "/v1/completions": {"model": "lab", "prompt": "rain on", "max_tokens": 3},
     "/v1/chat/completions": _CHAT,
     "/v1/responses": {"model": "lab", "input": "rain", "max_output_tokens": 3},
     "/v1/messages": _CHAT,
+    "/v1/score": {"model": "lab", "query": "rain", "items": [" on"], "label_token_ids": [5, 6]},
+    "/v1/rerank": {"model": "lab", "query": "rain", "documents": ["on"]},
+    "/v1/embeddings": {"model": "lab", "input": "rain on"},
+    "/encode": {"text": "rain on"},
 }
-_SHARES = (10, 4, 6, 1, 1)
+_SHARES = (40, 16, 24, 4, 4, 4, 1, 1, 1)
 
 # Words of a field's name that decide what it may hold, at any depth.
 _ADDRESS = {"host", "port", "room", "ipc", "server", "endpoint", "address", "addr", "encoder", "connector", "hints"}
@@ -58,6 +63,7 @@ _MEANINGFUL: dict[str, list[Any]] = {
     "schema": _JSON_SCHEMAS,
     "parameters": _JSON_SCHEMAS,
     "rid": ["HEALTH_CHECK_rain"],
+    "id": [SESSION],
 }
 # A router, and a stock worker, allocate memory for each sample before any check.
 _SAMPLE_COUNTS = [-1, 0, 1, 2, 2, 3, 100_000, 1.5, "2", None]
@@ -113,6 +119,8 @@ class Generator:
         if route == "/generate" and chance() < 0.4:
             del body["text"]
             body["input_ids"] = [[5, 6], [7]] if chance() < 0.3 else [5, 6, 7]
+        if route == "/generate" and chance() < 0.05:
+            body["session_params"] = {"id": SESSION}
         if chance() < 0.25:
             body["stream"] = True
         if chance() < 0.25:
