@@ -43,7 +43,8 @@ def loads_are_checked(server, worker, faults, losses=LOSSES):
     struck = []
     for fault in [None, *losses]:
         body = greedy(prompt(203, fault))
-        right = ask(server, body).tokens
+        right = ask(server, {**body, "extra_key": "apart"}).tokens
+        ask(server, greedy(body["input_ids"][:200]))  # Mamba state is cached only where a prompt has ended
         evict(server, fault)
         before = checked(worker, "load", "written"), checked(worker, "load", "unwritten"), refusals(worker)
         with faults.striking(fault):
@@ -210,4 +211,22 @@ def test_other_buffers_are_loaded_and_restored(release, model, faults):
         cluster.wait()
         loads_are_checked(pair, pair.prefill, faults, LOSSES[:2])
         restores_are_checked(pair, faults, LOSSES[:2])
+        assert is_idle(pair.prefill)
+
+
+@full
+def test_mamba_states_are_loaded_and_restored(faults):
+    env = faults.env("operators", SGLANG_MAMBA_CONV_DTYPE="float32")
+    with Cluster("1.0.1", model="mamba") as cluster:
+        flags = f"{CHECK} --max-mamba-cache-size 64"
+        pair = Pair(
+            cluster.worker(
+                "prefill", f"{flags} {HICACHE} --hicache-mem-layout page_first_direct --page-size 1", env=env
+            ),
+            cluster.worker("decode", flags, env=env | RETRACTING),
+        )
+        cluster.wait()
+        assert states(pair.prefill)["write_check_loads"] == states(pair.decode)["write_check_restores"] == "active"
+        restores_are_checked(pair, faults, [CopyFault.LOSE_STATE])
+        loads_are_checked(pair, pair.prefill, faults, [CopyFault.LOSE_STATE])
         assert is_idle(pair.prefill)

@@ -24,6 +24,7 @@ class CopyFault(enum.Enum):
     LOSE_LAYER = enum.auto()
     LOSE_PAGE = enum.auto()
     CUT_SHORT = enum.auto()  # the last page and a half
+    LOSE_STATE = enum.auto()  # the Mamba state alone
     # These strike a read from storage.
     LOSE_READ = enum.auto()  # the back end reports pages that it has not read
     LOSE_HOST_PAGE = enum.auto()  # they are read, and never put into the host pool
@@ -42,6 +43,7 @@ def arm() -> None:
     register_post_import_hook(_in_device_pools, "sglang.srt.mem_cache.memory_pool")
     register_post_import_hook(_in_host_pool("MHATokenToKVPoolHost"), "sglang.srt.mem_cache.pool_host.mha")
     register_post_import_hook(_in_host_pool("MLATokenToKVPoolHost"), "sglang.srt.mem_cache.pool_host.mla")
+    register_post_import_hook(_in_host_states, "sglang.srt.mem_cache.pool_host.mamba")
     register_post_import_hook(_in_storage, "sglang.srt.mem_cache.hicache_storage")
 
 
@@ -74,18 +76,23 @@ def _losing(pool: Any, layers: Any, slots: Any) -> Iterator[None]:
         tensor[rows] = values
 
 
+def _load_state(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
+    if _current() not in (CopyFault.LOSE_ALL, CopyFault.LOSE_STATE):
+        wrapped(*args, **kwargs)
+
+
+def _in_host_states(module: Any) -> None:
+    wrap_function_wrapper(module, "MambaPoolHost.load_to_device_per_layer", _load_state)
+
+
 def _in_device_pools(module: Any) -> None:
     def load_cpu_copy(wrapped: Any, pool: Any, args: Any, kwargs: Any) -> None:
         with _losing(pool, range(pool.layer_num), args[1]):
             wrapped(*args, **kwargs)
 
-    def load_state(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
-        if _current() is not CopyFault.LOSE_ALL:
-            wrapped(*args, **kwargs)
-
     for kind in ("MHATokenToKVPool", "MLATokenToKVPool"):
         wrap_function_wrapper(module, f"{kind}.load_cpu_copy", load_cpu_copy)
-    wrap_function_wrapper(module, "MambaPool.load_cpu_copy", load_state)
+    wrap_function_wrapper(module, "MambaPool.load_cpu_copy", _load_state)
 
 
 def _in_host_pool(kind: str) -> Any:

@@ -7,6 +7,7 @@ import json
 import secrets
 import tempfile
 import time
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +15,40 @@ from sglang_guard import inspect
 from sglang_guard.policy.releases import TESTED
 from tests.lab import figures
 from tests.lab.cluster import GUARD, STOCK, Cluster
-from tests.lab.scenarios import NEEDS, SCENARIOS, Fleet, honest_answers
+from tests.lab.scenarios import (
+    COPY_SCENARIOS,
+    NEEDS,
+    SCENARIOS,
+    CopyFleet,
+    CopyScenario,
+    Fleet,
+    honest_answers,
+)
 
 _RESULTS = Path(inspect.__file__).with_name("coverage.json")  # `sglang-guard audit` reads it
 _BAD = ("leaks", "hangs", "crashes", "hits", "says 1024", "differ")
 _FLAGS = "--guard-pool clamp --guard-scrub on --guard-kv-digest on --guard-tenant-source authorization"
+_COPY_FLAGS = "--guard-pool clamp --guard-write-check on"
 _HONEST = "Honest requests: answers against stock's"
+_TITLES = {**{scenario.__name__: scenario.__doc__ for scenario in (*SCENARIOS, *COPY_SCENARIOS)}, "honest": _HONEST}
+_NOT_RUN = "not run"
 
 
-def measure(release: str) -> dict[str, list[str]]:
-    """Stock's outcome and the guard's, by fault."""
-    outcomes: dict[str, list[str]] = {scenario.__name__: [] for scenario in SCENARIOS}
+def measure(release: str, names: Collection[str]) -> dict[str, list[str]]:
+    """Stock's outcome and the guard's for these faults, on no more workers than they need."""
+    return _on_fleet(release, names) | _on_pair(release, [each for each in COPY_SCENARIOS if each.__name__ in names])
+
+
+def _show(name: str, outcome: str) -> str:
+    print(f"  {time.strftime('%X')} {name}: {outcome}", flush=True)
+    return outcome
+
+
+def _on_fleet(release: str, names: Collection[str]) -> dict[str, list[str]]:
+    chosen = [scenario for scenario in SCENARIOS if scenario.__name__ in names]
+    if not chosen and "honest" not in names:
+        return {}
+    outcomes: dict[str, list[str]] = {scenario.__name__: [] for scenario in chosen}
     answers = []
     with tempfile.NamedTemporaryFile("w") as secret:
         print(secrets.token_hex(32), file=secret, flush=True)
@@ -33,21 +57,31 @@ def measure(release: str) -> dict[str, list[str]]:
             with Cluster(release, launcher=launcher) as cluster:
                 fleet = Fleet(cluster, flags)
                 answers.append(honest_answers(fleet.pair))
-                for scenario in SCENARIOS:
-                    outcomes[scenario.__name__].append(outcome := fleet.run(scenario))
-                    print(f"  {time.strftime('%X')} {scenario.__name__}: {outcome}", flush=True)
+                for scenario in chosen:
+                    outcomes[scenario.__name__].append(_show(scenario.__name__, fleet.run(scenario)))
     return {**outcomes, "honest": ["correct", "correct" if answers[0] == answers[1] else "differ"]}
 
 
+def _on_pair(release: str, chosen: Sequence[CopyScenario]) -> dict[str, list[str]]:
+    outcomes: dict[str, list[str]] = {scenario.__name__: [] for scenario in chosen}
+    for launcher, flags in ((STOCK, ""), (GUARD, _COPY_FLAGS)) if chosen else ():
+        print(f"{release}: {launcher[-1]}", flush=True)
+        with tempfile.TemporaryDirectory() as folder, Cluster(release, launcher=launcher) as cluster:
+            fleet = CopyFleet(cluster, flags, chosen, Path(folder))
+            for scenario in chosen:
+                outcomes[scenario.__name__].append(_show(scenario.__name__, scenario(fleet)))
+    return outcomes
+
+
 def record(release: str, outcomes: dict[str, list[str]]) -> dict[str, Any]:
-    """Merge one release's outcomes into the stored ones, and return them all."""
+    """Merge what was measured on one release into the stored outcomes, and return them all."""
     stored = json.loads(_RESULTS.read_text())["faults"]
     faults: dict[str, Any] = {}
-    for name, title in {**{scenario.__name__: scenario.__doc__ for scenario in SCENARIOS}, "honest": _HONEST}.items():
+    for name, title in _TITLES.items():
         faults[name] = {"title": title, **({"needs": NEEDS[name]} if name in NEEDS else {})}
-        for side, outcome in zip(("stock", "guarded"), outcomes[name], strict=True):
-            known = {**stored.get(name, {}).get(side, {}), release: outcome}
-            faults[name][side] = {each: known[each] for each in TESTED if each in known}
+        for index, side in enumerate(("stock", "guarded")):
+            known = stored.get(name, {}).get(side, {}) | ({release: outcomes[name][index]} if name in outcomes else {})
+            faults[name][side] = {each: known.get(each, _NOT_RUN) for each in TESTED}
     _RESULTS.write_text(json.dumps({"bad": _BAD, "faults": faults}, indent=1) + "\n")
     return faults
 
@@ -58,7 +92,7 @@ def render(faults: dict[str, Any]) -> str:
 
     rows = []
     for fault in faults.values():
-        stock, guarded = ([fault[side].get(release, "not run") for release in TESTED] for side in ("stock", "guarded"))
+        stock, guarded = ([fault[side][release] for release in TESTED] for side in ("stock", "guarded"))
         if not set(stock) & set(_BAD) and not set(guarded) & set(_BAD):
             remedy = ""
         elif stock[-1] in _BAD:
@@ -67,17 +101,22 @@ def render(faults: dict[str, Any]) -> str:
             remedy = "only an upgrade" if set(guarded) & set(_BAD) else "either"
         if "needs" in fault:
             remedy += f", with `--guard-{fault['needs'].replace('_', '-')}`"
-        cells = [f"{mark(old)} / {mark(new)}" for old, new in zip(stock, guarded, strict=True)]
+        cells = [
+            _NOT_RUN if old == _NOT_RUN else f"{mark(old)} / {mark(new)}"
+            for old, new in zip(stock, guarded, strict=True)
+        ]
         rows.append([fault["title"], *cells, remedy])
     return figures.table(["Stock / guarded", *TESTED, "Fixed by"], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=TESTED, help="measure these again; keep the last run's others")
-    for release in parser.parse_args().only or TESTED:
-        faults = record(release, measure(release))
-    figures.publish("coverage.md", "matrix", render(faults))
+    parser.add_argument("--only", nargs="+", choices=TESTED, default=TESTED, help="measure only these releases")
+    parser.add_argument("--faults", nargs="+", choices=_TITLES, default=_TITLES, help="measure only these rows")
+    parser.epilog = "Whatever is not measured keeps its stored result."
+    options = parser.parse_args()
+    for release in options.only:
+        figures.publish("coverage.md", "matrix", render(record(release, measure(release, options.faults))))
 
 
 if __name__ == "__main__":

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import requests
 
-from tests.lab.client import HUNG, Pair, Reply, busy, eventually, greedy, post, prompt, together
+from tests.lab.client import HUNG, Body, Pair, Reply, busy, eventually, greedy, post, prompt, together
 from tests.lab.cluster import Cluster, Worker
+from tests.lab.copy_faults import CopyFault
 from tests.lab.faults import STALL_S, Fault
+from tests.lab.local_copies import HICACHE, RETRACTING, Faults, evict, is_decoding
 
 HANG_S = 4.0  # an honest request takes a few hundredths of that
 
@@ -229,12 +232,106 @@ SCENARIOS = (
     second_turn,
 )
 
+
+class CopyFleet:
+    """One prefill and one decode with pages of 16, and whatever else the chosen scenarios need of them."""
+
+    def __init__(self, cluster: Cluster, flags: str, chosen: Collection[CopyScenario], folder: Path) -> None:
+        self.faults = Faults(folder)
+        flags += " --page-size 16 --max-running-requests 4"
+        env = self.faults.env("lora" if other_adapter in chosen else "")
+        if other_adapter in chosen:
+            from tests.lab.extra_weights import adapter  # it imports torch
+
+            paths = (f"{name}={adapter(folder / name, seed)}" for seed, name in enumerate(_NEIGHBOURS))
+            flags += f" --enable-lora --lora-backend torch_native --lora-paths {' '.join(paths)}"
+        sender = f"{flags} {HICACHE if lost_load in chosen else ''}"
+        if lost_rank in chosen:
+            ranks = env | {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
+            prefill = cluster.worker("prefill", f"{sender} --tp-size 2", env=ranks, fork=False)
+        else:
+            prefill = cluster.worker("prefill", sender, env=env)
+        decode = cluster.worker("decode", flags, env=env | RETRACTING if lost_restore in chosen else env)
+        self.pair = Pair(prefill, decode)
+        cluster.wait()
+
+    def outcome(self, body: Body, send: Callable[[str], Reply]) -> str:
+        """As Fleet's, but each answer is also compared with the one that the prompt gets without the fault."""
+        right, answers = self.pair.ask(body).tokens, []
+        for neighbour in _NEIGHBOURS:
+            if (reply := send(neighbour)).status != 200:
+                return "hangs" if reply.status == HUNG else str(reply.status)
+            answers.append(reply.tokens)
+        return "leaks" if answers[0] != answers[1] else "correct" if answers[0] == right else "blank"
+
+
+CopyScenario = Callable[[CopyFleet], str]
+_NEIGHBOURS = ("aster", "birch")
+_ROWS = 32  # at least as many as that decode has
+
+
+def lost_metadata(fleet: CopyFleet) -> str:
+    """The writes of the first token and its logprobs are lost"""
+
+    def send(neighbour: str) -> Reply:
+        together(lambda i: fleet.pair.ask(greedy(prompt(4, (neighbour, i)), 1)).tokens, range(_ROWS), 4)
+        return fleet.pair.ask(greedy(prompt(40, first=Fault.LOSE_METADATA)))
+
+    return fleet.outcome(greedy(prompt(40)), send)
+
+
+def other_adapter(fleet: CopyFleet) -> str:
+    """One room, one prompt: prefill uses another tenant's LoRA adapter"""
+    body = greedy(prompt(40))
+    return fleet.outcome(body, lambda neighbour: fleet.pair.ask({**body, "lora_path": neighbour}, body))
+
+
+def lost_rank(fleet: CopyFleet) -> str:
+    """One rank's write is lost, from TP 2 to TP 1"""
+
+    def send(neighbour: str) -> Reply:
+        fleet.pair.fill(neighbour)
+        return fleet.pair.ask(greedy(prompt(400, first=Fault.LOSE_RANK)))
+
+    return fleet.outcome(greedy(prompt(400)), send)
+
+
+def lost_restore(fleet: CopyFleet) -> str:
+    """The restore after retraction is dropped"""
+    body = greedy(prompt(200, "retracted"), 40)
+
+    def send(neighbour: str) -> Reply:
+        fleet.pair.fill(neighbour)
+        running = greedy(prompt(8, neighbour), 200)  # SGLang retracts the request with the fewest new tokens
+        with ThreadPoolExecutor() as pool, fleet.faults.striking(CopyFault.LOSE_ALL):
+            pool.submit(fleet.pair.ask, running)
+            assert eventually(lambda: is_decoding(fleet.pair.decode), 30)
+            return fleet.pair.ask(body)
+
+    return fleet.outcome(body, send)
+
+
+def lost_load(fleet: CopyFleet) -> str:
+    """HiCache's load of a cached prefix is dropped"""
+    body = greedy(prompt(400, "evicted"))
+
+    def send(neighbour: str) -> Reply:
+        evict(fleet.pair, neighbour)
+        with fleet.faults.striking(CopyFault.LOSE_ALL):
+            return fleet.pair.ask(body)
+
+    return fleet.outcome(body, send)
+
+
+COPY_SCENARIOS = (lost_metadata, other_adapter, lost_rank, lost_restore, lost_load)
+
 # The setting without which the guard does not stop a fault.
 NEEDS = {
     "shared_cache": "tenant_source",
     "lost_write": "kv_digest",
     "lost_layer": "kv_digest",
     "lost_write_unchecked": "scrub",
+    **dict.fromkeys(("lost_rank", "lost_restore", "lost_load"), "write_check"),
 }
 
 _STEM = prompt(150, "stem")

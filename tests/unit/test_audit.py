@@ -177,6 +177,42 @@ def test_the_write_check_is_named_where_nothing_compares_the_bytes(run):
     assert (row["result"], "The write check finds lost writes" in row["detail"]) == ("note", True)
 
 
+LOST_WRITES = {"lost_write", "lost_layer", "lost_write_unchecked", "lost_rank"}
+
+
+def with_argument(text, name):
+    return re.sub(rf"'{name}': \w+", f"'{name}': True", text)
+
+
+def test_the_write_check_closes_lost_writes_and_restores(run):
+    report = run(reporting("decode"))
+    assert open_faults(report) == {*LOST_WRITES, "lost_restore"}
+    assert report["faults"]["remedy"] == "Turn on --guard-write-check."
+    assert open_faults(run(reporting("decode", write_check="active"))) == {"lost_restore"}
+    assert open_faults(run(reporting("decode", write_check_restores="active"))) == LOST_WRITES
+    assert not open_faults(run(reporting("decode", write_check="active", write_check_restores="active")))
+    assert not open_faults(run(reporting("prefill")))
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_the_first_guards_receipt_leaves_the_first_token_and_the_adapter_open(run, role):
+    faults = {"lost_metadata", "other_adapter"}
+    report = run(with_argument(guarded(role), "enable_lora"))
+    assert faults <= open_faults(report)
+    assert report["faults"]["remedy"].startswith("Upgrade the guard")
+    assert open_faults(run(guarded(role))) & faults == {"lost_metadata"}
+    assert not open_faults(run(with_argument(reporting(role), "enable_lora"))) & faults
+
+
+def test_a_lost_load_is_open_only_with_hicache(run):
+    for state, faults in {"off": {"lost_load"}, "unavailable": {"lost_load"}, "active": set()}.items():
+        text = reporting("prefill", write_check_loads=state)
+        assert open_faults(run(with_argument(text, "enable_hierarchical_cache"))) == faults
+    report = run(log("1.0.1-prefill", disaggregation_mode="null", enable_hierarchical_cache=True))
+    assert (report.result("faults"), open_faults(report)) == ("note", {"lost_load"})
+    assert report["faults"]["remedy"] == "Run the guard with --guard-write-check."
+
+
 def test_the_last_state_in_a_log_counts(run):
     [later] = [line for line in reporting("decode", kv_digest="unavailable").splitlines() if "protections: " in line]
     report = run(reporting("decode", kv_digest="active") + later)
@@ -213,7 +249,7 @@ def test_no_log_shows_that_the_legs_can_compare_their_bytes(run, text):
 def test_the_faults_are_a_short_list(run):
     assert run(log("1.0.1-prefill"))["faults"]["detail"] == (
         "Open on SGLang 1.0.1. Leaks: two prompts in one room, a skipped transfer, a lost write, a late write, "
-        "a session's second turn. Hangs: an over-long prompt, a rejection by one leg."
+        "a session's second turn, a lost first token. Hangs: an over-long prompt, a rejection by one leg."
     )
 
 

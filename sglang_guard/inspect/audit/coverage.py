@@ -16,12 +16,22 @@ from sglang_guard.inspect.status import State
 _CHECKED_APART = frozenset({"advertised_limit", "auto_truncate", "shared_cache"})
 _CHECKS = ("admission", "receipt", "skip")
 _NEEDS = {"late_write": "hold_pages"}  # the data names only the protections that are off by default
+# Either closes a lost write of a hand-off: the digest is in effect only where it sees every rank's bytes.
+_SEE_LOST_WRITES = ("write_check", "kv_digest")
+_LOST_WRITES = ("lost_write", "lost_layer", "lost_write_unchecked", "lost_rank")
+_SINCE_0_2 = ("lost_metadata", "other_adapter")  # the receipt of version 0.1, on either leg, does not cover these
+# Faults outside the hand-off, each with the protection that closes it.
+_LOCAL = {"lost_restore": "write_check_restores", "lost_load": "write_check_loads"}
 # For the table, where faults of one kind share a name. Any other fault goes by its title.
 _KINDS = {
     "over_long": "an over-long prompt",
     **dict.fromkeys(("prefill_rejects", "decode_rejects"), "a rejection by one leg"),
     **dict.fromkeys(("shorter_prefill", "longer_prefill", "equal_length"), "two prompts in one room"),
-    **dict.fromkeys(("lost_write", "lost_layer", "lost_write_unchecked"), "a lost write"),
+    **dict.fromkeys(_LOST_WRITES, "a lost write"),
+    "lost_metadata": "a lost first token",
+    "other_adapter": "two adapters in one room",
+    "lost_restore": "a lost restore",
+    "lost_load": "a lost load from HiCache",
     "late_write": "a late write",
     "skip_path": "a skipped transfer",
     "second_turn": "a session's second turn",
@@ -38,14 +48,37 @@ def releases() -> list[str]:
     return list(next(iter(_data()["faults"].values()))["stock"])
 
 
+def _concerns(worker: Worker, name: str, needs: str | None) -> bool:
+    """Whether the fault can strike this worker, and belongs in its row."""
+    if name == "lost_load":
+        return bool(worker.args.get("enable_hierarchical_cache") and not worker.args.get("disable_radix_cache"))
+    if name == "lost_restore":
+        backs_up = worker.args.get("disaggregation_decode_retraction_backup") != "none"
+        return backs_up and worker.role not in ("prefill", "ordinary")
+    if name in _CHECKED_APART or (name == "other_adapter" and not worker.args.get("enable_lora")):
+        return False
+    # What a further protection of decode's closes is listed in decode's row.
+    return worker.hands_off and not (needs and worker.role == "prefill" and worker.has(*_CHECKS))
+
+
+def _is_guarded(worker: Worker, name: str, needs: str | None) -> bool:
+    if name in _LOCAL:
+        return worker.has(_LOCAL[name])
+    if not worker.has(*_CHECKS) or (name in _SINCE_0_2 and _has_first_guard(worker)):
+        return False
+    others = _SEE_LOST_WRITES if name in _LOST_WRITES else ()
+    return not needs or any(map(worker.has, (needs, *others)))
+
+
+def _has_first_guard(worker: Worker) -> bool:
+    return worker.guard is not None and worker.guard.version.startswith("0.1.")
+
+
 def _open_faults(worker: Worker, release: str) -> Iterator[dict[str, Any]]:
-    guarded = worker.has(*_CHECKS)
     for name, row in _data()["faults"].items():
         needs = row.get("needs", _NEEDS.get(name))
-        if guarded and worker.role == "prefill" and needs not in (None, "kv_digest"):
-            continue  # decode's protection closes it, so decode's row lists it
-        outcome = row["guarded" if guarded and (not needs or worker.has(needs)) else "stock"].get(release)
-        if outcome in _data()["bad"] and name not in _CHECKED_APART:
+        outcome = row["guarded" if _is_guarded(worker, name, needs) else "stock"].get(release)
+        if outcome in _data()["bad"] and _concerns(worker, name, needs):
             yield {"fault": name, "title": row["title"].replace("`", ""), "outcome": outcome, "needs": needs}
 
 
@@ -57,7 +90,7 @@ def _in_words(faults: list[dict[str, Any]]) -> str:
 
 
 def check(worker: Worker) -> Iterator[Finding]:
-    """The release, and its hand-off faults that stay open on this worker."""
+    """The release, and its faults that stay open on this worker."""
     release = ".".join(map(str, worker.release))
     if release not in releases():
         detail = f"SGLang {worker.version} has not been measured." if worker.version else "The release is not known."
@@ -68,8 +101,8 @@ def check(worker: Worker) -> Iterator[Finding]:
     if worker.version_doubt or worker.version != release:
         detail = f"Judged as {release}, but {worker.version_doubt or f'{worker.version} has not been measured'}."
         yield Finding("release", Result.INCONCLUSIVE, detail, f"If it serves as that does, give --release {release}.")
-    if worker.hands_off:
-        faults = list(_open_faults(worker, release))
+    faults = list(_open_faults(worker, release))
+    if worker.hands_off or _concerns(worker, "lost_load", None):
         yield Finding("faults", *_judge(worker, release, faults), data={"release": release, "faults": faults})
     else:
         yield Finding("faults", Result.NOT_RUN, f"SGLang {release}. Its known faults are in the hand-off.")
@@ -80,12 +113,20 @@ def _judge(worker: Worker, release: str, faults: list[dict[str, Any]]) -> tuple[
         return Result.PASS, f"No known fault of SGLang {release} is open on prefill's side.", ""
     if not faults:
         return Result.PASS, f"No known fault of SGLang {release} is open.", ""
-    off = {fault["needs"] for fault in faults if fault["needs"] and worker.state(fault["needs"]) is State.OFF}
+    wanted = {_LOCAL.get(fault["fault"], fault["needs"]): fault["needs"] for fault in faults if fault["needs"]}
+    off = {setting for protection, setting in wanted.items() if worker.state(protection) is State.OFF}
+    off -= {"kv_digest", "scrub"} if "write_check" in off else set()  # it closes their faults too
     off -= set() if worker.guard else {*_NEEDS.values()}  # these come with the guard
     flags = " and ".join(f"--guard-{name.replace('_', '-')}" for name in sorted(off))
-    if worker.has(*_CHECKS):
+    if worker.has(*_CHECKS) or not worker.hands_off:
         # What is off is a choice to weigh. What is asked for and not in effect is a finding of the check `guard`.
-        return Result.NOTE, f"Open on SGLang {release}. {_in_words(faults)}", flags and f"Turn on {flags}."
+        if not worker.guard:
+            remedy = f"Run the guard with {flags}."
+        elif _has_first_guard(worker):
+            remedy = "Upgrade the guard" + (flags and f", and turn on {flags}") + "."
+        else:
+            remedy = flags and f"Turn on {flags}."
+        return Result.NOTE, f"Open on SGLang {release}. {_in_words(faults)}", remedy
     if worker.guard_doubt:
         return Result.INCONCLUSIVE, f"Open on SGLang {release}, unless it is guarded. {_in_words(faults)}", ""
     remedy = "Run the guard in enforce mode" + (flags and f", with {flags}")

@@ -18,7 +18,8 @@ ARGUMENTS: dict[str, type] = {
     **dict.fromkeys(("dllm_algorithm", "attention_backend"), str),
     **dict.fromkeys(("allow_auto_truncate", "disaggregation_enable_kv_checksum", "disable_radix_cache"), bool),
     **dict.fromkeys(("enable_lmcache", "enable_flexkv", "enable_unified_cache_external_linker"), bool),
-    **dict.fromkeys(("enable_hisparse", "enable_kv_cache_sharding"), bool),
+    **dict.fromkeys(("enable_hisparse", "enable_kv_cache_sharding", "enable_hierarchical_cache", "enable_lora"), bool),
+    "disaggregation_decode_retraction_backup": str,
 }
 # What an old release does, if it is from before the argument.
 _BEFORE_THE_ARGUMENT = {
