@@ -210,7 +210,7 @@ def test_a_draft_models_kv_is_checked_only_if_prefill_sends_it(tmp_path):
         "--speculative-num-steps 2 --speculative-eagle-topk 1 --speculative-num-draft-tokens 3 "
         "--attention-backend triton --skip-server-warmup"
     )
-    env = {"GUARD_LAB_SHIMS": "ngram streams eagle", "SGLANG_DISABLED_MODEL_ARCHS": ""}
+    env = {"GUARD_LAB_SHIMS": "ngram streams eagle"}
     with Cluster("1.0.1") as cluster:
         decode = cluster.worker("decode", f"{ROOMY} {CHECK} {eagle}", env=env)
         drafting = Pair(cluster.worker("prefill", f"{ROOMY} {eagle}", env=env), decode)

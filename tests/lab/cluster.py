@@ -141,7 +141,8 @@ class Worker(Process):
         variables["GUARD_LAB_FORK"] = "1" if fork else ""
         if model in ("llama", "smollm"):  # importing every other model's code takes seconds
             others = (home.release_folder(release) / "sglang/srt/models").glob("*.py")
-            variables["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(file.stem for file in others if file.stem != "llama")
+            unused = ",".join(file.stem for file in others if file.stem not in ("llama", "llama_eagle"))
+            variables["SGLANG_DISABLED_MODEL_ARCHS"] = unused
         name = f"{release}-{'stock' if launcher == STOCK else 'guarded'}-{role}"
         variables = {key: value for key, value in variables.items() if value is not None}
         super().__init__(name, port, command, variables, own_session, host)
