@@ -14,16 +14,17 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import psutil
 import requests
 
-from tests.lab import home
+from tests.lab import home, preloaded
 from tests.lab.network import Host
 
 GUARD = ("-m", "sglang_guard.launch")
 STOCK = ("-m", "sglang.launch_server")
+Child = subprocess.Popen[bytes] | preloaded.Child
 
 # The incident's set-up in small: a context of 1024 that prefill's pool cannot hold.
 _COMMON = (
@@ -66,16 +67,19 @@ class Process:
         self.log_file = home.HOME / "logs" / f"{name}-{port}.log"
         self.log_file.parent.mkdir(parents=True, exist_ok=True)
         with self.log_file.open("wb") as log, host.entered() if host else contextlib.nullcontext():
-            self.child = subprocess.Popen(
-                command,
-                env=env,
-                cwd=self.log_file.parent,  # outside the checkout
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                start_new_session=own_session,
-                process_group=None if own_session else 0,
-            )
+            self.child = self._start(command, env, log, own_session)
+
+    def _start(self, command: Sequence[str | Path], env: Mapping[str, str], log: IO[bytes], own_session: bool) -> Child:
+        return subprocess.Popen(
+            command,
+            env=env,
+            cwd=self.log_file.parent,  # outside the checkout
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            start_new_session=own_session,
+            process_group=None if own_session else 0,
+        )
 
     def log(self) -> str:
         return self.log_file.read_text(errors="replace")
@@ -145,7 +149,15 @@ class Worker(Process):
             variables["SGLANG_DISABLED_MODEL_ARCHS"] = unused
         name = f"{release}-{'stock' if launcher == STOCK else 'guarded'}-{role}"
         variables = {key: value for key, value in variables.items() if value is not None}
+        # Pages shared with a preloaded parent would look like growth to the soaks, which ask for the stock collector.
+        plain = fork and launcher in (GUARD, STOCK) and not {"GUARD_LAB_STOCK_GC", "SGLANG_PLUGINS"} & variables.keys()
+        self._release, self._preloaded = release, plain and own_session and host is None
         super().__init__(name, port, command, variables, own_session, host)
+
+    def _start(self, command: Sequence[str | Path], env: Mapping[str, str], log: IO[bytes], own_session: bool) -> Child:
+        if self._preloaded:
+            return preloaded.Child(self._release, list(map(str, command)), env, self.log_file.parent, log)
+        return super()._start(command, env, log, own_session)
 
     def is_ready(self) -> bool:
         return "The server is fired up" in self.log()

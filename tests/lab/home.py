@@ -42,20 +42,25 @@ def model_folder(name: str) -> Path:
     return HOME / "models" / name
 
 
-def environment(release: str, *first: Path, address: str = LOOPBACK) -> dict[str, str]:
-    """The variables for a process that runs this release on a CPU, with `first` ahead of it on the path."""
-    path = [*first, release_folder(release), SITE, CHECKOUT]
-    if TESTED.index(release) >= TESTED.index("0.5.22"):
-        path.append(NEWER)
+def libraries(release: str) -> list[Path]:
+    return [NEWER] if TESTED.index(release) >= TESTED.index("0.5.22") else []
+
+
+def variables(path: list[Path]) -> dict[str, str]:
     inherited = {
         name: value
         for name, value in os.environ.items()
         # Without cached bytecode a worker takes twice as long to start.
         if name != "PYTHONDONTWRITEBYTECODE" and not name.lstrip("_").startswith("SGLANG_")
     }
+    return {**inherited, **_CPU, "PYTHONPATH": os.pathsep.join(map(str, path))}
+
+
+def environment(release: str, *first: Path, address: str = LOOPBACK) -> dict[str, str]:
+    """The variables for a process that runs this release on a CPU, with `first` ahead of it on the path."""
     shims = {"GUARD_LAB_RELEASE_SHIMS": "plain_indices"} if release == "0.5.23" else {}
     addresses = {"SGLANG_HOST_IP": address, "MC_TCP_BIND_ADDRESS": address}
-    return {**inherited, **_CPU, **addresses, **shims, "PYTHONPATH": os.pathsep.join(map(str, path))}
+    return variables([*first, release_folder(release), SITE, CHECKOUT, *libraries(release)]) | addresses | shims
 
 
 def copy_release(release: str, parent: Path) -> Path:
