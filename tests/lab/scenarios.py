@@ -248,7 +248,7 @@ class CopyFleet:
         sender = f"{flags} {HICACHE if lost_load in chosen else ''}"
         if lost_rank in chosen:
             ranks = env | {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
-            prefill = cluster.worker("prefill", f"{sender} --tp-size 2", env=ranks, fork=False)
+            prefill = cluster.worker("prefill", f"{sender} --tp-size 2", env=ranks)
         else:
             prefill = cluster.worker("prefill", sender, env=env)
         decode = cluster.worker("decode", flags, env=env | RETRACTING if lost_restore in chosen else env)
