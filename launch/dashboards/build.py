@@ -209,7 +209,7 @@ def handoffs() -> list[timeseries.Panel]:
             "With --guard-write-check on: hand-offs, restores and loads. `unwritten` means that a copy missed bytes.",
             "reqps",
             {"{{result}}": totals("result", "write_checks_total")},
-        ),
+        ).span(12),
         graph(
             "PD queues",
             "Requests at each stage of the hand-off. With TP or PP, each rank that reports is counted.",
@@ -219,7 +219,7 @@ def handoffs() -> list[timeseries.Panel]:
                 for role, queues in {"prefill": ("bootstrap", "inflight"), "decode": ("prealloc", "transfer")}.items()
                 for queue in queues
             },
-        ),
+        ).span(12),
         graph(
             "Held pages",
             "Pages of ended requests that a prefill may still write, on the fullest rank.",
@@ -228,13 +228,13 @@ def handoffs() -> list[timeseries.Panel]:
                 "{{worker}}": named(f"max without (rank) ({guard('held_pages')})"),
                 "lowest limit": f"min({guard('held_pages_limit')})",
             },
-        ),
+        ).span(12),
         graph(
             "Holds by outcome",
             "How holds ended. After `timed_out`, pages were reused that prefill might still have written.",
             "ops",
             {"{{outcome}}": totals("outcome", "holds_total")},
-        ),
+        ).span(12),
     ]
 
 

@@ -5,6 +5,7 @@ import json
 import math
 import re
 import runpy
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -24,6 +25,7 @@ CHECKS = ("pool", "admission", "receipt", "skip", "digest")
 FOLDER = CHECKOUT / "launch/dashboards"
 DASHBOARD = json.loads((FOLDER / "sglang-guard.json").read_text())
 PANELS = {panel["title"]: panel for panel in DASHBOARD["panels"] if panel["type"] != "row"}
+BEHIND_STOCK = ("hold_pages", "kv_digest")  # what a decode lacks while one of its prefills has no guard
 
 
 def test_the_json_is_what_the_script_writes(monkeypatch):
@@ -139,7 +141,7 @@ def traffic_and_faults(pair, stock, seed):
     assert stock.ask(greedy(prompt(100))).status == 200
     assert pair.ask(greedy(prompt(600))).status == 400
     assert pair.ask(greedy(prompt(100, seed, Fault.CUT_PROMPT))).status == 400
-    assert pair.ask(greedy(prompt(100, seed, Fault.LOSE_KV))).status == 200  # the digest only observes
+    assert pair.ask(greedy(prompt(100, seed, Fault.SWAP_PAGES))).status == 200  # the digest only observes
     assert eventually(lambda: not busy(pair.decode), PATIENCE_S)
     holds = metric(pair.decode.url, "sglang_guard_holds_total")
     cancel(pair, 300)
@@ -153,10 +155,11 @@ def fleet(request, tmp_path_factory):
     (folder / "secret").write_text("a made-up secret, long enough for the lab")
     both = f"--guard-kv-digest on --guard-tenant-source authorization --guard-tenant-secret-file {folder}/secret"
     lenient = "--guard-receipts optional --guard-checks digest=observe"
+    on_decode = "--guard-scrub on --guard-write-check on --decode-log-interval 1"
     with Cluster("1.0.1" if direct else "0.5.19") as cluster, contextlib.ExitStack() as exits:
         workers = {
             "prefill": cluster.worker("prefill", f"{both} --guard-pool clamp"),
-            "decode": cluster.worker("decode", f"{both} {lenient} --guard-scrub on --decode-log-interval 1"),
+            "decode": cluster.worker("decode", f"{both} {lenient} {on_decode}"),
             "stock": cluster.worker("prefill", launcher=STOCK),
         }
         jobs = direct_jobs(workers) if direct else router_jobs(cluster, workers)
@@ -172,8 +175,8 @@ def fleet(request, tmp_path_factory):
         idle = prometheus.moment()
         for _ in range(2):
             assert stock.ask(greedy(prompt(100))).status == 200
-        gauge = {"protection": "kv_digest", "state": "unavailable"}  # it follows the status within seconds
-        assert eventually(lambda: metric(pair.decode.url, "sglang_guard_protection", **gauge), PATIENCE_S)
+        gaps = partial(metric, pair.decode.url, "sglang_guard_protection", state="unavailable")
+        assert eventually(lambda: gaps() == len(BEHIND_STOCK), PATIENCE_S)  # it follows the status within seconds
         blind = prometheus.moment()
         traffic_and_faults(pair, stock, "first")
         prometheus.scrape()  # some series begin with their first event, and a rate needs two samples
@@ -252,7 +255,7 @@ def test_the_top_row_tells_what_happened(fleet):
             fill_in(PANELS["Protections not in effect"]["targets"][0]["expr"], job), fleet.end
         )
         gaps = {(name_of(fleet, row["metric"]), row["metric"]["protection"], row["metric"]["state"]) for row in rows}
-        assert gaps == {("decode", "receipt", "observing"), ("decode", "kv_digest", "unavailable")}
+        assert gaps == {("decode", "receipt", "observing"), *(("decode", name, "unavailable") for name in BEHIND_STOCK)}
 
 
 def test_helm_test_fails_that_fleet_for_the_same_gaps(fleet):
@@ -268,6 +271,7 @@ def test_the_graphs_tell_what_happened(fleet):
             "Hand-offs by result": {"verified", "unverified", "skipped", "count_mismatch", "digest_mismatch"},
             "Rejections by reason": {"too_long", "count_mismatch", "digest_mismatch (observed)"},
             "KV digests by result": {"verified", "mismatch", "one_side_off"},
+            "Write checks by result": {"written"},
             "Holds by outcome": {"confirmed"},
             "The guard's own latency": {"digest p50", "scrub p99"},
             "Cache hits": {"cached"},
@@ -294,7 +298,11 @@ def conditions(fleet, job, at):
 
 def test_the_alerts_follow_the_fleet(fleet):
     always = {("PoolBelowContext", "stock"), ("WorkerUnguarded", "stock"), ("ObserveModeLeftOn", "receipt")}
-    unverified = {*always, ("UnverifiedHandoffs", "decode"), ("ProtectionUnavailable", "kv_digest")}
+    unverified = {
+        *always,
+        ("UnverifiedHandoffs", "decode"),
+        *(("ProtectionUnavailable", name) for name in BEHIND_STOCK),
+    }
     for job in fleet.jobs:
         idle = {*always, ("ObserveModeLeftOn", "digest")}
         assert conditions(fleet, job, fleet.idle) == idle, "health checks alone are not traffic"

@@ -162,8 +162,9 @@ def open_faults(report):
 def test_a_fault_is_closed_only_by_the_protection_that_it_needs(run, monkeypatch):
     row = {"title": "Lost", "stock": {"1.0.1": "leaks"}, "guarded": {"1.0.1": "500"}, "needs": "a_later_one"}
     monkeypatch.setattr(coverage, "_data", lambda: {"bad": ["leaks"], "faults": {"lost": row}})
-    without = run(guarded("decode"))["faults"]
+    without = run(reporting("decode", a_later_one="off"))["faults"]
     assert (without["result"], without["remedy"]) == ("note", "Turn on --guard-a-later-one.")
+    assert run(guarded("decode"))["faults"]["remedy"] == "Upgrade the guard, and turn on --guard-a-later-one."
     assert run(reporting("decode", a_later_one="active")).result("faults") == "pass"
     assert run(reporting("prefill", a_later_one="off")).result("faults") == "pass"
     for state, code in {"observing": 1, "unavailable": 1, "a later state": 3}.items():
