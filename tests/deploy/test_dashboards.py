@@ -298,11 +298,8 @@ def conditions(fleet, job, at):
 
 def test_the_alerts_follow_the_fleet(fleet):
     always = {("PoolBelowContext", "stock"), ("WorkerUnguarded", "stock"), ("ObserveModeLeftOn", "receipt")}
-    unverified = {
-        *always,
-        ("UnverifiedHandoffs", "decode"),
-        *(("ProtectionUnavailable", name) for name in BEHIND_STOCK),
-    }
+    unverified = {*always, ("UnverifiedHandoffs", "decode")}
+    unverified |= {("ProtectionUnavailable", name) for name in BEHIND_STOCK}
     for job in fleet.jobs:
         idle = {*always, ("ObserveModeLeftOn", "digest")}
         assert conditions(fleet, job, fleet.idle) == idle, "health checks alone are not traffic"

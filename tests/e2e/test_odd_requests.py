@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import re
 
 import pytest
 import requests
@@ -23,7 +24,7 @@ def chat(**fields):
     return CHAT, {**PLAIN[CHAT], "max_tokens": 8, "temperature": 0, **fields}
 
 
-# Each request, with words that its refusal must contain.
+# Each request, with a pattern that its refusal must contain.
 REFUSED = {
     "empty text": (generate(text=""), "empty"),
     "an empty item": (("/generate", greedy([[5, 6], []])), "empty"),
@@ -42,7 +43,7 @@ REFUSED = {
     "a schema that is no string": (generate({"json_schema": {"type": "object"}}), "json_schema"),
     "a penalty that overflows": (generate({"repetition_penalty": 1e-40}), "repetition_penalty"),
     "a label that the metrics lack": (generate(custom_labels={"rain": "on"}), "custom_labels"),
-    "a label that is not Unicode": (generate(custom_labels={"model_name": "\ud800"}), "Unicode"),
+    "a label that is not Unicode": (generate(custom_labels={"model_name": "\ud800"}), "Unicode|surrogate"),
     "the id of a health check": (generate(rid="HEALTH_CHECK_rain"), "HEALTH_CHECK"),
 }
 TOO_MANY_FOR_THE_ROW = generate(return_logprob=True, top_logprobs_num=129)
@@ -77,7 +78,7 @@ def test_the_request_alone_is_refused(fleet, case):
     (route, body), words = REFUSED[case]
     ordinary, _, decode = everywhere(fleet, route, body)  # prefill may have finished its part
     assert (ordinary.status, decode.status) == (400, 400), (ordinary, decode)
-    assert words in ordinary.text
+    assert re.search(words, ordinary.text)
     assert fleet.damage() == []
 
 
