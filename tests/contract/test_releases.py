@@ -22,9 +22,10 @@ def check(release):
 
 
 @pytest.fixture(scope="module")
-def runs():
+def runs(request):
+    chosen = [item.callspec.params["release"] for item in request.session.items if item.path == Path(__file__)]
     with ThreadPoolExecutor(2) as pool:
-        yield {release: pool.submit(check, release) for release in TESTED}
+        yield {release: pool.submit(check, release) for release in chosen}
 
 
 @pytest.mark.parametrize("release", TESTED)

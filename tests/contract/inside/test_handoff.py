@@ -17,6 +17,7 @@ from sglang_guard.engine import compat
 from sglang_guard.engine.admission.internal_requests import is_internal
 from sglang_guard.engine.boot import activation, patching
 from sglang_guard.engine.compat import transfer
+from sglang_guard.engine.kv_bytes.storage_reads import StorageReads
 from sglang_guard.engine.late_writes.prefill import PrefillFences
 from sglang_guard.engine.receipt import first_token
 from sglang_guard.engine.receipt.decode import DecodeReceipts
@@ -53,7 +54,8 @@ def test_every_hook_of_a_default_worker_is_in_place():
 def test_every_hook_fits_its_target_and_no_two_share_one(backend):
     scheduler = SimpleNamespace(transfer_backend=compat.upstream(compat.PD, "TransferBackend")(backend))
     classes = transfer.classes(scheduler)
-    patches = [patch for kind in hooks.protections() for patch in patching.patches_of(kind, **classes)]
+    kinds = [kind for kind in hooks.protections() if kind is not StorageReads]  # test_local_copies.py has those
+    patches = [patch for kind in kinds for patch in patching.patches_of(kind, **classes)]
     assert [patch.problem() for patch in patches if patch.problem()] == []
     assert len({patch.locate() for patch in patches}) == len(patches)
     names = {patch.name for patch in patches}
