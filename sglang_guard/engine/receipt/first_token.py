@@ -59,9 +59,14 @@ class FirstToken:
     def _rows(self, names: dict[int, tuple[str, ...]], flags: int) -> _Rows:
         import torch
 
-        tensors = (getattr(self._buffers, name, None) for flag in names if flags & flag for name in names[flag])
+        tensors = (self._buffer(name) for flag in names if flags & flag for name in names[flag])
         found = [tensor.view(torch.uint8) for tensor in tensors if tensor is not None and tensor.numel()]
         return [tensor.numpy() if tensor.device.type == "cpu" else _OnDevice(tensor) for tensor in found]
+
+    def _buffer(self, name: str) -> Any:
+        tensor: Any = getattr(self._buffers, name, None)
+        # The first token is one cell. The rest of its row is padding, which the diffs in patches/ write to later.
+        return tensor[:, :1] if name == "output_ids" else tensor
 
 
 class _OnDevice:
