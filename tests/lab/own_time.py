@@ -30,6 +30,7 @@ from sglang_guard.engine.compat import messages
 from sglang_guard.engine.frontends.sglang_http import GuardMiddleware
 from sglang_guard.engine.late_writes.decode import DecodeHolds
 from sglang_guard.engine.late_writes.prefill import PrefillFences
+from sglang_guard.engine.peer_abort.scheduler import SchedulerAborts
 from sglang_guard.engine.peer_abort.tokenizer import TokenizerAborts
 from sglang_guard.engine.records import ReceiverRecord, record
 from sglang_guard.policy.capacity import Limits, Role
@@ -140,6 +141,7 @@ def scheduler(role: Role, ids: list[int], guarded: bool) -> Callable[[], None]:
     def on_prefill() -> None:
         req._guard = sender._guard = None
         hooks.handle_generate_request(None, message)
+        hooks.validate_input_length(req)
         hooks._add_request_to_queue(None, req)
         hooks.finalize_bootstrap(None, req)
         hooks.set_buf(rig.buffers, req)
@@ -149,6 +151,7 @@ def scheduler(role: Role, ids: list[int], guarded: bool) -> Callable[[], None]:
     def on_decode() -> None:
         entry.req._guard = receiver._guard = None
         hooks.handle_generate_request(None, message)
+        hooks.validate_input_length(entry.req)
         hooks._add_request_to_queue(None, entry.req)
         hooks.poll(receiver)
         hooks.send_metadata(receiver, (), decode_prefix_len=0)
@@ -163,7 +166,7 @@ def scheduler(role: Role, ids: list[int], guarded: bool) -> Callable[[], None]:
     side = [rig.prefill, fences] if role is Role.PREFILL else [rig.decode, DecodeHolds(rank)]
     hooks = _hooks(
         guarded,
-        [admission, *side],
+        [admission, SchedulerAborts(rank, None), *side],
         _poll_with_metadata_gate=poll,
         finalize_bootstrap=lambda *_: True,
         get=lambda _: chunk,
