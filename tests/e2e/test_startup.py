@@ -21,6 +21,7 @@ def last_words(worker):
     """The guard's message, which must end the log of a server that left nothing running."""
     assert worker.child.wait(200) == 1, worker.log()[-3000:]
     message = worker.log().rpartition("sglang-guard:")[2]
+    message = re.split(r"Exception in thread .*\(monitor\)", message)[0]  # SGLang's own, if it wakes during the exit
     assert len(message.splitlines()) < 10
     assert "fired up" not in worker.log()
     return message

@@ -114,7 +114,9 @@ class Pair:
 
 def metric(url: str, name: str, **labels: str) -> float:
     """The sum of the samples of that name with those labels. KeyError if there is none."""
-    families = text_string_to_metric_families(requests.get(f"{url}/metrics", timeout=10).text)
+    # 1.0.1 starts a process to render the page, and answers 503 if a busy machine makes that slow.
+    pages = (requests.get(f"{url}/metrics", timeout=30) for _ in range(5))
+    families = text_string_to_metric_families(next((page.text for page in pages if page.ok), ""))
     values = [
         sample.value
         for family in families
