@@ -28,6 +28,7 @@ class Bounds:
     top_logprobs: int  # what the hand-off's metadata row holds, or else the vocabulary
     sampling_mask: int | None  # the same for return_sampling_mask, if the row has room for one
     seeded: bool  # whether sampling_seed is used
+    adapters: Collection[str] | None = None  # the ids of the LoRA adapters that are loaded now, if it serves any
 
 
 class Sampling(Protocol):

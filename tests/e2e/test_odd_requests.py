@@ -40,7 +40,7 @@ REFUSED = {
     "the same, at the first token": (chat(ebnf='root ::= ""', min_tokens=5, temperature=1), "No token satisfies"),
     "a template argument of SGLang's own": (chat(chat_template_kwargs={"tokenize": False}), "tokenize"),
     "an unknown sampling parameter": (generate({"rain": 1}), "rain"),
-    "a schema that is no string": (generate({"json_schema": {"type": "object"}}), "json_schema"),
+    "a schema that is no string": (generate({"json_schema": {"type": "object"}}), "json_schema|a string"),
     "a penalty that overflows": (generate({"repetition_penalty": 1e-40}), "repetition_penalty"),
     "a label that the metrics lack": (generate(custom_labels={"rain": "on"}), "custom_labels"),
     "a label that is not Unicode": (generate(custom_labels={"model_name": "\ud800"}), "Unicode|surrogate"),
@@ -52,7 +52,7 @@ SERVED = {
     "a regex that can go on": chat(regex="[a-z]+", min_tokens=5),
     "a regex that ends": chat(regex="(yes|no)"),
     "all the top logprobs that fit": generate(return_logprob=True, top_logprobs_num=128),
-    "a whole number with a point": generate({"top_k": 5.0}),
+    "an adapter's id, which a server without LoRA ignores": generate(lora_id="rain"),
     "a banned token": chat(logit_bias={"7": -1e30}),
 }
 
@@ -102,6 +102,16 @@ def test_a_rank_that_prefill_lacks_is_the_clients_fault(fleet):
 @pytest.mark.parametrize("case", SERVED)
 def test_what_stock_serves_is_served(fleet, case):
     assert [reply.status for reply in everywhere(fleet, *SERVED[case])] == [200, 200, 200]
+
+
+def test_a_whole_number_with_a_point_is_read_as_stock_reads_it(fleet, release):
+    status = {"0.5.19": 200, "1.0.1": 400}[release]
+    assert [reply.status for reply in everywhere(fleet, *generate({"top_k": 5.0}))] == [status] * 3
+
+
+def test_the_scores_of_no_labels_are_refused(fleet):
+    reply = post(f"{fleet.ordinary.url}/v1/score", {**PLAIN["/v1/score"], "label_token_ids": []})
+    assert (reply.status, "label_token_ids" in reply.text) == (400, True)
 
 
 def test_logprobs_of_given_ids_can_share_a_batch(fleet):

@@ -201,6 +201,9 @@ def test_a_hand_off_computed_with_another_adapter(release, tmp_path):
             assert stock.ask(bodies[on_prefill], bodies[on_decode]).tokens != right[on_decode]
             reply = guarded.ask(bodies[on_prefill], bodies[on_decode])
             assert (reply.status, "another LoRA adapter" in reply.text) == (500, True)
+        unknown = guarded.legs(greedy(prompt(40), lora_id="rain"))
+        assert [(reply.status, "lora_id" in reply.text) for reply in unknown] == [(400, True)] * 2
+        assert guarded.ask(bodies["a"]).tokens == right["a"]
 
 
 @full

@@ -80,6 +80,13 @@ class OpenAIRequests:
             blame(request, self._settings, error)
             raise
 
+    @hook(f"{OPENAI}.serving_score:OpenAIServingScore._convert_to_internal_request")
+    def read_labels(self, original: Function, handler: Any, request: Any, *args: Any, **kwargs: Any) -> object:
+        """Answer 400 to a request for the scores of no tokens. Older releases compute it, and then answer 500."""
+        if request.label_token_ids == [] and handler.tokenizer_manager.is_generation:
+            refuse(self._settings, request, Objection(Cause.INVALID_REQUEST, "label_token_ids must not be empty."))
+        return original(handler, request, *args, **kwargs)
+
     @hook(f"{_CHAT}._convert_to_internal_request", f"{_CHAT}._process_messages")
     def apply_template(self, original: Function, handler: object, request: object, *args: Any, **kwargs: Any) -> object:
         """The same for the chat template, unless a plain chat fails too: then the template is broken."""

@@ -27,6 +27,8 @@ def flaw(message: Message, bounds: Bounds, convert: bool) -> str | None:
         return fields.NOT_UNICODE
     if isinstance(message.positional_embed_overrides, dict | list | str | int | float):
         return "positional_embed_overrides cannot be given as JSON."
+    if message.lora_id is not None and bounds.adapters is not None and message.lora_id not in bounds.adapters:
+        return "lora_id is not the id of a loaded adapter. Name the adapter in lora_path."
     found = _prompt_flaw(message, bounds) or fields.sampling_flaw(sampling, bounds)
     return found or (_output_flaw(message, sampling, bounds) if hasattr(message, "return_logprob") else None)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from sglang_guard.engine import compat
-from sglang_guard.engine.compat import transfer
+from sglang_guard.engine.compat import messages, transfer
 from sglang_guard.engine.compat.protocols import Receiver, Req, Scheduler, Sender
 
 STAGING = "sglang.srt.disaggregation.common.staging_buffer"
@@ -75,9 +75,9 @@ def _has_stages(receiver: Receiver) -> bool:
 def adapter_name(scheduler: Scheduler, req: Req) -> str:
     """The name of the request's LoRA adapter, or nothing. Each worker makes up its own id for an adapter."""
     adapter = req.lora_id  # type: ignore[attr-defined]
-    if adapter is None:
+    if adapter is None or (loaded := messages.adapters(scheduler)) is None:
         return ""
-    return str(scheduler.tp_worker.model_runner.lora_manager.lora_refs[adapter].lora_name)  # type: ignore[attr-defined]
+    return str(loaded[adapter].lora_name)
 
 
 def running_forward(scheduler: Scheduler) -> Any:

@@ -6,6 +6,7 @@ import functools
 import types
 import typing
 from array import array
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 import msgspec
@@ -33,6 +34,7 @@ class Message(Protocol):
     """A TokenizedGenerateReqInput. An embedding's message has only these of its fields."""
 
     input_ids: array[int] | None
+    lora_id: str | None
     mm_inputs: Any
     sampling_params: Any
     positional_embed_overrides: object
@@ -48,7 +50,12 @@ def bounds(scheduler: Any, role: Role) -> Bounds:
         top_logprobs = min(top_logprobs, row.output_top_logprobs_val.shape[1])
         mask = row.output_token_sampling_mask_idx.shape[1] if row.enable_sampling_mask else None
     seeded = compat.upstream("sglang.srt.runtime_context", "get_exec")().deterministic.enable_deterministic_inference
-    return Bounds(model.vocab_size, readable, model.hidden_size, top_logprobs, mask, bool(seeded))
+    return Bounds(model.vocab_size, readable, model.hidden_size, top_logprobs, mask, bool(seeded), adapters(scheduler))
+
+
+def adapters(scheduler: Any) -> Mapping[str, Any] | None:
+    """SGLang's own table of the loaded LoRA adapters, by id. None on a server without LoRA, which ignores the id."""
+    return scheduler.tp_worker.model_runner.lora_manager.lora_refs if scheduler.enable_lora else None
 
 
 @functools.cache
