@@ -114,6 +114,24 @@ def test_the_scores_of_no_labels_are_refused(fleet):
     assert (reply.status, "label_token_ids" in reply.text) == (400, True)
 
 
+def replace_turns(server, rid):
+    """The reply to a turn that replaces the whole session, or what follows one turn: here, two turns with one id."""
+    session = post(f"{server.url}/open_session", {"capacity_of_str_len": 1000}).json()
+    for name, parent in (("first", None), ("next", "first"), ("next", "first")):
+        turn = greedy([5, 6], 2, rid=name, session_params={"id": session, "rid": parent})
+        assert post(f"{server.url}/generate", turn).status == 200
+    last = greedy([7, 8], 2, session_params={"id": session, "rid": rid, "replace": True})
+    reply = post(f"{server.url}/generate", last, 10)
+    post(f"{server.url}/close_session", {"session_id": session})
+    return reply
+
+
+@pytest.mark.parametrize("rid", [None, "first"])
+def test_a_turn_can_replace_others(fleet, release, rid):
+    assert replace_turns(fleet.ordinary, rid).status == {"0.5.19": 200, "1.0.1": 400}[release]
+    assert fleet.damage() == []
+
+
 def test_logprobs_of_given_ids_can_share_a_batch(fleet):
     given, plain = greedy([5, 6], 40, return_logprob=True, token_ids_logprob=[9]), greedy([7, 8], 40)
     replies = together(lambda body: post(f"{fleet.ordinary.url}/generate", body), [given, plain] * 4)
@@ -158,6 +176,15 @@ def test_stock_fails_on_chats_and_dies_of_ids_or_no_text():
             assert post(first.url + route, body).status == 200, case
         assert ends(first, lambda: post(f"{first.url}/generate", REFUSED["an id past the vocabulary"][0][1], 5))
         assert ends(second, lambda: post(f"{second.url}/generate", REFUSED["empty text"][0][1], 5))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("rid", [None, "first"])
+def test_stock_dies_of_a_turn_that_replaces_others(rid):
+    with Cluster("0.5.19", launcher=STOCK) as cluster:
+        server = cluster.worker("ordinary")
+        cluster.wait()
+        assert ends(server, lambda: replace_turns(server, rid))
 
 
 @pytest.mark.full

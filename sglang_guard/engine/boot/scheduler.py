@@ -8,6 +8,7 @@ from typing import Any
 from sglang_guard.config import Settings
 from sglang_guard.engine import compat
 from sglang_guard.engine.admission.scheduler import SchedulerAdmission
+from sglang_guard.engine.admission.sessions import Sessions
 from sglang_guard.engine.boot import handoff, patching, preflight, run
 from sglang_guard.engine.boot.patching import Function, StartupRefused, hook
 from sglang_guard.engine.compat.protocols import Scheduler, ServerArgs
@@ -34,7 +35,8 @@ class SchedulerGuard:
 
     def install(self) -> None:
         """Check and wrap every target now, before the model loads. The role and the back end are not known yet."""
-        kinds: list[type] = [Rank, SchedulerAdmission, SchedulerAborts, PrefillReceipts, DecodeReceipts, DecodeHolds]
+        kinds: list[type] = [Rank, SchedulerAdmission, Sessions, SchedulerAborts]
+        kinds += [PrefillReceipts, DecodeReceipts, DecodeHolds]
         if self._settings.tenant_source != "none":
             from sglang_guard.engine.tenants.scheduler import protections_for
 
@@ -86,7 +88,7 @@ class SchedulerGuard:
             from sglang_guard.engine.kv_bytes import local_setup
 
             self._attached += local_setup.protect(rank, self._report.protections)
-        self._attached += patching.attach(rank, SchedulerAdmission(rank), SchedulerAborts(rank, holds))
+        self._attached += patching.attach(rank, SchedulerAdmission(rank), Sessions(), SchedulerAborts(rank, holds))
         if self._settings.tenant_source != "none":
             from sglang_guard.engine.tenants.scheduler import protect
 
