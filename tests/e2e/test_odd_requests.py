@@ -35,6 +35,7 @@ REFUSED = {
     "a placeholder without an image": (("/generate", greedy([5, 1_000_001])), "vocabulary"),
     "a stop id past the vocabulary": (generate({"stop_token_ids": [60000], "min_new_tokens": 2}), "vocabulary"),
     "more top logprobs than tokens": (generate(return_logprob=True, top_logprobs_num=60000), "logprobs"),
+    "logprobs from before the prompt": (generate(return_logprob=True, logprob_start_len=-2), "logprob_start_len"),
     "a regex that ends before min_tokens": (chat(regex="(yes|no)", min_tokens=5), "No token satisfies"),
     "the same, sampled": (chat(regex="(yes|no)", min_tokens=5, temperature=1), "No token satisfies"),
     "the same, at the first token": (chat(ebnf='root ::= ""', min_tokens=5, temperature=1), "No token satisfies"),

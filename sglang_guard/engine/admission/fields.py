@@ -85,6 +85,8 @@ def _output_flaw(message: Any, sampling: fields.Sampling, bounds: Bounds) -> str
     most = bounds.top_logprobs if message.return_logprob else bounds.vocabulary
     if (message.top_logprobs_num or 0) > most:
         return f"The number of top logprobs must be at most {most}."
+    if message.return_logprob and (message.logprob_start_len or 0) < -1:
+        return "logprob_start_len must be -1, or a position in the prompt."
     if message.token_ids_logprob and not fields.all_below(message.token_ids_logprob, bounds.vocabulary):
         return fields.outside_vocabulary("token_ids_logprob", bounds.vocabulary)
     if message.return_sampling_mask and bounds.sampling_mask is not None and sampling.top_k > bounds.sampling_mask:

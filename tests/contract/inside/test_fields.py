@@ -48,6 +48,7 @@ def image(offsets):
         ({"cache_salt": "\ud800"}, "Unicode"),
         ({"lora_id": ["a"]}, "lora_id"),
         ({"return_logprob": True, "top_logprobs_num": 9}, "at most 8"),
+        ({"return_logprob": True, "logprob_start_len": -2}, "logprob_start_len"),
         ({"top_logprobs_num": 101}, "at most 100"),
         ({"return_sampling_mask": True, "sampling": {"top_k": 5}}, "top_k"),
         ({"input_embeds": [[0.0, 0.0], [0.0]]}, "input_embeds"),
