@@ -108,6 +108,8 @@ def _run(args: list[str], env: dict[str, str], cwd: str) -> None:
     os.environ.clear()
     os.environ.update(env)
     sys.path[:1] = [cwd, *env["PYTHONPATH"].split(os.pathsep)]
+    for name in [name for name in sys.modules if name.partition(".")[0] == "sglang_guard"]:
+        del sys.modules[name]  # the lab imported these, and the worker's path may lead to another version
     sys.argv = args[2:]
     runpy.run_path(str(home.SITE / "sitecustomize.py"))
     runpy.run_module(args[2], run_name="__main__", alter_sys=True)
