@@ -185,6 +185,7 @@ def test_audit_and_helm_test_pass_only_a_digest_that_both_legs_can_compare(serve
     info = {"version": "1.0.1", "disaggregation_transfer_backend": "mooncake", "kv_canary": "none"}
     info |= dict.fromkeys(["allow_auto_truncate", "disable_radix_cache", "disaggregation_enable_kv_checksum"], False)
     info |= dict.fromkeys(["hicache_storage_backend", "enable_lmcache", "enable_flexkv"])
+    info["disaggregation_decode_retraction_backup"] = "none"  # no digest sees a lost restore
     routes = [
         {"/server_info": {**info, "disaggregation_mode": each["role"]}, "/guard/status": each} for each in statuses
     ]
