@@ -122,9 +122,13 @@ def test_refusals_on_either_leg_spare_their_neighbours(pair):
 
 
 @pytest.mark.full
-def test_on_stock_the_other_leg_waits(pool):
+@pytest.mark.parametrize(
+    ("flags", "after_abort"), [((LATE, LATE), 500), ((OPTIMISTIC, ""), HUNG)], ids=["late", "early"]
+)
+def test_on_stock_the_other_leg_waits(pool, flags, after_abort):
+    """With late allocation, SGLang itself tells decode of prefill's abort. It never tells prefill of a refusal."""
     with Cluster("1.0.1", launcher=STOCK) as cluster:
-        pair = start(cluster, LATE, LATE)
-        assert aborted_before_decode_arrives(pair, pool, 5).status == HUNG
+        pair = start(cluster, *flags)
+        assert aborted_before_decode_arrives(pair, pool, 5).status == after_abort
         legs = computed_then_refused(pair, pool, 70)
         assert not eventually(lambda: used(pair.prefill) < 2100 or any(leg.done() for leg in legs), 5)
