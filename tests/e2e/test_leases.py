@@ -22,7 +22,7 @@ FLEETS = [
 
 
 @pytest.fixture(scope="module", params=FLEETS)
-def fleet(request):
+def started(request):
     release, backend, on_decode = request.param
     flags = f"--max-total-tokens 4096 --disaggregation-transfer-backend {backend}"
     with Cluster(release) as cluster:
@@ -37,16 +37,18 @@ def fleet(request):
         yield SimpleNamespace(silent=Pair(silent, decode), healthy=Pair(healthy, decode), decode=decode)
 
 
-@pytest.fixture(autouse=True)
-def both_prefills_serve_before_and_after(fleet, answers):
+@pytest.fixture
+def fleet(started, answers):
+    """Both prefills serve before and after each test."""
+
     def serve():
-        for pair in (fleet.silent, fleet.healthy):
+        for pair in (started.silent, started.healthy):
             assert pair.ask(HONEST["one page"]).tokens == answers["one page"]
-        assert eventually(lambda: not busy(fleet.decode) and not held(fleet.decode), 10)
+        assert eventually(lambda: not busy(started.decode) and not held(started.decode), 10)
 
     serve()
-    yield
-    fleet.silent.prefill.signal(signal.SIGCONT)
+    yield started
+    started.silent.prefill.signal(signal.SIGCONT)
     serve()
 
 
@@ -146,8 +148,9 @@ def test_prefill_writes_nothing_for_a_decode_whose_lease_has_lapsed(fleet):
 @full
 def test_a_write_that_prefill_can_never_confirm_is_held_until_the_time_out(answers):
     """Prefill stays healthy and keeps its lease. SGLang fails the decode's session until a probe has reached it."""
+    pool = "--max-total-tokens 4096"
     with Cluster("1.0.1", env={"SGLANG_FAILED_SESSION_PROBE_INTERVAL_S": "1"}) as cluster:
-        pair = Pair(cluster.worker("prefill"), decode := cluster.worker("decode"))
+        pair = Pair(cluster.worker("prefill", pool), decode := cluster.worker("decode", pool))
         cluster.wait()
         began = time.monotonic()
         assert [leg.status for leg in pair.legs(greedy(prompt(100, first=Fault.FAIL_KV)))] == [500, 500]
