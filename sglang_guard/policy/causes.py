@@ -75,4 +75,5 @@ class Cause(enum.Enum):
 
 
 # A scheduler can give its tokenizer only a status and a message, so the message is how a verdict travels.
-VERDICT_MESSAGES = frozenset(cause.message for cause in Cause if cause.message.startswith(_HANDOFF))
+MESSAGES = frozenset(cause.message for cause in Cause if cause.message)
+VERDICT_MESSAGES = frozenset(message for message in MESSAGES if message.startswith(_HANDOFF))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from sglang_guard.policy.causes import Cause
+from sglang_guard.policy.causes import MESSAGES
 from sglang_guard.policy.table import BoundedTable, Clock
 
 LIFETIME_S = 30.0
@@ -19,7 +19,6 @@ _MAX_EARLY_ROOMS = 16384
 
 # Only two kinds of message cross to the other leg, since any other may quote the request: the guard's fixed ones, and
 # SGLang's ways to say "too long", which hold only numbers.
-_FIXED_MESSAGES = frozenset(cause.message for cause in Cause)
 _LENGTH_ERROR = re.compile(
     r"Input length \(\d+ tokens\) exceeds|The input \(\d+ tokens\) is longer|Requested token count exceeds"
     r"|Multimodal prompt is too long|Request prompt exceeds the KV memory budget"
@@ -70,7 +69,7 @@ class Notice:
 def notices(leg: str, rooms: list[int], status: int, message: str) -> list[Notice]:
     """Routers turn every 4xx but 400 and 404 into a 500, so a client's fault travels as 400."""
     status = 400 if status < 500 else 503 if status == 503 else 500
-    text = message if message in _FIXED_MESSAGES or is_length_error(message) else ""
+    text = message if message in MESSAGES or is_length_error(message) else ""
     return [Notice(leg, tuple(rooms[i : i + MAX_ROOMS]), status, text) for i in range(0, len(rooms), MAX_ROOMS)]
 
 

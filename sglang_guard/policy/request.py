@@ -6,7 +6,7 @@ import enum
 import time
 from typing import NamedTuple
 
-from sglang_guard.policy.causes import VERDICT_MESSAGES, Cause
+from sglang_guard.policy.causes import MESSAGES, VERDICT_MESSAGES, Cause
 from sglang_guard.policy.notice import Notice
 from sglang_guard.policy.table import Clock
 
@@ -30,8 +30,8 @@ class Failure(NamedTuple):
 
     @property
     def may_be_peers(self) -> bool:
-        """When the other leg refuses, this one ends with a transfer error, or because it is withdrawn."""
-        return (self.status >= 500 and not self.is_verdict) or self.message == Cause.PEER_REFUSED.message
+        """When the other leg refuses, this one ends with a transfer error of SGLang's, or because it is withdrawn."""
+        return (self.status >= 500 and self.message not in MESSAGES) or self.message == Cause.PEER_REFUSED.message
 
 
 # SGLang has aborted a leg before its hand-off was over, and gives that no status.

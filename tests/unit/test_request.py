@@ -9,6 +9,8 @@ from sglang_guard.policy.request import ABORTED, OWN_WORDS_S, Failure, HangUp, L
 from tests.unit.clock import Timed, case
 
 OWN, TRANSFER, VERDICT = Failure(400, "own"), Failure(500, "transfer"), Failure(500, Cause.DIGEST_MISMATCH.message)
+# Found before the hand-off is over. The other leg then fails too, and its notice must not replace the cause.
+EARLY = [Failure(cause.status, cause.message) for cause in (Cause.UNWRITTEN_LOAD, Cause.HELD_LIMIT)]
 # How a leg ends because the other has.
 ECHOES = [TRANSFER, ABORTED, Failure(400, Cause.PEER_REFUSED.message)]
 
@@ -41,7 +43,7 @@ class Waiting(Timed):
         if not self.leg.waiting:
             self.ended()
 
-    @rule(own=st.sampled_from([OWN, VERDICT, *ECHOES]))
+    @rule(own=st.sampled_from([OWN, VERDICT, *EARLY, *ECHOES]))
     def fail(self, own):
         binding = self.notice is not None and self.enforced
         assert self.leg.notice_is_due(own) == bool(own in ECHOES and self.enforced and self.leg.rooms and not binding)
