@@ -149,6 +149,8 @@ def freeze_schedulers(prefill, number):
 
 def test_pages_stay_held_up_to_a_bound_until_prefill_confirms(fleet, answers):
     prefill, decode = fleet.pair.prefill, fleet.pair.decode
+    other = Pair(fleet.cluster.worker("prefill", PREFILL), decode)
+    fleet.cluster.wait()
     assert eventually(lambda: not busy(decode), 10)
     freeze_schedulers(prefill, signal.SIGSTOP)
     try:
@@ -156,10 +158,11 @@ def test_pages_stay_held_up_to_a_bound_until_prefill_confirms(fleet, answers):
         refused = post(f"{decode.url}/generate", greedy(prompt(9), **fleet.pair.room()))
         assert (statuses, refused.status, "held" in refused.text) == ([500, 500], 503, True)
         assert (held(decode), metric(decode.url, "sglang_guard_held_pages_limit")) == (400, LIMIT)
-        # This is long after SGLang's own time-out. By its own count, which a request refreshes, it has not freed them.
-        assert requests.get(f"{decode.url}/health_generate").ok
-        assert 400 <= used(decode) < 420
+        # This is long after SGLang's own time-out. By its own count it has not freed them.
+        assert other.ask(greedy(prompt(5), 20)).status == 200  # 0.5.18 refreshes that count every 15 steps
+        assert 400 <= used(decode) < 450
     finally:
+        other.prefill.stop()
         freeze_schedulers(prefill, signal.SIGCONT)
     assert eventually(lambda: held(decode) == 0 and not busy(decode), 20)
     assert fleet.pair.ask(scenarios.HONEST["one page"]).tokens == answers["one page"]
