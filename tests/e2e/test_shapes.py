@@ -8,6 +8,7 @@ import pytest
 import requests
 from PIL import Image
 
+from sglang_guard.policy.causes import Cause
 from tests.e2e.checks import BYTES, PAGED, digests, exercise, handoffs, states
 from tests.lab import scenarios
 from tests.lab.client import Pair, eventually, greedy, metric, post, prompt, together
@@ -84,16 +85,20 @@ def test_shape(name, answers):
     with Cluster(shape.release, model=shape.model, env=shape.env, fork=shape.schedulers == 1) as cluster:
         flags = f"{ROOMY} {shape.both}"
         hybrid = name in ("mamba", "sliding window")
-        decode = "--guard-checks digest=observe" if hybrid else shape.decode
+        observing = f"{flags} {BYTES} --guard-checks digest=observe"
+        unmarked = cluster.worker("decode", f"{observing} --guard-write-check off") if hybrid else None
         pair = Pair(
-            cluster.worker("prefill", f"{flags} {BYTES}"), cluster.worker("decode", f"{flags} {BYTES} {decode}")
+            cluster.worker("prefill", f"{flags} {BYTES}"),
+            cluster.worker("decode", observing if hybrid else f"{flags} {BYTES} {shape.decode}"),
         )
         reference = None if shape.model == "llama" else cluster.worker("ordinary", flags, launcher=STOCK)
         cluster.wait()
         exercise(pair, scenarios.honest_answers(reference) if reference else answers)
         assert digests(pair.decode, shape.digest) == handoffs(pair.decode, "verified")
         if hybrid:
-            lost_states_are_noticed_and_blank(pair)
+            refused = pair.ask(greedy(prompt(40, first=Fault.LOSE_STATE)))
+            assert (refused.status, Cause.UNWRITTEN_HANDOFF.message in refused.text) == (500, True)
+            lost_states_are_noticed_and_blank(Pair(pair.prefill, unmarked))
         elif shape.digest == "verified":
             assert pair.ask(greedy(prompt(60, first=Fault.FLIP_BIT))).status == 500
         assert len(processes(pair.prefill, "scheduler")) == len(processes(pair.decode, "scheduler")) == shape.schedulers
