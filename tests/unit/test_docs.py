@@ -44,3 +44,9 @@ def test_links_lead_somewhere(path):
 
     links = re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", path.read_text())
     assert [link for link in links if not exists(*link)] == []
+
+
+def test_every_cell_of_the_matrix_is_measured():
+    """`audit` would take a fault that was not run for one that the release does not have."""
+    stored = (CHECKOUT / "sglang_guard/inspect/coverage.json").read_text()
+    assert "not run" not in stored
