@@ -111,9 +111,12 @@ def test_legs_that_cannot_compare_their_bytes_are_found_before_any_traffic(run):
         decode, equal = (cluster.worker(role, flags) for role in ("decode", "prefill"))
         unequal = cluster.worker("prefill", f"{flags} --page-size 16")
         cluster.wait()
-        for prefill, overall, faults in ((equal, "pass", "pass"), (unequal, "finding", "note")):
+        for prefill, overall in ((equal, "pass"), (unequal, "finding")):
             report = run(audit, prefill.url, decode.url)
-            assert (report.result, results(report, decode.url)["faults"]) == (overall, faults)
+            (row,) = (row for row in report.findings if (row["check"], row["target"]) == ("faults", decode.url))
+            still_open = {fault["fault"] for fault in row["data"]["faults"]}
+            assert (report.result, "lost_write" in still_open) == (overall, prefill is unequal)
+            assert "lost_restore" in still_open  # no digest sees that
             assert helm_test_on(prefill, decode) == overall
             assert run(audit, prefill.log_file, decode.log_file).result == "inconclusive"
 
