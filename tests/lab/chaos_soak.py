@@ -30,6 +30,8 @@ _WORKER_FLAGS = "--max-total-tokens 4096"
 # By default a router takes minutes to drop a worker or take it back, which would hide what the workers do.
 # So would its breakers: a decode's death can open a healthy prefill's, which smg may then never try again.
 _ROUTER_FLAGS = "--policy random --health-check-interval-secs 5 --disable-circuit-breaker"
+# smg also shuns a worker whose queue it saw above 8, and does not look again while another worker is silent.
+_ROUTER_FLAGS += " --disable-worker-overload-protection"
 # With a fixed threshold, malloc returns large blocks, so one large batch does not look like a leak.
 _ENV = {"GUARD_LAB_STOCK_GC": "1", "GUARD_LAB_FAULTS": "", "MALLOC_MMAP_THRESHOLD_": "131072"}
 _ENV["SGLANG_FAILED_SESSION_PROBE_INTERVAL_S"] = "5"  # how soon prefill tries a decode again after a failed write
