@@ -18,6 +18,8 @@ from typing import Any
 VARIABLE = "GUARD_LAB_SWITCH"  # a folder, for a socket of each process
 FLAGS = "--guard-write-check on --guard-scrub on --guard-kv-digest on"  # all that can be switched
 
+# The scheduler's dispatcher keeps this method from start-up. So its wrapper stays, and calls the original at once.
+_DISPATCHED = ("handle_generate_request",)
 _calls: dict[object, Any] = {}  # what each wrapper calls when the guard is in
 
 
@@ -67,7 +69,7 @@ def _set_hooks(on: bool) -> None:
         kind = classmethod if isinstance(inspect.getattr_static(owner, attribute), classmethod) else lambda f: f
         setattr(owner, attribute, kind(wrapper.function if on else wrapper.original))
         hooked = _calls.setdefault(wrapper, wrapper.call)
-        wrapper.call = hooked if on else _still_called
+        wrapper.call = hooked if on else wrapper.original if attribute in _DISPATCHED else _still_called
 
 
 @functools.cache
