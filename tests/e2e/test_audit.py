@@ -116,7 +116,7 @@ def test_legs_that_cannot_compare_their_bytes_are_found_before_any_traffic(run):
             (row,) = (row for row in report.findings if (row["check"], row["target"]) == ("faults", decode.url))
             still_open = {fault["fault"] for fault in row["data"]["faults"]}
             assert (report.result, "lost_write" in still_open) == (overall, prefill is unequal)
-            assert "lost_restore" in still_open  # no digest sees that
+            assert (row["result"], "lost_restore" in still_open) == ("note", True)  # no digest sees that
             assert helm_test_on(prefill, decode) == overall
             assert run(audit, prefill.log_file, decode.log_file).result == "inconclusive"
 

@@ -160,7 +160,7 @@ def test_pages_stay_held_up_to_a_bound_until_prefill_confirms(fleet, answers):
         assert (held(decode), metric(decode.url, "sglang_guard_held_pages_limit")) == (400, LIMIT)
         # This is long after SGLang's own time-out. By its own count it has not freed them.
         assert other.ask(greedy(prompt(5), 20)).status == 200  # 0.5.18 refreshes that count every 15 steps
-        assert 400 <= used(decode) < 450
+        assert 400 <= used(decode) <= 400 + 5 + 20
     finally:
         other.prefill.stop()
         freeze_schedulers(prefill, signal.SIGCONT)
