@@ -7,6 +7,8 @@ from typing import Annotated, Literal, get_args, get_origin
 
 from pydantic import BaseModel, Field, ValidationInfo, field_validator
 
+from sglang_guard import ports
+
 Mode = Literal["enforce", "observe"]
 Check = Literal["pool", "admission", "receipt", "skip", "digest", "write"]
 CHECKS: tuple[Check, ...] = get_args(Check)
@@ -32,6 +34,12 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
     allow_fake_transfer: bool = Field(
         default=False, description="For benchmarks only: allow the fake back end, and requests for it."
     )
+    status_port: int = Field(
+        default=0,
+        title="PORT",
+        description="Where the guard serves its routes if SGLang's Python HTTP server is absent. "
+        f"Default: the worker's port plus {ports.STATUS_OFFSET}.",
+    )
     hold_pages: bool = Field(
         default=True, description="Keep an ended request's pages out of use while prefill may still write them."
     )
@@ -53,7 +61,7 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
     )
     tenant_source: str = Field(
         default="none",
-        title="{none,authorization,header:NAME}",
+        title="{none,authorization,cache-salt,header:NAME}",
         description="What names a tenant, for a prefix cache of its own.",
     )
     tenant_secret_file: str = Field(default="", title="FILE", description="The secret behind cache namespaces.")
@@ -104,12 +112,19 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
             raise ValueError("expected a whole number from 1 to 100")
         return int(found[1])
 
+    @field_validator("status_port", mode="before")
+    @classmethod
+    def _read_port(cls, value: object) -> int:
+        if not (re.fullmatch(r"\s*\d{1,5}\s*", str(value), re.ASCII) and int(str(value)) < 65536):
+            raise ValueError("expected a port from 1 to 65535, or 0 for the default")
+        return int(str(value))
+
     @field_validator("tenant_source")
     @classmethod
     def _read_tenant_source(cls, text: str) -> str:
         kind, _, header = (part.strip() for part in text.lower().partition(":"))
         if kind != "header":
-            return one_of("value", text, ("none", "authorization", "header:NAME"))
+            return one_of("value", text, ("none", "authorization", "cache-salt", "header:NAME"))
         if not re.fullmatch(r"[a-z0-9!#$%&'*+.^_`|~-]{1,128}", header):
             raise ValueError(f"expected header:NAME with the name of an HTTP header, not {text[:80]!r}")
         return f"header:{header}"
