@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 
-from sglang_guard import metrics
+from sglang_guard import drill_rooms, metrics
 from sglang_guard.policy.causes import Cause
 
 logger = logging.getLogger("sglang_guard")
@@ -49,10 +49,14 @@ def time_step(step: str, began: float) -> None:
 
 
 def report(refusal: Refusal) -> None:
-    count(metrics.REJECTIONS if refusal.enforced else metrics.WOULD_REJECT, refusal.reason)
+    drill = drill_rooms.is_drill(refusal.room)
+    if not drill:
+        count(metrics.REJECTIONS if refusal.enforced else metrics.WOULD_REJECT, refusal.reason)
+    elif refusal.enforced:
+        count(metrics.DRILL_REFUSALS, refusal.reason)
     # Clients choose the id, room and peer, so each is cut short and escaped.
     line = {
         key: value if value is None or isinstance(value, int) or key == "counts" else str(value)[:_MAX_TEXT]
         for key, value in asdict(refusal).items()
     }
-    logger.warning("sglang_guard refusal %s", json.dumps(line))
+    logger.warning("sglang_guard refusal %s", json.dumps(line | ({"drill": True} if drill else {})))

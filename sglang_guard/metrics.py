@@ -34,6 +34,8 @@ REJECTIONS = Metric("sglang_guard_rejections_total", "Requests refused.", ("reas
 WOULD_REJECT = Metric(
     "sglang_guard_would_reject_total", "Requests that an observing check would have refused.", ("reason",)
 )
+DRILL_REFUSALS = Metric("sglang_guard_drill_refusals_total", "Requests of drills that were refused.", ("reason",))
+DRILL_HANDOFFS = Metric("sglang_guard_drill_handoffs_total", "Hand-offs of drills that decode judged.", ("result",))
 POOL = Metric("sglang_guard_pool_tokens", "KV pool of the tightest rank.")
 CAPACITY = Metric("sglang_guard_capacity_tokens", "Longest request that the empty pool can admit.")
 CONTEXT = Metric("sglang_guard_context_tokens", "Configured context length.")

@@ -40,6 +40,7 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
         description="Where the guard serves its routes if SGLang's Python HTTP server is absent. "
         f"Default: the worker's port plus {ports.STATUS_OFFSET}.",
     )
+    drills: bool = Field(default=False, description="Let a drill with the admin key have a write of its own withheld.")
     hold_pages: bool = Field(
         default=True, description="Keep an ended request's pages out of use while prefill may still write them."
     )

@@ -17,6 +17,7 @@ class Command(enum.Enum):
     WITHDRAW = "withdraw"  # end the request in this room
     ABORT_PREFIX = "abort-prefix"  # end every request whose id begins with this, as SGLang does
     RELEASE = "release"  # free the pages held for the prefill at this address
+    WITHHOLD = "withhold"  # withhold one write in this room of a drill
 
 
 def mark() -> str:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from sglang_guard.engine.boot import patching, run
 from sglang_guard.engine.boot.patching import on_error
+from sglang_guard.engine.commands import Command
 from sglang_guard.engine.compat import handoff, transfer
 from sglang_guard.engine.late_writes.decode import DecodeHolds
 from sglang_guard.engine.late_writes.prefill import PrefillFences
@@ -68,7 +70,17 @@ class HandoffProtections:
         else:
             self.receipts = PrefillReceipts(rank, digest)
         self.holds = holds
-        self.attached = patching.attach(self.receipts, *filter(None, (holds, preparation, staging)), **classes)
+        self.commands: dict[Command, Callable[[str], None]] = {} if holds is None else {Command.RELEASE: holds.release}
+        withholder = self._withholder(rank) if settings.drills and not decode else None
+        optional_parts = filter(None, (holds, preparation, staging, withholder))
+        self.attached = patching.attach(self.receipts, *optional_parts, **classes)
+
+    def _withholder(self, rank: Rank) -> object:
+        from sglang_guard.engine.drills.prefill import Withholder
+
+        withholder = Withholder(rank)
+        self.commands[Command.WITHHOLD] = lambda room: withholder.withhold(int(room))
+        return withholder
 
     def _scrub(self, rank: Rank) -> Scrub | None:
         if not (self._settings.scrub and rank.role is Role.DECODE):

@@ -56,6 +56,7 @@ def prepare(server_args: ServerArgs) -> None:
             ", ".join(TESTED),
         )
     run.open_folder(server_args.tokenizer_worker_num)
+    run.update(has_admin_key=bool(server_args.admin_api_key))
     if server_args.nnodes > 1 and compat.is_elastic(server_args):
         run.update(key="")  # these ranks join at any time, so there is no moment at which to hand them a key
     variable = compat.worker_app_variable()

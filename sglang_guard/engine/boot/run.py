@@ -30,6 +30,7 @@ class Run(BaseModel):
     key: str = Field(default_factory=secrets.token_hex, repr=False)  # proves a message to a scheduler is ours
     folder: str = ""  # empty until the schedulers are launched
     tokenizers: int = 1
+    has_admin_key: bool = False
     worker_app: str = "sglang.srt.entrypoints.http_server:app"
 
 

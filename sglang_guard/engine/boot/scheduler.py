@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from datetime import timedelta
+from collections.abc import Callable
 from typing import Any
 
 from sglang_guard.config import Settings
 from sglang_guard.engine import compat
 from sglang_guard.engine.admission.scheduler import SchedulerAdmission
 from sglang_guard.engine.admission.sessions import Sessions
-from sglang_guard.engine.boot import handoff, patching, preflight, run
+from sglang_guard.engine.boot import handoff, nodes, patching, preflight, run
 from sglang_guard.engine.boot.patching import Function, StartupRefused, hook
-from sglang_guard.engine.compat.protocols import Scheduler, ServerArgs
+from sglang_guard.engine.commands import Command
+from sglang_guard.engine.compat.protocols import Scheduler
 from sglang_guard.engine.late_writes.decode import DecodeHolds
 from sglang_guard.engine.late_writes.prefill import PrefillFences
 from sglang_guard.engine.peer_abort.scheduler import SchedulerAborts
@@ -21,8 +22,6 @@ from sglang_guard.engine.receipt.prefill import PrefillReceipts
 from sglang_guard.engine.records import attach_guard
 from sglang_guard.policy.capacity import Role
 from sglang_guard.policy.protections import by_mode, off, unavailable
-
-_OTHER_NODES = timedelta(seconds=60)
 
 
 class SchedulerGuard:
@@ -57,7 +56,7 @@ class SchedulerGuard:
             preflight.check(scheduler.server_args)
             self._protect(scheduler)
             self._report.hooks = patching.confirm(self._attached)
-            for remote in _meet_other_nodes(scheduler.server_args, self._report):
+            for remote in nodes.meet(scheduler.server_args, self._report):
                 run.publish(remote)
         except StartupRefused as refusal:
             # The launcher prints it last. Exiting here would hang on the transfer engine's threads.
@@ -75,11 +74,11 @@ class SchedulerGuard:
             **dict.fromkeys(("tenants", "public_prefixes"), off("No --guard-tenant-source is set.")),
             **dict.fromkeys(("write_check_restores", "write_check_loads"), off("--guard-write-check is off.")),
         }
-        holds = None
+        commands: dict[Command, Callable[[str], None]] = {}
         if rank.transfers:
             self.handoff = handoff.HandoffProtections(rank, self._fences, self._report)
             self._attached += self.handoff.attached
-            holds = self.handoff.holds
+            commands = self.handoff.commands
         elif rank.role is not Role.ORDINARY:
             self._report.protections |= dict.fromkeys(
                 handoff.NAMES, unavailable("The fake back end transfers nothing.")
@@ -88,33 +87,8 @@ class SchedulerGuard:
             from sglang_guard.engine.kv_bytes import local_setup
 
             self._attached += local_setup.protect(rank, self._report.protections)
-        self._attached += patching.attach(rank, SchedulerAdmission(rank), Sessions(), SchedulerAborts(rank, holds))
+        self._attached += patching.attach(rank, SchedulerAdmission(rank), Sessions(), SchedulerAborts(rank, commands))
         if self._settings.tenant_source != "none":
             from sglang_guard.engine.tenants.scheduler import protect
 
             self._attached += protect(rank, self._report)
-
-
-def _meet_other_nodes(args: ServerArgs, report: run.Report) -> list[run.Report]:
-    """Swap reports and take the first node's key, through torch's store. A collective would hang on a stock node."""
-    if args.nnodes == 1 or compat.is_elastic(args):
-        return []
-    import torch.distributed as dist
-
-    store, node = dist.distributed_c10d._get_default_store(), args.node_rank + 1
-    if dist.get_rank() == 0:
-        store.set("sglang_guard/key", run.current().key)
-    store.set(f"sglang_guard/{dist.get_rank()}", report.model_copy(update={"node": node}).model_dump_json())
-    keys = [f"sglang_guard/{rank}" for rank in range(dist.get_world_size())]
-    try:
-        store.wait(keys, _OTHER_NODES)
-    except RuntimeError:
-        raise StartupRefused(
-            "a rank on another node did not confirm its hooks. Start every node of a worker with the guard."
-        ) from None
-    run.update(key=store.get("sglang_guard/key").decode())
-    everyone = [run.Report.model_validate_json(store.get(key)) for key in keys]
-    if any((other.traits, other.public_page) != (report.traits, report.public_page) for other in everyone):
-        # Their ranks would cache differently, and hang.
-        raise StartupRefused("the nodes of this worker differ in the tenant source, its secret or the public prefixes.")
-    return [other for other in everyone if other.node != node]

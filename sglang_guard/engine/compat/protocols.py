@@ -18,6 +18,7 @@ class Named(Protocol):
 
 class ServerArgs(Protocol):
     host: str
+    admin_api_key: str | None
     api_key: str | None
     nnodes: int
     node_rank: int

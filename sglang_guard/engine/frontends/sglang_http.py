@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from fastapi import FastAPI, HTTPException
+from fastapi import FastAPI
 from fastapi.responses import JSONResponse
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -17,14 +17,12 @@ from sglang_guard.engine.admission.internal_requests import Warmups, is_internal
 from sglang_guard.engine.boot import patching, run
 from sglang_guard.engine.boot.launcher import WORKER_APP
 from sglang_guard.engine.boot.patching import Function, hook
-from sglang_guard.engine.frontends import held_response
+from sglang_guard.engine.frontends import held_response, operator_routes
 from sglang_guard.engine.frontends.held_response import HeldResponse
 from sglang_guard.engine.objection import Refused, refuse
 from sglang_guard.engine.peer_abort.tokenizer import TokenizerAborts
-from sglang_guard.policy.capacity import Role
 from sglang_guard.policy.request import Failure
 
-_RELEASE = "/guard/release"
 _HEALTH = ("/health", "/health_generate")
 _GENERATING = frozenset(
     {"/generate", "/invocations", "/vertex_generate", "/api/chat", "/api/generate"}
@@ -38,9 +36,7 @@ def install(app: FastAPI) -> None:
         from sglang_guard.engine.tenants.warmup import OrdinaryWarmup
 
         patching.attach(OrdinaryWarmup())
-    app.add_api_route("/guard/status", status.describe, methods=["GET"], response_model=None)
-    compat.require_admin_key(_RELEASE, release)
-    app.add_api_route(_RELEASE, release, methods=["POST"], status_code=202, response_model=None)
+    operator_routes.add(app, lambda command, argument: commands.send(_aborts().manager, command, argument))
     # Innermost: behind the API key, and after a compressed body has been unpacked.
     app.user_middleware.append(Middleware(GuardMiddleware))
 
@@ -48,16 +44,6 @@ def install(app: FastAPI) -> None:
 def _aborts() -> TokenizerAborts:
     aborts: TokenizerAborts = compat.upstream(compat.HTTP, "get_global_state")().tokenizer_manager._guard.aborts
     return aborts
-
-
-async def release(prefill: str) -> dict[str, str]:
-    """Free the pages held for the prefill at this bootstrap address (HOST:PORT), which an operator knows is dead."""
-    if run.limits().role is not Role.DECODE:
-        raise HTTPException(400, "Only a decode worker holds pages.")
-    if not prefill.rpartition(":")[2].isdecimal() or len(prefill) > 300:
-        raise HTTPException(400, "prefill must be a bootstrap address, HOST:PORT, as decode's log gives it.")
-    commands.send(_aborts().manager, commands.Command.RELEASE, prefill)
-    return {"prefill": prefill}
 
 
 class TokenizerWorkers:

@@ -7,14 +7,13 @@ ids. So the guard calls it, and for the length of the call hides the others from
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from sglang_guard.engine import commands, compat
 from sglang_guard.engine.boot.patching import Function, hook
 from sglang_guard.engine.commands import Command
 from sglang_guard.engine.compat.protocols import AbortReq, Req, Scheduler
-from sglang_guard.engine.late_writes.decode import DecodeHolds
 from sglang_guard.engine.rank import Rank
 from sglang_guard.engine.records import RequestRecord, record
 from sglang_guard.policy.causes import Cause
@@ -28,8 +27,9 @@ class _Unmatched(str):
 
 
 class SchedulerAborts:
-    def __init__(self, rank: Rank, holds: DecodeHolds | None) -> None:
-        self._rank, self._holds = rank, holds
+    def __init__(self, rank: Rank, others: Mapping[Command, Callable[[str], None]]) -> None:
+        """`others` carries out the commands that end no request."""
+        self._rank, self._others = rank, others
         self._exact = rank.settings.enforces("admission")
         # Ranks may differ in which finished requests are still here. No abort finds those, so the ranks agree.
         self._requests: weakref.WeakSet[Req] = weakref.WeakSet()
@@ -48,8 +48,9 @@ class SchedulerAborts:
                 self._withdraw(original, room)
             case Command.ABORT_PREFIX, start:
                 original(scheduler, commands.abort_message(start))
-            case Command.RELEASE, address if self._holds is not None:
-                self._holds.release(address)
+            case command, argument:
+                if command in self._others:
+                    self._others[command](argument)
             case _ if self._exact and not recv_req.abort_all:
                 self._abort_only(original, recv_req, lambda req: req.rid == recv_req.rid)
             case _:

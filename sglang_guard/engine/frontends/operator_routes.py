@@ -1,0 +1,40 @@
+"""The routes that an operator calls, on SGLang's HTTP server or on the guard's status server."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from fastapi import FastAPI, HTTPException
+
+from sglang_guard import drill_rooms
+from sglang_guard.engine import compat, status
+from sglang_guard.engine.boot import run
+from sglang_guard.engine.commands import Command
+from sglang_guard.policy.capacity import Role
+
+
+def add(app: FastAPI, send: Callable[[Command, object], None]) -> None:
+    """`send` gives a command to the schedulers."""
+
+    async def release(prefill: str) -> dict[str, str]:
+        """Free the pages held for the prefill at this bootstrap address (HOST:PORT), which is known to be dead."""
+        if run.limits().role is not Role.DECODE:
+            raise HTTPException(400, "Only a decode worker holds pages.")
+        if not prefill.rpartition(":")[2].isdecimal() or len(prefill) > 300:
+            raise HTTPException(400, "prefill must be a bootstrap address, HOST:PORT, as decode's log gives it.")
+        send(Command.RELEASE, prefill)
+        return {"prefill": prefill}
+
+    async def withhold(room: int) -> dict[str, int]:
+        """Withhold one KV write of the drill's request in this room."""
+        if not (run.current().settings.drills and run.current().has_admin_key):
+            raise HTTPException(403, "This worker was not started with --guard-drills on and an --admin-api-key.")
+        if run.limits().role is not Role.PREFILL or not drill_rooms.is_drill(room):
+            raise HTTPException(400, "Only a prefill worker withholds a write, and only in a drill's room.")
+        send(Command.WITHHOLD, room)
+        return {"room": room}
+
+    app.add_api_route("/guard/status", status.describe, methods=["GET"], response_model=None)
+    for path, endpoint in {"/guard/release": release, "/guard/drill/withhold": withhold}.items():
+        compat.require_admin_key(path, endpoint)
+        app.add_api_route(path, endpoint, methods=["POST"], status_code=202, response_model=None)
