@@ -166,7 +166,7 @@ def scheduler(role: Role, ids: list[int], guarded: bool) -> Callable[[], None]:
     side = [rig.prefill, fences] if role is Role.PREFILL else [rig.decode, DecodeHolds(rank)]
     hooks = _hooks(
         guarded,
-        [admission, SchedulerAborts(rank, None), *side],
+        [admission, SchedulerAborts(rank, {}), *side],
         _poll_with_metadata_gate=poll,
         finalize_bootstrap=lambda *_: True,
         get=lambda _: chunk,

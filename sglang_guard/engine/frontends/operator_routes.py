@@ -35,6 +35,7 @@ def add(app: FastAPI, send: Callable[[Command, object], None]) -> None:
         return {"room": room}
 
     app.add_api_route("/guard/status", status.describe, methods=["GET"], response_model=None)
-    for path, endpoint in {"/guard/release": release, "/guard/drill/withhold": withhold}.items():
+    of_admins: dict[str, Callable[..., object]] = {"/guard/release": release, "/guard/drill/withhold": withhold}
+    for path, endpoint in of_admins.items():
         compat.require_admin_key(path, endpoint)
         app.add_api_route(path, endpoint, methods=["POST"], status_code=202, response_model=None)
