@@ -56,6 +56,7 @@ class Status(BaseModel):
     # A log has none of these.
     capacity_tokens: int | None = None
     kv_layout: str | None = None
+    front_end: str | None = None
     prefills: list[object] = []
     processes: list[Process] = []
 

@@ -9,6 +9,7 @@ import requests
 from sglang_guard.inspect import audit, exposure, ready, smoke
 from sglang_guard.inspect.audit import live
 from sglang_guard.inspect.audit.worker import Worker
+from sglang_guard.inspect.endpoint import KEY_VARIABLE
 from sglang_guard.inspect.findings import verdict
 from sglang_guard.policy.releases import TESTED
 from tests.lab.client import PATIENCE_S, eventually, greedy, post, prompt
@@ -48,7 +49,7 @@ def sound():
 
 @pytest.fixture
 def run(capsys, monkeypatch):
-    monkeypatch.delenv(live.KEY_VARIABLE, raising=False)
+    monkeypatch.delenv(KEY_VARIABLE, raising=False)
 
     def run(command, *argv):
         code = command.main([*map(str, argv), "--json"])
@@ -124,7 +125,7 @@ def test_legs_that_cannot_compare_their_bytes_are_found_before_any_traffic(run):
 @pytest.mark.full
 def test_a_sound_server_passes_but_only_with_its_key(sound, run, monkeypatch):
     assert run(audit, sound.url).code == 3
-    monkeypatch.setenv(live.KEY_VARIABLE, KEY)
+    monkeypatch.setenv(KEY_VARIABLE, KEY)
     report = run(audit, sound.url)
     assert (report.code, facts(report)) == (0, facts(run(audit, sound.log_file)))
 

@@ -322,7 +322,7 @@ def test_bad_files(run, content, message):
         (["missing.log"], "No such file"),
         (["."], "Is a directory"),
         (["worker:30000"], "write http://worker:30000"),
-        (["grpc://worker:1"], "only http"),
+        (["ftp://worker:1"], "only http"),
         (["http://user:made-up@worker"], "^a URL cannot be used: it must hold no credentials"),
         (["x", "--timeout", "nan"], "--timeout"),
     ],

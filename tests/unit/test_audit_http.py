@@ -10,8 +10,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from sglang_guard import ports
 from sglang_guard.inspect import audit, ready, smoke
-from sglang_guard.inspect.audit import live
+from sglang_guard.inspect.endpoint import KEY_VARIABLE
 from sglang_guard.inspect.findings import BadInput, verdict
 from sglang_guard.inspect.status import Status
 from tests.unit.audit_logs import SETTINGS, protections
@@ -21,7 +22,7 @@ BEARER = "Bearer made-up-key"
 
 @pytest.fixture
 def serve(monkeypatch):
-    monkeypatch.setenv(live.KEY_VARIABLE, "made-up-key")
+    monkeypatch.setenv(KEY_VARIABLE, "made-up-key")
     servers = []
 
     def serve(routes, otherwise=404, location=""):
@@ -101,7 +102,7 @@ def test_a_key_file(serve, run, tmp_path):
     [
         {},
         listing(),
-        listing("grpc://worker:1", "http://user:made-up-key@worker", None),
+        listing("ftp://worker:1", "http://user:made-up-key@worker", None),
         {"/workers": [1], "/server_info": "text"},
         {"/server_info": {"disaggregation_mode": "null", "page_size": "1", "internal_states": [3], "version": []}},
         {"/server_info": {"disaggregation_mode": [], "api_key": "made-up-key"}, "/guard/status": {"settings": 1}},
@@ -223,3 +224,60 @@ def test_shapes_that_the_lab_cannot_start(serve, run, info, pool, limit):
     }
     [worker] = run(serve(routes).url)[1]["workers"]
     assert (worker["pool_tokens"], worker["input_limit_tokens"]) == (pool, limit)
+
+
+@pytest.fixture
+def rust_worker(serve, monkeypatch):
+    """A prefill with no /guard/status, and a second server where its status server belongs."""
+    routes, beside = {}, {}
+    worker, status_server = serve(routes), serve(beside)
+    port, status_port = (int(each.url.rpartition(":")[2]) for each in (worker, status_server))
+    monkeypatch.setattr(ports, "default_status_port", {port: status_port}.__getitem__)
+    arguments = {"disaggregation_mode": "prefill", "port": port}
+    routes["/server_info"] = {**arguments, "version": "1.0.1", "frontend": "rust"}
+    own = {"front_end": "rust", "port": port, "sglang_version": "1.0.1", "server_args": arguments}
+    beside["/guard/status"] = status("prefill") | own
+    return SimpleNamespace(url=worker.url, info=routes["/server_info"], beside=beside, status_server=status_server)
+
+
+def guard_row(report):
+    [row] = [row for row in report["findings"] if row["check"] in ("guard", "access")]
+    return row
+
+
+def test_a_worker_is_found_through_its_status_server_and_counted_once(serve, run, rust_worker):
+    grpc, status_url = rust_worker.url.replace("http", "grpc"), rust_worker.status_server.url
+    routers = [serve(listing(url)).url for url in (rust_worker.url, grpc)]
+    for targets in ([rust_worker.url], [grpc], [status_url], routers[:1], routers[1:], [status_url, routers[0]]):
+        [worker] = run(*targets)[1]["workers"]
+        assert (worker["guard_version"], worker["sglang_version"], worker["role"]) == ("0.2.0", "1.0.1", "prefill")
+    assert worker["target"] == rust_worker.url
+
+
+def test_a_status_server_gets_the_key_only_if_its_worker_does(serve, run, rust_worker):
+    run(serve(listing(rust_worker.url)).url)
+    run(rust_worker.url)
+    assert rust_worker.status_server.keys == [None, BEARER]
+
+
+@pytest.mark.parametrize("other", [{"port": 1}, {"server_args": {"disaggregation_mode": "decode"}}, None])
+def test_a_rust_worker_without_a_status_of_its_own_is_neither_guarded_nor_unguarded(serve, run, rust_worker, other):
+    own = rust_worker.beside.pop("/guard/status")
+    rust_worker.beside.update({"/guard/status": own | other} if other else {})
+    row = guard_row(run(rust_worker.url)[1])
+    assert (row["result"], "--status-port" in row["remedy"]) == ("inconclusive", True)
+    assert f"Port {rust_worker.status_server.url.rpartition(':')[2]} has" in row["detail"]
+    moved = serve({"/guard/status": own}).url.rpartition(":")[2]
+    assert run(rust_worker.url, "--status-port", moved)[1]["workers"][0]["front_end"] == "rust"
+
+
+def test_no_other_port_is_asked_about_a_worker_with_the_python_front_end(run, rust_worker):
+    del rust_worker.info["frontend"]
+    assert (guard_row(run(rust_worker.url)[1])["result"], rust_worker.status_server.keys) == ("finding", [])
+
+
+@pytest.mark.parametrize("port", ["0", "65536", "x"])
+def test_a_bad_status_port(run, port, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        run("http://127.0.0.1:1", "--status-port", port)
+    assert "a port from 1 to 65535" in capsys.readouterr().err

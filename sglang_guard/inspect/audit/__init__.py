@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from sglang_guard import small_files
+from sglang_guard.inspect import discovery
 from sglang_guard.inspect.audit import checks, coverage, fleet, live, logs
 from sglang_guard.inspect.audit.worker import Worker
 from sglang_guard.inspect.findings import BadInput, Finding, Result, finish
@@ -23,9 +23,13 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("targets", nargs="+", metavar="TARGET", help="a worker's or router's URL, a start-up log, or - for stdin")
-    add("--api-key-file", metavar="FILE", help=f"the key for the URLs that you name (default: ${live.KEY_VARIABLE})")
-    add("--send-key-to-workers", action="store_true", help="also send the key to the workers that a router lists")
+    add(
+        "targets",
+        nargs="+",
+        metavar="TARGET",
+        help="a router's, worker's or status server's URL, a log, or - for stdin",
+    )
+    discovery.add_options(parser)
     add("--release", choices=coverage.releases(), help="judge logs, and builds that were not measured, as this one")
     add(
         "--timeout",
@@ -36,16 +40,6 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--json", action="store_true", help="print the report as JSON")
     return parser
-
-
-def _key(path: str | None) -> str:
-    try:
-        key = "\n".join(small_files.read_keys(path)) if path else os.environ.get(live.KEY_VARIABLE, "").strip()
-    except ValueError as error:
-        raise BadInput(f"{path}: {error}") from None
-    if (path or key) and not re.fullmatch(r"[!-~]{1,8192}", key):
-        raise BadInput(f"{path or live.KEY_VARIABLE} must hold one key of printable ASCII, and nothing else")
-    return key
 
 
 def _gather(options: argparse.Namespace) -> list[Worker | Finding]:
@@ -59,7 +53,7 @@ def _gather(options: argparse.Namespace) -> list[Worker | Finding]:
         else:
             found += logs.read(target, options.release or "")
     if urls:
-        found += live.read(urls, _key(options.api_key_file), options.send_key_to_workers, options.timeout)
+        found += [item if isinstance(item, Finding) else live.read(item) for item in discovery.find(urls, options)]
     return found
 
 

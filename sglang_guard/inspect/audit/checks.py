@@ -28,7 +28,7 @@ def _unless_guarded(worker: Worker) -> Result:
 def _guard(worker: Worker) -> Row:
     guard = worker.guard
     if worker.guard_doubt:
-        return Result.INCONCLUSIVE, f"Not known: {worker.guard_doubt}.", _ASK_IT
+        return Result.INCONCLUSIVE, f"Not known: {worker.guard_doubt}.", worker.guard_remedy or _ASK_IT
     if guard is None:
         result = Result.FINDING if worker.hands_off else Result.NOTE
         if worker.too_old:

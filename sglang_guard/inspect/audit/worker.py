@@ -43,6 +43,7 @@ class Worker:
     sizes_doubt: str = ""
     guard: Status | None = None
     guard_doubt: str = ""  # why it is not known whether there is one
+    guard_remedy: str = ""  # how to find out
     refusal: str = ""  # why the guard did not let it start
     fits_canary: bool | None = None  # whether SGLang has a canary for its kind of KV pool; None if unknown
     variables: Mapping[str, Any] | None = field(default=None, repr=False)  # its SGLANG_* variables, if it shows them
@@ -121,5 +122,6 @@ class Worker:
             "role": self.role or None,
             "sglang_version": None if self.version in ("", BEFORE_OLDEST) else self.version,
             "guard_version": self.guard.version if self.guard else None,
+            "front_end": self.guard.front_end if self.guard else None,
             **{f"{name}_tokens": sizes.get(name) for name in ("pool", "capacity", "context", "input_limit")},
         }
