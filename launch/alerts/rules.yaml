@@ -2,6 +2,7 @@
 #
 # A worker is one (namespace, job, instance, worker_addr); any of these labels may be absent. A router's
 # /engine_metrics adds worker_addr, and sglang-router there spells SGLang's metrics sglang_NAME, not sglang:NAME.
+# Where the guard has a status port, give both targets of a worker one `instance`: see docs/kubernetes.md.
 groups:
   - name: sglang-guard
     rules:

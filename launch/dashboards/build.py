@@ -113,7 +113,8 @@ def overview() -> list[stat.Panel | table.Panel]:
     down = select("up") + " == 0"
     seen = upstream("context_len", form="last_over_time({}[1h])")
     labelled = select("up", 'sglang_role!=""')  # by the chart, even if it has never answered
-    silent = f"count({labelled} == 0 or ({down} and on ({', '.join(FILTERS)}) {seen}))"
+    # A worker with a status port is two targets under one instance.
+    silent = workers(f"{labelled} == 0 or ({down} and on ({', '.join(FILTERS)}) {seen})")
     return [
         tile(
             "Workers protected",

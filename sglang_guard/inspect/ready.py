@@ -42,7 +42,7 @@ class Caller:
         """The worker's /guard/status, if each of its processes has hooks."""
         response = self.call(f"{worker}/guard/status")
         if response.status == 404:
-            raise Failure(f"{worker} runs without the guard")
+            raise Failure(f"{worker} runs without the guard, or its front end leaves the guard to a status port")
         status = Status.read(json_object(response), backend)
         if status is None:
             raise Failure(f"{response.url} is not in a known format")
@@ -66,7 +66,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         description="Exit with 0 if the worker at $POD_IP (127.0.0.1 if unset) is guarded and healthy. "
         "Its key, if any, is read from $API_KEY.",
     )
-    parser.add_argument("port", type=int)
+    parser.add_argument(
+        "port", type=int, help="the worker's port; without SGLang's Python HTTP server, its status port"
+    )
     # Kubernetes does not expand the pod's address in a probe's command.
     host = os.environ.get("POD_IP") or "127.0.0.1"
     worker = f"http://{f'[{host}]' if ':' in host else host}:{parser.parse_args(argv).port}"

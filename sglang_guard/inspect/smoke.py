@@ -5,11 +5,13 @@ from __future__ import annotations
 import argparse
 import hmac
 import random
+import re
 import secrets
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
 
 from sglang_guard import small_files
 from sglang_guard.inspect import http
@@ -29,7 +31,8 @@ class Fleet:
     router: str
     statuses: Mapping[str, Status]  # by URL
     flags: Sequence[dict[str, Any]]  # of the workers that read prompts: prefill or ordinary
-    new_tenant: Callable[[], dict[str, str]]  # the headers of a tenant that has sent nothing yet
+    new_tenant: Callable[[], dict[str, str]]  # what names a tenant that has sent nothing yet
+    tenant_in_body: bool = False  # those are fields of the body, not headers
 
     def input_limit(self) -> int:
         """The longest prompt that some route through the fleet can serve."""
@@ -42,27 +45,47 @@ class Fleet:
             "input_ids": prompt,
             "sampling_params": {"max_new_tokens": _NEW_TOKENS, "ignore_eos": True},
         }
-        return self.caller.call(f"{self.router}/generate", body, tenant)
+        url = f"{self.router}/generate"
+        return self.caller.call(url, body | tenant) if self.tenant_in_body else self.caller.call(url, body, tenant)
 
     def generate(self, prompt: list[int], tenant: dict[str, str]) -> dict[str, Any]:
-        return dict(json_object(self.send(prompt, tenant)).get("meta_info") or {})
+        response = self.send(prompt, tenant)
+        match response.status, response.json():
+            case 200, [dict() as answer]:  # from gRPC workers, smg lists even one answer
+                pass
+            case _:
+                answer = json_object(response)
+        return dict(answer.get("meta_info") or {})
 
 
 def _prompt(length: int) -> list[int]:
     return random.choices(range(1000, 5000), k=length)  # ordinary words in any vocabulary
 
 
-def discover(caller: Caller, router: str, signing_key: bytes | None) -> Fleet:
+def _status_url(worker: str, status_port: int | None) -> str:
+    host = urlsplit(worker).netloc.rpartition(":")[0]
+    return f"http://{host}:{status_port}" if status_port else worker
+
+
+def _flags(caller: Caller, url: str, listed: dict[str, Any]) -> dict[str, Any]:
+    """A gRPC worker has no /server_info. The router knows the one flag that every check needs."""
+    if str(listed.get("connection_mode")).lower().startswith("grpc"):
+        return {"served_model_name": listed.get("model_id")}
+    return caller.read(f"{url}/server_info")
+
+
+def discover(caller: Caller, router: str, signing_key: bytes | None, status_port: int | None = None) -> Fleet:
     """The router's workers. Fails unless each is guarded."""
     listed = caller.read(f"{router}/workers").get("workers") or []
     try:
-        urls = sorted({worker["url"].partition("@")[0] for worker in listed})  # --dp-aware appends a rank
-    except (TypeError, KeyError, AttributeError):
+        workers = {worker["url"].partition("@")[0]: worker for worker in listed}  # --dp-aware appends a rank
+        urls = {url: _status_url(url, status_port) for url in sorted(workers)}
+    except (TypeError, KeyError, AttributeError, ValueError):
         raise Failure(f"{router}/workers is not a router's list of workers") from None
     if not urls:
         raise Failure("the router knows no worker yet")
-    flags = {url: caller.read(f"{url}/server_info") for url in urls}
-    statuses = {url: caller.guard_status(url, flags[url].get("disaggregation_transfer_backend")) for url in urls}
+    flags = {url: _flags(caller, url, workers[url]) for url in urls}
+    statuses = {url: caller.guard_status(urls[url], flags[url].get("disaggregation_transfer_backend")) for url in urls}
     sources = {status.settings.tenant_source for status in statuses.values()}
     if len(sources) > 1:
         raise Failure(f"the workers name tenants in different ways: {', '.join(sorted(sources))}")
@@ -70,7 +93,7 @@ def discover(caller: Caller, router: str, signing_key: bytes | None) -> Fleet:
     readers = [flags[url] for url in urls if statuses[url].role != "decode"]
     if not readers:
         raise Failure("the router knows only decode workers")
-    return Fleet(caller, router, statuses, readers, lambda: _new_tenant(source, signing_key))
+    return Fleet(caller, router, statuses, readers, lambda: _new_tenant(source, signing_key), source == "cache-salt")
 
 
 def _new_tenant(source: str, signing_key: bytes | None) -> dict[str, str]:
@@ -80,7 +103,7 @@ def _new_tenant(source: str, signing_key: bytes | None) -> dict[str, str]:
     if source == "none":
         return {}
     signature = f".{hmac.digest(signing_key, name.encode(), 'sha256').hex()}" if signing_key else ""
-    return {source.removeprefix("header:"): name + signature}
+    return {"cache_salt" if source == "cache-salt" else source.removeprefix("header:"): name + signature}
 
 
 def read_signing_key(path: str) -> bytes:
@@ -121,7 +144,7 @@ def over_long(fleet: Fleet) -> Outcome:
         length, bound = max(status.context_tokens for status in fleet.statuses.values()) + 1, "the context"
     response = fleet.send(_prompt(length), fleet.new_tenant())
     seen = f"A prompt of {length} tokens, one over {bound}, got {response.status}"
-    if response.status != 400 or f"{length} tokens" not in response.text:
+    if response.status != 400 or not re.search(f"{length} (input )?tokens", response.text):
         return Result.FINDING, f"{seen} and no length error: {response.text[:200]}"
     result, _ = generation(fleet)
     return result, f"{seen}. The next request was {'' if result is Result.PASS else 'not '}served."
@@ -146,13 +169,14 @@ def tenant_cache(fleet: Fleet) -> Outcome:
     if other:
         return Result.FINDING, seen
     if not own:
-        return Result.INCONCLUSIVE, f"{seen} Does the router forward the header that names the tenant?"
+        carrier = "cache_salt" if fleet.tenant_in_body else "header"
+        return Result.INCONCLUSIVE, f"{seen} Does the router forward the {carrier} that names the tenant?"
     return Result.PASS, seen
 
 
-def examine(caller: Caller, router: str, signing_key: bytes | None) -> list[Finding]:
+def examine(caller: Caller, router: str, signing_key: bytes | None, status_port: int | None = None) -> list[Finding]:
     try:
-        fleet = discover(caller, router, signing_key)
+        fleet = discover(caller, router, signing_key, status_port)
     except Failure as failure:
         return [Finding("workers", Result.FINDING, str(failure))]
     findings = [Finding("workers", Result.PASS, f"Every worker is guarded. The router has {len(fleet.statuses)}.")]
@@ -172,11 +196,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("router", metavar="URL")
     parser.add_argument("--tenant-signing-key-file", dest="key_file", metavar="FILE", help="as on the workers")
+    parser.add_argument(
+        "--status-port", type=int, metavar="PORT", help="the workers' status port, if they have no Python HTTP server"
+    )
     arguments = parser.parse_args(argv)
     try:
         caller = Caller(_TIMEOUT_S)
         signing_key = read_signing_key(arguments.key_file) if arguments.key_file else None
-        findings = examine(caller, arguments.router.rstrip("/"), signing_key)
+        findings = examine(caller, arguments.router.rstrip("/"), signing_key, arguments.status_port)
     except (Failure, BadInput) as failure:
         print(f"sglang-guard: {printable(failure)}", file=sys.stderr)
         return 2

@@ -7,6 +7,8 @@ guard:
   receipts: optional
   checks: {skip: enforce, pool: enforce}
   allowFakeTransfer: true
+  drills: true
+  statusPort: 31000
   holdPages: false
   heldPercent: 40
   holdUntil: confirmed
@@ -48,6 +50,8 @@ workers:
   volumes: [{name: models, persistentVolumeClaim: {claimName: models}}]
   volumeMounts: [{name: models, mountPath: /models}]
   initContainers: [{name: fetch, image: made-up}]
+  sidecars: [{name: logs, image: made-up, volumeMounts: [{name: models, mountPath: /models}]}]
+  annotations: {leaderworkerset.sigs.k8s.io/exclusive-topology: rack}
   nodeSelector: {pool: gpu}
   tolerations: [{key: nvidia.com/gpu, operator: Exists}]
   affinity:
@@ -60,6 +64,7 @@ workers:
   serviceAccountName: default
 prefill:
   nodes: 2
+  args: {tp-size: 16}
 decode:
   replicas: 0
   image: {tag: "sha256:0000000000000000000000000000000000000000000000000000000000000000"}

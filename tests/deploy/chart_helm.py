@@ -59,8 +59,8 @@ def pods(objects):
 
 
 def container(pod):
-    (only,) = pod["spec"]["containers"]
-    return only
+    """The chart's own container. Sidecars follow it."""
+    return pod["spec"]["containers"][0]
 
 
 def selects(selector, pod):

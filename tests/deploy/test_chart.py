@@ -97,9 +97,19 @@ def test_a_role_overrides_the_shared_values_even_with_false_zero_and_empty(every
 @pytest.mark.parametrize("text", ['a: "b" #c', "two\nlines\n", "{{ .Values }}", "naïve 世界 <b>&", "true", "0x1F", ""])
 def test_text_stays_text(text):
     values = {"workers": {"args": {"chat-template": text}, "env": {"TEXT": text}, "podAnnotations": {"text": text}}}
-    pod = pods(render(**values))["decode"]
+    objects = render(**values, decode={"annotations": {"text": text}})
+    pod = pods(objects)["decode"]
+    assert objects["Deployment/decode"]["metadata"]["annotations"] == {"text": text}
     assert flag(pod, "--chat-template") == pod["metadata"]["annotations"]["text"] == text
     assert {"name": "TEXT", "value": text} in container(pod)["env"]
+
+
+def test_annotations_go_on_the_workload_and_sidecars_into_each_of_its_pods(everything):
+    for key in ("LeaderWorkerSet/prefill", "Deployment/decode"):
+        assert everything[key]["metadata"]["annotations"] == {"leaderworkerset.sigs.k8s.io/exclusive-topology": "rack"}
+    names = {name: [each["name"] for each in pod["spec"]["containers"]] for name, pod in pods(everything).items()}
+    assert names["prefill"] == names["prefill-follower"] == names["decode"] == ["sglang", "logs"]
+    assert names["router"] == ["router"]
 
 
 def test_lists_and_maps_pass_through(everything):
@@ -146,6 +156,9 @@ def test_a_changed_setting_or_prefix_rolls_only_the_pods_that_have_it(everything
             {"guard": {"tenantSource": "authorization"}, "secrets": {"tenantSecret": SECRET, "apiKey": SECRET}},
             "would see one tenant",
         ),
+        ({"sglang": {"frontEnd": "dynamo"}}, "'http', 'rust', 'grpc'"),
+        ({"decode": {"guard": {"statusPort": 31000}}}, "statusPort"),
+        ({"decode": {"sidecars": [{"name": "logs"}]}}, "image"),
         ({"release": "1.fleet"}, "must start with a letter"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -263,6 +276,9 @@ def parse(python, module, arguments, env=None):
 @pytest.mark.parametrize("release", ["1.0.1", *(pytest.param(r, marks=pytest.mark.full) for r in ("0.5.18", "0.5.21"))])
 def test_sglang_knows_every_flag(release):
     lines = [config.load(words, {})[1] for words in commands("prefill", "prefill-follower", "decode", "ordinary")]
+    if release != "1.0.1":  # the million-token example is written for that release
+        lines = [words for words in lines if "--attn-dp-size" not in words]
+        lines += [config.load(container(pods(render(sglang={"frontEnd": "grpc"}))["prefill"])["args"], {})[1]]
     if release == "0.5.18":
         lines = [[word for word in words if word != "--disaggregation-enable-kv-checksum"] for words in lines]
     parse(home.PYTHON, "sglang.srt.server_args import ServerArgs", lines, home.environment(release))

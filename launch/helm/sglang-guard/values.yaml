@@ -24,9 +24,11 @@ guard:
   allowFakeTransfer: false
   holdPages: true
   heldPercent: 25
-  # An image with version 0.1.0 of the guard does not know these two, so they are passed on only if you set them.
+  # An image with version 0.1.0 of the guard does not know these, so they are passed on only if you set them.
   # holdUntil: lease
   # writeCheck: false
+  # drills: false
+  # statusPort: 0  # ports.http plus 1100. Used unless sglang.frontEnd is http.
   scrub: false
   kvDigest: false
   tenantSource: none
@@ -35,9 +37,11 @@ guard:
 
 # SGLang's own settings that must match on both legs.
 sglang:
+  # http: SGLang's Python server. rust: its Rust server. grpc: smg's gRPC mode, which needs smg as the router.
+  frontEnd: http
   transferBackend: mooncake
-  kvChecksum: false  # --disaggregation-enable-kv-checksum, from SGLang 0.5.21
-  kvCanary: none  # --kv-canary: none, log or raise
+  kvChecksum: false  # --disaggregation-enable-kv-checksum, from SGLang 0.5.21. Not for DeepSeek-V4.
+  kvCanary: none  # --kv-canary: none, log or raise. Not for MLA models, except DeepSeek-V4.
 
 # Each is {name: SECRET, key: KEY}, for a Secret in the release's namespace. The chart creates none.
 secrets:
@@ -72,6 +76,8 @@ workers:
     maxUnavailable: 1
   hostNetwork: false  # a NetworkPolicy does not protect such pods
   securityContext: {}
+  annotations: {}  # of the LeaderWorkerSet or Deployment itself
+  sidecars: []  # more containers, in each pod of a replica
   # Also, as in a pod: podLabels, podAnnotations, podSecurityContext, volumes, volumeMounts, initContainers,
   # nodeSelector, tolerations, affinity, topologySpreadConstraints, priorityClassName, runtimeClassName,
   # schedulerName, serviceAccountName, resourceClaims, hostIPC.
@@ -115,8 +121,8 @@ drainSeconds: 180
 
 listenAddress: 0.0.0.0  # "::" for IPv6, or $(POD_IP)
 ports:
-  http: 30000
-  bootstrap: 8998
+  http: 30000  # gRPC too, in that mode
+  bootstrap: 8998  # the Rust front end uses `http` instead
   distributed: 20000  # where the nodes of one replica meet
   routerMetrics: 29000
 

@@ -7,6 +7,37 @@
 http://{{ .Release.Name }}-router:{{ int .Values.router.service.port }}
 {{- end }}
 
+{{/* Values that an upgrade reuses from version 0.1.0 name none. */}}
+{{- define "sglang-guard.frontEnd" -}}
+{{ .Values.sglang.frontEnd | default "http" }}
+{{- end }}
+
+{{/*
+The ports that a leader opens, by name, as JSON: $
+Without SGLang's Python server the guard has a port of its own. In gRPC mode SGLang's metrics have one too.
+*/}}
+{{- define "sglang-guard.leaderPorts" -}}
+{{- $frontEnd := include "sglang-guard.frontEnd" . }}
+{{- $ports := dict "http" .Values.ports.http }}
+{{- if ne $frontEnd "http" }}
+{{- $_ := set $ports "guard-status" (.Values.guard.statusPort | default (add .Values.ports.http 1100)) }}
+{{- end }}
+{{- if eq $frontEnd "grpc" }}
+{{- $_ := set $ports "sglang-metrics" (add1 .Values.ports.http) }}
+{{- end }}
+{{- toJson $ports }}
+{{- end }}
+
+{{/* The guard's own port, or nothing if it has none: $ */}}
+{{- define "sglang-guard.statusPort" -}}
+{{ with get (include "sglang-guard.leaderPorts" . | fromJson) "guard-status" }}{{ int . }}{{ end }}
+{{- end }}
+
+{{/* The Rust front end answers bootstrap requests on the port that it serves on: $ */}}
+{{- define "sglang-guard.bootstrapPort" -}}
+{{ eq (include "sglang-guard.frontEnd" .) "rust" | ternary .Values.ports.http .Values.ports.bootstrap | int }}
+{{- end }}
+
 {{/* (list $ COMPONENT) */}}
 {{- define "sglang-guard.selector" -}}
 app.kubernetes.io/name: sglang-guard

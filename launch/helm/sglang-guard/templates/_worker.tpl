@@ -54,13 +54,14 @@
 {{- $own := dict "model-path" $values.model.path "served-model-name" ($values.model.name | default $values.model.path) }}
 {{- $own = merge $own (dict "context-length" $values.model.contextLength "page-size" $values.model.pageSize) }}
 {{- $own = merge $own (dict "host" $values.listenAddress "port" $values.ports.http "enable-metrics" true) }}
+{{- $_ := set $own "smg-grpc-mode" (eq (include "sglang-guard.frontEnd" (first .)) "grpc") }}
 {{- if ne $values.sglang.kvCanary "none" }}
 {{- $_ := set $own "kv-canary" $values.sglang.kvCanary }}
 {{- end }}
 {{- if ne $role "ordinary" }}
 {{- $_ := set $own "disaggregation-mode" $role }}
 {{- $_ := set $own "disaggregation-transfer-backend" $values.sglang.transferBackend }}
-{{- $_ := set $own "disaggregation-bootstrap-port" $values.ports.bootstrap }}
+{{- $_ := set $own "disaggregation-bootstrap-port" (include "sglang-guard.bootstrapPort" (first .)) }}
 {{- $_ := set $own "disaggregation-enable-kv-checksum" $values.sglang.kvChecksum }}
 {{- end }}
 {{- if gt (int $worker.nodes) 1 }}
@@ -85,10 +86,11 @@
 {{- $node := last . }}
 {{- $worker := include "sglang-guard.roleValues" (list $ $role) | fromJson }}
 {{- $files := include "sglang-guard.guardFiles" $ | trim }}
+{{- $frontEnd := include "sglang-guard.frontEnd" $ }}
 {{- $bootstraps := and (eq $role "prefill") (eq $node "leader") }}
 {{- $annotations := $worker.podAnnotations | default dict }}
 {{- if $bootstraps }}
-{{- $_ := set $annotations "sglang.ai/bootstrap-port" (int $.Values.ports.bootstrap | toString) }}
+{{- $_ := set $annotations "sglang.ai/bootstrap-port" (include "sglang-guard.bootstrapPort" $) }}
 {{- end }}
 {{- with $.Values.guard.publicPrefix }}
 {{- $_ := set $annotations "sglang-guard/public-prefix" (toJson . | sha256sum) }}
@@ -117,14 +119,20 @@ spec:
         {{- include "sglang-guard.sglangFlags" (list $ $role $worker) | trim | nindent 8 }}
       env:
         {{- $secrets := dict "API_KEY" "apiKey" "ADMIN_API_KEY" "adminApiKey" "HF_TOKEN" "hfToken" }}
-        {{- include "sglang-guard.env" (list $ $secrets (dict "SGLANG_HOST_IP" "$(POD_IP)") $worker.env) | trim | nindent 8 }}
+        {{- $own := eq $frontEnd "rust" | ternary (dict "SGLANG_RUST_SERVER" "1") dict }}
+        {{- include "sglang-guard.env" (list $ $secrets (dict "SGLANG_HOST_IP" "$(POD_IP)") $worker.env $own) | trim | nindent 8 }}
       resources: {{ toJson $worker.resources }}
       securityContext: {{ toJson $worker.securityContext }}
       terminationMessagePolicy: FallbackToLogsOnError
       ports:
         {{- /* A follower opens the port too, for a stub. On the host's network that must be known. */}}
         - {name: http, containerPort: {{ int $.Values.ports.http }}}
-        {{- if $bootstraps }}
+        {{- if eq $node "leader" }}
+        {{- range $name, $port := omit (include "sglang-guard.leaderPorts" $ | fromJson) "http" }}
+        - {name: {{ $name }}, containerPort: {{ int $port }}}
+        {{- end }}
+        {{- end }}
+        {{- if and $bootstraps (ne $frontEnd "rust") }}
         - {name: bootstrap, containerPort: {{ int $.Values.ports.bootstrap }}}
         {{- end }}
       {{- $leave := include "sglang-guard.leaveSeconds" $ }}
@@ -132,22 +140,28 @@ spec:
       {{- /* The other probes wait for this one, so an unguarded worker never gets traffic. */}}
       startupProbe:
         exec:
-          command: [python3, -m, sglang_guard.inspect.ready, "{{ int $.Values.ports.http }}"]
+          command: [python3, -m, sglang_guard.inspect.ready, "{{ include "sglang-guard.statusPort" $ | default (int $.Values.ports.http) }}"]
         periodSeconds: 5
         timeoutSeconds: 60
         failureThreshold: {{ div (add $worker.startupSeconds 4) 5 }}
+      {{- $health := dict "httpGet" (dict "path" "/health" "port" "http") }}
+      {{- if eq $frontEnd "grpc" }}
+      {{- /* Under this name the health service also reports a scheduler that is stuck. */}}
+      {{- $health = dict "grpc" (dict "port" (int $.Values.ports.http) "service" "sglang.grpc.scheduler.SglangScheduler") }}
+      {{- end }}
       readinessProbe:
-        httpGet: {path: /health, port: http}
+        {{- toYaml $health | nindent 8 }}
         periodSeconds: 10
         timeoutSeconds: 25
         failureThreshold: 3
       livenessProbe:
-        httpGet: {path: /health, port: http}
+        {{- toYaml $health | nindent 8 }}
         periodSeconds: 30
         timeoutSeconds: 25
         failureThreshold: {{ div (add $worker.unresponsiveSeconds 29) 30 }}
-      {{- else }}
-      {{- /* Its leader needs it while draining. */}}
+      {{- end }}
+      {{- /* A leader needs its followers while draining. The gRPC server gives requests only 5 s after SIGTERM. */}}
+      {{- if or (eq $node "follower") (eq $frontEnd "grpc") }}
       {{- $leave = add $leave $.Values.drainSeconds }}
       {{- end }}
       lifecycle:
@@ -160,6 +174,7 @@ spec:
         - {name: guard, mountPath: /etc/sglang-guard, readOnly: true}
         {{- end }}
         {{- with $worker.volumeMounts }}{{ toYaml . | nindent 8 }}{{ end }}
+    {{- with $worker.sidecars }}{{ toYaml . | nindent 4 }}{{ end }}
   volumes:
     - name: shm
       emptyDir: {medium: Memory, sizeLimit: {{ quote $worker.shmSize }}}
@@ -169,4 +184,30 @@ spec:
         sources: {{- nindent 10 . }}
     {{- end }}
     {{- with $worker.volumes }}{{ toYaml . | nindent 4 }}{{ end }}
+{{- end }}
+
+{{/*
+The parallel sizes that a role's args give, under any spelling that SGLang takes, as JSON: ARGS
+`unknown` is set if a size may come from a variable or a file, or if a flag makes SGLang arrange the ranks anew.
+*/}}
+{{- define "sglang-guard.sizes" -}}
+{{- $spellings := dict "tp" (list "tp-size" "tensor-parallel-size") "pp" (list "pp-size" "pipeline-parallel-size") }}
+{{- $_ := set $spellings "dp" (list "dp-size" "data-parallel-size") }}
+{{- $_ := set $spellings "attnDp" (list "attn-dp-size" "attention-data-parallel-size") }}
+{{- $sizes := dict }}
+{{- range $flag, $value := . }}
+{{- if $value }}
+{{- if regexMatch "^config$|^elastic-ep-|dwdp|prefill-(cp|context-parallel)" $flag }}{{ $_ := set $sizes "unknown" true }}{{ end }}
+{{- range $size, $names := $spellings }}
+{{- if or (hasPrefix $flag (first $names)) (hasPrefix $flag (last $names)) }}
+{{- if and (regexMatch "^[1-9][0-9]*$" (toString $value)) (not (hasKey $sizes $size)) }}
+{{- $_ := set $sizes $size (int $value) }}
+{{- else }}
+{{- $_ := set $sizes "unknown" true }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- toJson $sizes }}
 {{- end }}

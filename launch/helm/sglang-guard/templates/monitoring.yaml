@@ -10,13 +10,36 @@ spec:
   {{- /* Followers too: each node exports what its own ranks count. */}}
   selector: {{- include "sglang-guard.workerSelector" (list $ (list "leader" "follower")) | nindent 4 }}
   podMetricsEndpoints:
-    - port: http
+    {{- $interval := .interval }}
+    {{- $ports := include "sglang-guard.leaderPorts" $ | fromJson }}
+    {{- $split := hasKey $ports "guard-status" }}
+    {{- range $name, $_ := hasKey $ports "sglang-metrics" | ternary (omit $ports "http") $ports }}
+    - port: {{ $name }}
       path: /metrics
-      interval: {{ .interval }}
+      interval: {{ $interval }}
       relabelings:
         - action: replace
           sourceLabels: [__meta_kubernetes_pod_label_app_kubernetes_io_component]
           targetLabel: sglang_role
+        {{- if $split }}
+        {{- /* The alerts and the dashboard join the guard's series with SGLang's, so all ports are one instance. */}}
+        - action: replace
+          sourceLabels: [__address__]
+          regex: (.+):\d+
+          replacement: ${1}:{{ int $.Values.ports.http }}
+          targetLabel: instance
+        - action: replace
+          sourceLabels: [__meta_kubernetes_pod_label_sglang_guard_node]
+          targetLabel: sglang_node
+        {{- end }}
+      {{- if and $split (ne $name "guard-status") }}
+      {{- /* A front end may repeat the guard's series, which must count once. A follower has them only here. */}}
+      metricRelabelings:
+        - action: drop
+          sourceLabels: [sglang_node, __name__]
+          regex: leader;sglang_guard_.+
+      {{- end }}
+    {{- end }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor

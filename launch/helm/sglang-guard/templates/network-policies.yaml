@@ -10,14 +10,22 @@ spec:
     {{- /* Every port: transfer engines and collectives choose theirs at run time. */}}
     - from:
         - podSelector: {{- $workers | nindent 12 }}
+    {{- range $name, $port := include "sglang-guard.leaderPorts" . | fromJson }}
+    {{- $from := list }}
+    {{- range get (dict "http" (list "router" "test") "guard-status" (list "test")) $name | default list }}
+    {{- $labels := include "sglang-guard.selector" (list $ .) | fromYaml }}
+    {{- $from = dict "podSelector" (dict "matchLabels" $labels) | append $from }}
+    {{- end }}
+    {{- /* In gRPC mode the serving port has no metrics. */}}
+    {{- if or (ne $name "http") (ne (include "sglang-guard.frontEnd" $) "grpc") }}
+    {{- $from = concat $from ($.Values.networkPolicy.scrapers | default list) }}
+    {{- end }}
+    {{- with $from }}
     - ports:
-        - port: {{ int .Values.ports.http }}
-      from:
-        {{- range list "router" "test" }}
-        - podSelector:
-            matchLabels: {{- include "sglang-guard.selector" (list $ .) | nindent 14 }}
-        {{- end }}
-        {{- with .Values.networkPolicy.scrapers }}{{ toYaml . | nindent 8 }}{{ end }}
+        - port: {{ int $port }}
+      from: {{- toYaml . | nindent 8 }}
+    {{- end }}
+    {{- end }}
 {{- with .Values.networkPolicy.clients }}
 ---
 apiVersion: networking.k8s.io/v1

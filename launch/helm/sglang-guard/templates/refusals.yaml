@@ -11,10 +11,22 @@
 {{- fail "The tenant secrets, guard.publicPrefix and guard.tenantMissing do nothing without guard.tenantSource." }}
 {{- end }}
 {{- if and (eq $source "authorization") .Values.secrets.tenantSigningKey }}
-{{- fail "secrets.tenantSigningKey needs guard.tenantSource=header:NAME." }}
+{{- fail "secrets.tenantSigningKey needs guard.tenantSource=header:NAME or cache-salt." }}
 {{- end }}
 {{- if and (eq $source "authorization") .Values.secrets.apiKey }}
 {{- fail "With secrets.apiKey every client sends the same key, so guard.tenantSource=authorization would see one tenant." }}
+{{- end }}
+
+{{- $frontEnd := include "sglang-guard.frontEnd" . }}
+{{- if and (ne $frontEnd "http") (not (has $source (list "none" "cache-salt"))) }}
+{{- printf "With sglang.frontEnd=%s no header reaches the guard. Use guard.tenantSource=cache-salt." $frontEnd | fail }}
+{{- end }}
+{{- with include "sglang-guard.statusPort" . }}
+{{- $taken := omit (include "sglang-guard.leaderPorts" $ | fromJson) "guard-status" | values }}
+{{- $taken = concat $taken (list (include "sglang-guard.bootstrapPort" $) $.Values.ports.distributed) }}
+{{- if or (gt (int .) 65535) (has . (toStrings $taken)) }}
+{{- printf "The guard cannot have port %s on the workers. Set guard.statusPort to a free one." . | fail }}
+{{- end }}
 {{- end }}
 
 {{- $roles := include "sglang-guard.roles" . | splitList " " }}
@@ -29,6 +41,7 @@
 {{- $owners = merge $owners $shared (dict "admin-api-key" "secrets.adminApiKey" "kv-canary" "sglang.kvCanary" "disaggregation-enable-kv-checksum" "sglang.kvChecksum") }}
 {{- $owners = merge $owners (dict "disaggregation-mode" "topology" "disaggregation-transfer-backend" "sglang.transferBackend" "disaggregation-bootstrap-port" "ports.bootstrap") }}
 {{- $owners = merge $owners (dict "nnodes" "workers.nodes" "node-rank" "workers.nodes" "dist-init-addr" "ports.distributed") }}
+{{- if eq $frontEnd "grpc" }}{{ $_ := set $owners "smg-http-sidecar-port" "ports.http" }}{{ end }}
 {{- range $role := $roles }}
 {{- $worker := include "sglang-guard.roleValues" (list $ $role) | fromJson }}
 {{- range $flag, $_ := $worker.args }}

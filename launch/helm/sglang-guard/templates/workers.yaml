@@ -1,10 +1,12 @@
 {{- range $role := include "sglang-guard.roles" . | splitList " " }}
 {{- $worker := include "sglang-guard.roleValues" (list $ $role) | fromJson }}
+{{- $metadata := include "sglang-guard.metadata" (list $ $role) }}
+{{- with $worker.annotations }}{{ $metadata = printf "%s\nannotations: %s" $metadata (toJson .) }}{{ end }}
 ---
 {{- if gt (int $worker.nodes) 1 }}
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
-metadata: {{- include "sglang-guard.metadata" (list $ $role) | nindent 2 }}
+metadata: {{- $metadata | nindent 2 }}
 spec:
   replicas: {{ int $worker.replicas }}
   {{- /* The leader is ready only once every node has confirmed its hooks. */}}
@@ -20,7 +22,7 @@ spec:
 {{- else }}
 apiVersion: apps/v1
 kind: Deployment
-metadata: {{- include "sglang-guard.metadata" (list $ $role) | nindent 2 }}
+metadata: {{- $metadata | nindent 2 }}
 spec:
   replicas: {{ int $worker.replicas }}
   progressDeadlineSeconds: {{ add $worker.startupSeconds 600 }}

@@ -11,6 +11,9 @@ spec:
       env: {{- include "sglang-guard.env" (list . (dict "API_KEY" "apiKey")) | trim | nindent 8 }}
       args:
         - {{ include "sglang-guard.routerUrl" . }}
+        {{- with include "sglang-guard.statusPort" . }}
+        - --status-port={{ . }}
+        {{- end }}
   {{- with .Values.secrets.tenantSigningKey }}
         - --tenant-signing-key-file=/etc/sglang-guard/tenant-signing-key
       volumeMounts:
