@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 _BUCKETS = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0)
@@ -97,3 +98,12 @@ def _series(name: str, labels: tuple[str, ...]) -> Any:
     if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:  # SGLang runs without --enable-metrics
         return None
     return _family(name).labels(*labels) if labels else _family(name)
+
+
+def page() -> bytes:
+    """The guard's metrics alone, of all processes, in Prometheus's text format."""
+    from prometheus_client import generate_latest, multiprocess
+
+    families = multiprocess.MultiProcessCollector(None).collect()  # type: ignore[no-untyped-call]
+    ours = [family for family in families if family.name.startswith("sglang_guard_")]
+    return generate_latest(SimpleNamespace(collect=lambda: ours))

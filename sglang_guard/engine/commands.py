@@ -6,11 +6,19 @@ command begins with the key of this launch.
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import enum
+import os
+import socket
+from collections.abc import Callable
 
 from sglang_guard.engine import compat
 from sglang_guard.engine.boot import run
-from sglang_guard.engine.compat.protocols import AbortReq, TokenizerManager
+from sglang_guard.engine.compat.protocols import AbortReq
+
+Send = Callable[[AbortReq], object]
+_MAX_BYTES = 4096
 
 
 class Command(enum.Enum):
@@ -30,12 +38,39 @@ def abort_message(rid: str) -> AbortReq:
     return message
 
 
-def send(manager: TokenizerManager, command: Command, argument: object) -> None:
-    manager._dispatch_to_scheduler(abort_message(f"{mark()}:{command.value}:{argument}"))
+def send(to_schedulers: Send, command: Command, argument: object) -> None:
+    to_schedulers(abort_message(_spelled(command, argument)))
+
+
+def relay(command: Command, argument: object) -> None:
+    """From the status server, which has no line to the schedulers, through each front-end process that has one."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line:
+        line.setblocking(False)
+        for report in run.reports("tokenizer"):
+            with contextlib.suppress(ConnectionRefusedError):  # that process has ended
+                line.sendto(_spelled(command, argument).encode(), _address(report.pid))
+
+
+def take_relayed(to_schedulers: Send, loop: asyncio.AbstractEventLoop) -> None:
+    def pass_on() -> None:
+        if parse(rid := line.recv(_MAX_BYTES).decode(errors="replace")):
+            to_schedulers(abort_message(rid))
+
+    line = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    line.bind(_address(os.getpid()))
+    loop.call_soon_threadsafe(loop.add_reader, line, pass_on)
+
+
+def _address(pid: int) -> str:
+    return f"\0{os.path.basename(run.current().folder)}-{pid}"  # abstract, so no cleaner of files can remove it
+
+
+def _spelled(command: Command, argument: object) -> str:
+    return f"{mark()}:{command.value}:{argument}"
 
 
 def parse(rid: str) -> tuple[Command, str] | None:
     for command in Command:
-        if rid.startswith(start := f"{mark()}:{command.value}:"):
+        if rid.startswith(start := _spelled(command, "")):
             return command, rid.removeprefix(start)
     return None

@@ -30,7 +30,7 @@ def each(field: Any) -> list[Any]:
     return field if isinstance(field, list) else [field]
 
 
-def report(obj: ApiRequest | None, cause: Cause, enforced: bool, counts: Mapping[str, int] | None = None) -> None:
+def report(obj: object, cause: Cause, enforced: bool, counts: Mapping[str, int] | None = None) -> None:
     fields = (each(getattr(obj, name, None)) for name in ("rid", "bootstrap_room", "bootstrap_host"))
     rid, room, host = (next(iter(values), None) for values in fields)
     events.report(events.Refusal(cause.label, enforced, rid, room, host, counts or {}))

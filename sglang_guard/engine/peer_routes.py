@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import json
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
@@ -24,6 +25,19 @@ class Route:
     method: str
     path: str
     handler: Callable[[Json], Awaitable[Json | None]]
+
+    async def answer(self, query: Mapping[str, str], body: bytes) -> tuple[int, str, str]:
+        """The status, media type and text of the response."""
+        try:
+            given = dict(query) if self.method == "GET" else json.loads(body)
+            if not isinstance(given, dict):
+                raise ValueError("expected a JSON object")
+            answer = await self.handler(given)
+        except (ValueError, RecursionError) as error:
+            return 400, "text/plain", str(error)[:200]
+        except NotReady:
+            return 503, "text/plain", "starting"
+        return (204, "text/plain", "") if answer is None else (200, "application/json", json.dumps(answer))
 
 
 class Changes:

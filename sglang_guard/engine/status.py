@@ -21,6 +21,7 @@ from sglang_guard.policy.receipt import Bytes, Verdict
 from sglang_guard.policy.releases import TESTED
 
 _REFRESH_S = 2.0
+_publishing = threading.Event()
 
 
 def describe() -> dict[str, object]:
@@ -31,6 +32,8 @@ def describe() -> dict[str, object]:
         "sglang_version": compat.version(),
         "sglang_tested": compat.version() in TESTED,
         "role": limits.role.value,
+        "front_end": run.current().front_end,
+        "port": run.current().port,
         "settings": settings.model_dump(mode="json"),
         "enforcing": {check: settings.enforces(check) for check in CHECKS},
         "protections": _as_json(protections()),
@@ -53,12 +56,21 @@ def live_tokenizers() -> list[run.Report]:
     return [report for report in run.reports("tokenizer") if psutil.pid_exists(report.pid)]
 
 
+def is_confirmed() -> bool:
+    """Whether every process that takes requests in has confirmed its hooks."""
+    return len(live_tokenizers()) >= run.current().tokenizers
+
+
 def protections() -> dict[str, Protection]:
     settings = run.current().settings
-    warned = "The pool is short, and --guard-pool warn advertises the whole context."
-    leniency = warned if run.limits().short and settings.pool == "warn" else ""
+    advertiser = "--guard-pool warn" if settings.pool == "warn" else "this front end"
+    overstates = run.limits().short and (settings.pool == "warn" or run.current().front_end != "http")
+    leniency = f"The pool is short, and {advertiser} advertises the whole context." if overstates else ""
     found = {"pool": by_mode(settings, "pool", "The pool holds every prompt that this worker advertises.", leniency)}
     found |= weakest(report.protections for report in run.reports("scheduler"))
+    for name in () if is_confirmed() else ("admission", "tenants"):
+        if found[name].state is not State.OFF:
+            found[name] = unavailable("A process that takes requests in has not confirmed its hooks.")
     unequal = [prefill for prefill in _prefills() if not prefill.bytes_comparable]
     if unequal and found["kv_digest"].state in (State.ACTIVE, State.OBSERVING):
         found["kv_digest"] = unavailable(f"The bytes of {unequal[0].address} are not compared. {unequal[0].reason}")
@@ -90,15 +102,35 @@ def _as_json(found: dict[str, Protection]) -> dict[str, dict[str, str]]:
 
 
 def start_publishing() -> None:
-    """Set the gauges, and from now on show each change of a protection's state."""
+    """Set the gauges. Once every process has its hooks, say so, and from then on show each change of a state."""
 
     def follow(shown: object) -> None:
+        while not shown and not is_confirmed():
+            time.sleep(0.1)
+        shown = shown or _announce()
         while True:
             time.sleep(_REFRESH_S)
             shown = _show_protections(shown)
 
     _show_constants()
-    threading.Thread(target=follow, args=(_show_protections(None),), name="sglang-guard-status", daemon=True).start()
+    _publishing.set()
+    first = _announce() if is_confirmed() else None
+    threading.Thread(target=follow, args=(first,), name="sglang-guard-status", daemon=True).start()
+
+
+def is_publishing() -> bool:
+    """Whether the schedulers' reports and the pool have been accepted."""
+    return _publishing.is_set()
+
+
+def _announce() -> object:
+    settings, limits = run.current().settings, run.limits()
+    logger.info(
+        "sglang-guard %s is active: mode=%s role=%s schedulers=%d pool=%d context=%d input_limit=%d settings=%s",
+        *(__version__, settings.mode, limits.role.value, len(run.reports("scheduler"))),
+        *(limits.pool, limits.context, limits.input_limit, json.dumps(settings.model_dump(mode="json"))),
+    )
+    return _show_protections(None)
 
 
 @on_error("show the state of the protections", None)
@@ -130,6 +162,7 @@ def _show_constants() -> None:
     for reason in events.REASONS:
         metrics.REJECTIONS.add(reason, amount=0)
         metrics.WOULD_REJECT.add(reason, amount=0)
+        metrics.DRILL_REFUSALS.add(reason, amount=0)
     if limits.role is Role.DECODE:
         for verdict in Verdict:
             metrics.HANDOFFS.add(verdict.label, amount=0)

@@ -1,4 +1,4 @@
-"""Who a request's tenant is, from one header."""
+"""Who a request's tenant is, from one header or from its cache_salt."""
 
 from __future__ import annotations
 
@@ -15,26 +15,33 @@ _OF_NOTHING = hashlib.sha256().digest()
 
 
 class BadSignature(ValueError):
-    """The tenant header is there, and no signing key signed it."""
+    """The tenant's name is there, and no signing key signed it."""
 
 
 @dataclass(frozen=True)
 class Identifier:
     """Tenants of different kinds begin with different words, so that no credential can spell a group's name."""
 
-    source: str  # authorization or header:NAME
+    source: str  # authorization, cache-salt or header:NAME
     groups: Mapping[bytes, bytes] = field(default_factory=dict, repr=False)  # by SHA-256 of the credential
     signing_keys: Sequence[bytes] = field(default=(), repr=False)
 
     @property
     def header(self) -> str:
-        return self.source.removeprefix("header:")
+        """Empty if the tenant is not named by a header."""
+        return "" if self.source == "cache-salt" else self.source.removeprefix("header:")
+
+    @property
+    def carrier(self) -> str:
+        return {"authorization": "bearer credential", "cache-salt": "cache_salt"}.get(
+            self.source, f"{self.header} header"
+        )
 
     def tenant(self, values: Sequence[str]) -> bytes | None:
         """The tenant, given each line of the header. Of two lines one may be the client's own, so neither counts."""
         if len(values) != 1:
             return None
-        name = values[0].encode("latin-1", "backslashreplace").strip()  # the bytes as they were sent
+        name = values[0].encode("latin-1" if self.header else "utf-8", "backslashreplace").strip()  # as it was sent
         if self.source == "authorization":
             scheme, _, credential = name.partition(b" ")
             name = credential.strip() if scheme.lower() == b"bearer" else b""

@@ -19,6 +19,7 @@ from typing import IO, Any, TypeVar
 import psutil
 import requests
 
+from sglang_guard import ports
 from tests.lab import home, preloaded
 from tests.lab.network import Host
 
@@ -129,11 +130,16 @@ class Worker(Process):
         replaces: Worker | None = None,
         own_session: bool = True,
         host: Host | None = None,
+        front_end: str = "http",
     ) -> None:
-        self.role = role
+        self.role, self.front_end = role, front_end
         address = host.address if host else home.LOOPBACK
         port = replaces.port if replaces else free_port()
         self.bootstrap_port: int = replaces.bootstrap_port if replaces else free_port()
+        if front_end == "rust":
+            self.bootstrap_port, env = port, {"SGLANG_RUST_SERVER": "1", **(env or {})}
+        elif front_end == "grpc":
+            flags, path, fork = f"--smg-grpc-mode {flags}", [*path, home.STACKS / "grpc"], False
         command = [
             *(str(home.PYTHON), *launcher, "--model-path", str(home.model_folder(model))),
             *("--served-model-name", "lab", "--host", address, "--port", str(port)),
@@ -153,6 +159,7 @@ class Worker(Process):
         plain = fork and launcher in (GUARD, STOCK) and not {"GUARD_LAB_STOCK_GC", "SGLANG_PLUGINS"} & variables.keys()
         self._release, self._preloaded = release, plain and own_session and host is None
         super().__init__(name, port, command, variables, own_session, host)
+        self.guard_url = self.url if front_end == "http" else f"http://{address}:{ports.default_status_port(port)}"
 
     def _start(self, command: Sequence[str | Path], env: Mapping[str, str], log: IO[bytes], own_session: bool) -> Child:
         if self._preloaded:
@@ -160,7 +167,10 @@ class Worker(Process):
         return super()._start(command, env, log, own_session)
 
     def is_ready(self) -> bool:
-        return "The server is fired up" in self.log()
+        log = self.log()
+        return "The server is fired up" in log and (
+            self.front_end == "http" or "-stock-" in self.name or "is active" in log
+        )
 
 
 class Router(Process):
@@ -173,8 +183,12 @@ class Router(Process):
         command += ["--pd-disaggregation", "--host", "127.0.0.1", "--port", str(port), *shlex.split(flags)]
         command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(metrics_port := free_port())]
         for worker in workers:
-            command += [f"--{worker.role}", worker.url]
+            command += [
+                f"--{worker.role}",
+                worker.url.replace("http", "grpc") if worker.front_end == "grpc" else worker.url,
+            ]
             command += [str(worker.bootstrap_port)] if worker.role == "prefill" else []
+        command += ["--model-path", home.model_folder("llama")] if workers[0].front_end == "grpc" else []
         self.metrics_url = f"http://127.0.0.1:{metrics_port}"
         super().__init__(kind, port, command, {**os.environ, "HF_HUB_OFFLINE": "1"}, own_session)
 
@@ -211,6 +225,11 @@ class Cluster:
             self._exits.close()
         finally:
             signal.signal(signal.SIGINT, previous)
+
+    def start(self, process: _P) -> _P:
+        """Take over a process of another kind. `wait` waits for it."""
+        self._starting.append(self._own(process))
+        return process
 
     def _own(self, process: _P) -> _P:
         self._exits.callback(process.stop)

@@ -13,6 +13,7 @@ PYTHON = HOME / "base" / "bin" / "python"
 UV = HOME / "uv" / "bin" / "uv"
 SMG = HOME / "smg" / "bin" / "smg"
 NEWER = HOME / "newer"  # packages that later releases need in newer versions than the base has
+STACKS = HOME / "stacks"  # Dynamo, smg's gRPC servicer and Ray, each in a folder of its own
 SITE = Path(__file__).with_name("site")
 CHECKOUT = Path(__file__).parents[2]
 LOOPBACK = "127.0.0.1"

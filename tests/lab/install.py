@@ -26,6 +26,11 @@ _NEWER = (
     "openai==2.8.0",
     "meteorjson==3.13.0",
 )
+_STACKS = {
+    "dynamo": ("ai-dynamo==1.6.1", "ai-dynamo-runtime==1.6.1", "redis==8.2.1"),
+    "grpc": ("smg-grpc-servicer==0.14.1", "smg-grpc-proto==0.4.28"),
+    "ray": ("ray==2.61.0",),
+}
 _TOOLS = {"patch": "patch", "git": "git", "g++": "g++"}
 _TEST_TOOLS = {"promtool": "prometheus", "ip": "iproute2", "nft": "nftables"}
 # Mooncake links these even when it only uses TCP.
@@ -108,6 +113,8 @@ def main(releases: list[str]) -> None:
     if not for_demo:
         step("libraries for later releases", str(_NEWER), home.NEWER, partial(_folder, home.NEWER, *_NEWER))
         step("smg", "1.13.0", home.SMG, partial(_environment, "smg", "-q", "smg==1.13.0"))
+        for name, packages in _STACKS.items():
+            step(name, str(packages), home.STACKS / name, partial(_folder, home.STACKS / name, *packages))
     models = Path(__file__).with_name("models.py")
     build = partial(run, PYTHON, "-m", "tests.lab.models")
     step("the models", models.read_text(), home.model_folder("smollm"), build)

@@ -11,6 +11,7 @@ from typing import Any
 
 from sglang_guard.engine import commands, compat
 from sglang_guard.engine.admission import dead_ends, fields
+from sglang_guard.engine.boot import run
 from sglang_guard.engine.boot.patching import Function, hook, on_error
 from sglang_guard.engine.compat import messages
 from sglang_guard.engine.compat.messages import LOGPROBS, XGRAMMAR, Message
@@ -32,6 +33,7 @@ class SchedulerAdmission:
         self._rank = rank
         self._may_be_alone = rank.role is Role.PREFILL and compat.prefill_answers_alone()
         self._enforced = rank.settings.enforces("admission")
+        self._sees_first = run.current().front_end == "rust"  # no Python code has checked the request before
         self._flaw: Objection | None = None  # of the message that SGLang is taking in
 
     @functools.cached_property
@@ -136,7 +138,7 @@ class SchedulerAdmission:
         aborted = compat.abort_of(req) is not None  # by SGLang, which has then dropped the prompt
         # The front end has counted the other leg's refusal and, in observe mode, whatever it saw and let through.
         if cause is not Cause.PEER_REFUSED and (
-            enforced or flaw or req.session is not None or cause in _SEEN_ONLY_HERE
+            enforced or flaw or self._sees_first or req.session is not None or cause in _SEEN_ONLY_HERE
         ):
             self._rank.report(
                 req, cause, enforced, req.bootstrap_host, **({} if aborted or flaw else {"prompt": length})

@@ -15,6 +15,7 @@ from wrapt import register_post_import_hook
 from sglang_guard.config import Settings
 from sglang_guard.engine import compat
 from sglang_guard.engine.boot import patching, run
+from sglang_guard.engine.compat import front_ends
 
 
 def begin(settings: Settings) -> None:
@@ -44,6 +45,9 @@ def _arm() -> None:
     register_post_import_hook(_guard_scheduler, compat.SCHEDULER)
     register_post_import_hook(_guard_engine, compat.ENGINE)
     register_post_import_hook(_guard_http, compat.HTTP)
+    register_post_import_hook(_guard_grpc, front_ends.GRPC_SERVER)
+    register_post_import_hook(_guard_dynamo, front_ends.DYNAMO_WORKER)
+    register_post_import_hook(_refuse_ray, front_ends.RAY)
 
 
 def _guard_arguments(_module: ModuleType) -> None:
@@ -70,3 +74,21 @@ def _guard_http(module: ModuleType) -> None:
     from sglang_guard.engine.frontends import sglang_http
 
     sglang_http.install(module.app)
+
+
+def _guard_grpc(_module: ModuleType) -> None:
+    from sglang_guard.engine.frontends import smg_grpc
+
+    smg_grpc.install()
+
+
+def _guard_dynamo(_module: ModuleType) -> None:
+    from sglang_guard.engine.frontends.dynamo import DynamoWorker
+
+    patching.attach(DynamoWorker())
+
+
+def _refuse_ray(_module: ModuleType) -> None:
+    from sglang_guard.engine.boot.preflight import NoRay
+
+    patching.attach(NoRay())

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-import json
 from typing import Any
 
-from sglang_guard import __version__
 from sglang_guard.engine import compat, status
 from sglang_guard.engine.boot import run
 from sglang_guard.engine.boot.patching import Function, StartupRefused, hook
+from sglang_guard.engine.compat import front_ends
 from sglang_guard.engine.compat.protocols import ServerArgs
 from sglang_guard.events import logger
 from sglang_guard.policy.capacity import explain_shortfall
@@ -55,14 +54,21 @@ def prepare(server_args: ServerArgs) -> None:
             compat.version(),
             ", ".join(TESTED),
         )
-    run.open_folder(server_args.tokenizer_worker_num)
-    run.update(has_admin_key=bool(server_args.admin_api_key))
+    front_end = run.current().front_end
+    tokenizers = server_args.tokenizer_worker_num if front_end in ("http", "dynamo") else 1
+    run.open_folder(tokenizers if server_args.node_rank == 0 else 0)
+    port = (front_ends.dynamo_port() if front_end == "dynamo" else None) or server_args.port
+    run.update(port=port, has_admin_key=bool(server_args.admin_api_key))
     if server_args.nnodes > 1 and compat.is_elastic(server_args):
         run.update(key="")  # these ranks join at any time, so there is no moment at which to hand them a key
     variable = compat.worker_app_variable()
     if variable is not None and variable.get() != WORKER_APP:
         run.update(worker_app=variable.get())
         variable.set(WORKER_APP)
+    if front_end != "http" and (server_args.node_rank == 0 or (front_end == "rust" and front_ends.node_listens())):
+        from sglang_guard.engine.frontends import status_server
+
+        status_server.start(server_args)
 
 
 def accept() -> None:
@@ -83,9 +89,4 @@ def accept() -> None:
                 f"{shortfall}\n        or  --guard-pool clamp, to serve prompts of up to {limits.input_limit} tokens"
             )
         logger.warning("sglang-guard: %s", shortfall)
-    logger.info(
-        "sglang-guard %s is active: mode=%s role=%s schedulers=%d pool=%d context=%d input_limit=%d settings=%s",
-        *(__version__, settings.mode, limits.role.value, len(schedulers)),
-        *(limits.pool, limits.context, limits.input_limit, json.dumps(settings.model_dump(mode="json"))),
-    )
     status.start_publishing()

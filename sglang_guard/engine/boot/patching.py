@@ -87,11 +87,15 @@ class Wrapper:
         self.original: Function = _plain(found)
         self.call = self.original
 
-        @functools.wraps(self.original)
-        def function(*args: Any, **kwargs: Any) -> Any:
+        def plain(*args: Any, **kwargs: Any) -> Any:
             return self.call(*args, **kwargs)
 
-        self.function = function
+        async def awaited(*args: Any, **kwargs: Any) -> Any:
+            return await self.call(*args, **kwargs)
+
+        # Servers look at the kind of a function to learn how to call it.
+        function = awaited if inspect.iscoroutinefunction(self.original) else plain
+        self.function = function = functools.wraps(self.original)(function)
         setattr(owner, attribute, classmethod(function) if isinstance(found, classmethod) else function)
 
     def is_in_place(self) -> bool:

@@ -8,24 +8,26 @@ from sglang_guard.config import Settings
 from sglang_guard.engine import compat
 from sglang_guard.engine.boot import run
 from sglang_guard.engine.boot.patching import Function, StartupRefused, hook
+from sglang_guard.engine.compat import front_ends
 from sglang_guard.engine.compat.protocols import ServerArgs
+
+_RAY = "Ray's scheduler actors load no hooks"
 
 
 def check(args: ServerArgs) -> None:
     def given(name: str) -> object:
         return getattr(args, name, None)
 
-    settings = run.current().settings
+    if not run.current().folder:  # the processes that the launcher starts take its word
+        run.update(front_end=front_ends.of(args))
+    settings, front_end = run.current().settings, run.current().front_end
     unguarded = {
-        "--use-ray: Ray's scheduler actors load no hooks": given("use_ray"),
-        "SGLANG_RUST_SERVER: the Rust front end replaces the code that checks requests": compat.upstream(
-            "sglang.srt.environ", "envs"
-        ).SGLANG_RUST_SERVER.get(),
-        "--grpc-mode or --smg-grpc-mode: that server bypasses the code that checks requests": (
-            given("grpc_mode") or given("smg_grpc_mode")
+        f"--use-ray: {_RAY}": given("use_ray"),
+        "SGLANG_RUST_SERVER before SGLang 0.5.23: that front end never hears of a request that was ended in a queue": (
+            front_end == "rust" and not front_ends.rust_hears_of_aborts()
         ),
         "--enable-http2 and several tokenizer workers: those workers would load no hooks": (
-            given("enable_http2") and args.tokenizer_worker_num > 1
+            front_end == "http" and given("enable_http2") and args.tokenizer_worker_num > 1
         ),
         "--enable-pd-role-switch: limits are checked once, for one role": given("enable_pd_role_switch"),
     }
@@ -65,3 +67,10 @@ class Preflight:
         """Refuse such arguments from a stack that builds them itself."""
         check(server_args)
         return original(server_args, *args, **kwargs)
+
+
+class NoRay:
+    @hook(f"{front_ends.RAY}:RayEngine._launch_scheduler_processes")
+    def launch_scheduler_processes(self, original: Function, *args: Any, **kwargs: Any) -> None:
+        """Refuse a RayEngine, which need not have set use_ray."""
+        raise StartupRefused(f"cannot guard a server with RayEngine: {_RAY}.")

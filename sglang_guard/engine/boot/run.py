@@ -21,7 +21,8 @@ from sglang_guard.policy.capacity import Limits, tightest
 from sglang_guard.policy.protections import KnownPrefill, Protection
 
 _VARIABLE = "_SGLANG_GUARD_RUN"
-Kind = Literal["scheduler", "tokenizer"]
+Kind = Literal["scheduler", "tokenizer"]  # a tokenizer is any process that takes requests in
+FrontEnd = Literal["http", "rust", "dynamo", "grpc"]  # "http" is SGLang's Python tokenizer, with or without its server
 
 
 class Run(BaseModel):
@@ -29,6 +30,9 @@ class Run(BaseModel):
     token: str = Field(default_factory=secrets.token_hex, repr=False)  # proves that a warm-up request is ours
     key: str = Field(default_factory=secrets.token_hex, repr=False)  # proves a message to a scheduler is ours
     folder: str = ""  # empty until the schedulers are launched
+    front_end: FrontEnd = "http"
+    port: int = 0  # the worker's own
+    status_port: int = 0  # of the guard's status server, if this node runs one
     tokenizers: int = 1
     has_admin_key: bool = False
     worker_app: str = "sglang.srt.entrypoints.http_server:app"

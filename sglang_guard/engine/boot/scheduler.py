@@ -40,6 +40,11 @@ class SchedulerGuard:
             from sglang_guard.engine.tenants.scheduler import protections_for
 
             kinds += protections_for(self._settings)
+        if run.current().front_end == "rust":
+            from sglang_guard.engine.frontends.rust import RustIntake, RustLimits
+
+            kinds.append(RustIntake)
+            patching.attach(RustLimits())
         problems = [patch.problem() for kind in kinds for patch in patching.patches_of(kind)]
         patching.require([*problems, *compat.broken_assumptions()])
         patching.install(*kinds)
@@ -92,3 +97,7 @@ class SchedulerGuard:
             from sglang_guard.engine.tenants.scheduler import protect
 
             self._attached += protect(rank, self._report)
+        if getattr(scheduler, "rust_server", None) is not None:
+            from sglang_guard.engine.frontends import rust
+
+            self._attached += rust.protect(rank)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import json
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from xxhash import xxh3_64_hexdigest
 
 from sglang_guard.config import Settings
-from sglang_guard.engine import compat
+from sglang_guard.engine import commands, compat
 from sglang_guard.engine.admission.tokenizer import TokenizerAdmission
 from sglang_guard.engine.boot import patching, run
 from sglang_guard.engine.boot.patching import Function, hook
@@ -56,6 +57,8 @@ class TokenizerStart:
         guard = TokenizerGuard(self._settings, tokenizer_manager, templates)
         attach_guard(tokenizer_manager, guard)
         guard.report.hooks = patching.confirm(patching.attach(self, *guard.protections))
+        if run.current().status_port:
+            commands.take_relayed(guard.aborts.send, asyncio.get_event_loop())
         run.publish(guard.report)
         return result
 

@@ -18,6 +18,8 @@ class Named(Protocol):
 
 class ServerArgs(Protocol):
     host: str
+    port: int
+    allow_auto_truncate: bool
     admin_api_key: str | None
     api_key: str | None
     nnodes: int
@@ -173,6 +175,7 @@ class Scheduler(Protocol):
 
 
 class AbortReq(Protocol):
+    finished_reason: object
     rid: str
     abort_all: bool
 

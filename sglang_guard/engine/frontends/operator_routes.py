@@ -13,7 +13,9 @@ from sglang_guard.engine.commands import Command
 from sglang_guard.policy.capacity import Role
 
 
-def add(app: FastAPI, send: Callable[[Command, object], None]) -> None:
+def add(
+    app: FastAPI, send: Callable[[Command, object], None], describe: Callable[[], object] = status.describe
+) -> None:
     """`send` gives a command to the schedulers."""
 
     async def release(prefill: str) -> dict[str, str]:
@@ -34,7 +36,7 @@ def add(app: FastAPI, send: Callable[[Command, object], None]) -> None:
         send(Command.WITHHOLD, room)
         return {"room": room}
 
-    app.add_api_route("/guard/status", status.describe, methods=["GET"], response_model=None)
+    app.add_api_route("/guard/status", describe, methods=["GET"], response_model=None)
     of_admins: dict[str, Callable[..., object]] = {"/guard/release": release, "/guard/drill/withhold": withhold}
     for path, endpoint in of_admins.items():
         compat.require_admin_key(path, endpoint)

@@ -36,7 +36,7 @@ def install(app: FastAPI) -> None:
         from sglang_guard.engine.tenants.warmup import OrdinaryWarmup
 
         patching.attach(OrdinaryWarmup())
-    operator_routes.add(app, lambda command, argument: commands.send(_aborts().manager, command, argument))
+    operator_routes.add(app, lambda command, argument: commands.send(_aborts().send, command, argument))
     # Innermost: behind the API key, and after a compressed body has been unpacked.
     app.user_middleware.append(Middleware(GuardMiddleware))
 
@@ -101,7 +101,7 @@ class GuardMiddleware:
         return self._settings.pool == "clamp" and self._settings.enforces("pool") and run.limits().short
 
     def _is_ready(self) -> bool:
-        self._ready = self._ready or len(status.live_tokenizers()) >= run.current().tokenizers
+        self._ready = self._ready or status.is_confirmed()
         return self._ready
 
 

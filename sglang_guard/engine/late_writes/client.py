@@ -13,6 +13,7 @@ import requests
 from sglang_guard import http
 from sglang_guard.engine.boot.patching import on_error
 from sglang_guard.engine.late_writes.server import PATH, WAIT_S
+from sglang_guard.engine.peer_port import NOT_HERE, PeerRoute
 from sglang_guard.policy.holds import Answer, PrefillHolds
 from sglang_guard.policy.notice import MAX_ROOMS
 
@@ -27,7 +28,7 @@ class FenceClient:
     def __init__(self, address: str, decode: str | None, holds: PrefillHolds, report: Callable[[], None]) -> None:
         """`decode` is this rank's name, as prefill knows it from the hand-offs. `report` is called for a new lack."""
         self.holds, self._address, self._decode = holds, address, decode
-        self._report = report
+        self._report, self._route = report, PeerRoute(f"http://{address}{PATH}")
         self.running = False
         self._used = self._refused = False
         self._wake = threading.Event()
@@ -72,14 +73,14 @@ class FenceClient:
         return all(self._ask(session, batch, stamp if batch is batches[-1] else None) for batch in batches)
 
     def _ask(self, session: requests.Session, rooms: list[int], stamp: tuple[str, float] | None) -> bool:
-        url, body = f"http://{self._address}{PATH}", {"rooms": rooms, "decode": self._decode, "stamp": stamp}
+        body = {"rooms": rooms, "decode": self._decode, "stamp": stamp}
         try:
-            response = session.post(url, json=body, timeout=(_CONNECT_S, WAIT_S + 5), allow_redirects=False)
+            response = self._route.post(session, body, (_CONNECT_S, WAIT_S + 5))
         except requests.RequestException:
             self._look_for_death()
             return False
         self._refused = False
-        if response.status_code not in (200, 404):
+        if response.status_code not in (200, *NOT_HERE):
             return False
         self.holds.heard(rooms, Answer.model_validate_json(response.content) if response.ok else None)
         return True

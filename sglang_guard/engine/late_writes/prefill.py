@@ -18,6 +18,7 @@ from sglang_guard.engine.boot.patching import Function, hook, on_error
 from sglang_guard.engine.compat import transfer
 from sglang_guard.engine.compat.protocols import KVManager
 from sglang_guard.engine.late_writes.server import RANK_PATH, RANK_POLL_S
+from sglang_guard.engine.peer_port import PeerRoute
 from sglang_guard.engine.peer_routes import Json
 from sglang_guard.events import logger
 from sglang_guard.policy.fences import ParkedChunks, RankFences
@@ -67,7 +68,7 @@ class PrefillFences:
     def serve(self, manager: KVManager) -> None:
         """Answer the bootstrap server from a thread, which works on while the scheduler is busy."""
         self.manager = manager
-        arguments = transfer.bootstrap_url(manager) + RANK_PATH, transfer.place(manager)
+        arguments = PeerRoute(transfer.bootstrap_url(manager) + RANK_PATH), transfer.place(manager)
         threading.Thread(target=self._follow, args=arguments, name="sglang-guard-fences", daemon=True).start()
 
     def stop(self, room: int) -> bool:
@@ -87,11 +88,11 @@ class PrefillFences:
     def _need_not_wait(self, room: int) -> bool:
         return self._has_leases(room) or self.fences.is_fenced(room)
 
-    def _follow(self, url: str, rank: str) -> None:
+    def _follow(self, route: PeerRoute, rank: str) -> None:
         session = http.session()
         progress: Json = {"rank": rank, "stopped": [], "writing": [], "seen": ("", 0)}
         while True:
-            if (answer := self._exchange(session, url, progress)) is None:
+            if (answer := self._exchange(session, route, progress)) is None:
                 time.sleep(_RETRY_S)
             else:
                 progress = {"rank": rank, **answer}
@@ -100,10 +101,10 @@ class PrefillFences:
                     queue.put(_WAKE)
 
     @on_error("fence a room", None)
-    def _exchange(self, session: requests.Session, url: str, progress: Json) -> Json | None:
+    def _exchange(self, session: requests.Session, route: PeerRoute, progress: Json) -> Json | None:
         asked_at = time.monotonic()
         try:
-            response = session.post(url, json=progress, timeout=RANK_POLL_S + 5)
+            response = route.post(session, progress, RANK_POLL_S + 5)
             response.raise_for_status()
         except requests.RequestException:
             return None

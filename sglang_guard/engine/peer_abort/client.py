@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import json
 import time
 from collections.abc import Coroutine, Mapping
 from dataclasses import asdict
+from typing import Any
 
 import aiohttp
 from yarl import URL
 
+from sglang_guard.engine import peer_port
 from sglang_guard.engine.peer_abort.server import PATH
 from sglang_guard.engine.peer_routes import LONG_POLL_S, Json
 from sglang_guard.events import logger
@@ -31,7 +34,7 @@ class Prefill:
         if not (isinstance(host, str) and host.strip("[]") and type(port) is int and 0 < port < 65536):
             raise ValueError("not an address")
         self.address = host, port
-        self.url = URL.build(scheme="http", host=host.strip("[]"), port=port, path=PATH)
+        self.on_bootstrap_port = self.url = URL.build(scheme="http", host=host.strip("[]"), port=port, path=PATH)
         self.input_limit: int | None = None  # None unless prefill is known to refuse longer prompts
         self.differences = ""  # a sentence on how its traits differ from ours
         self.tried = asyncio.Event()  # set after the first attempt to reach it
@@ -75,8 +78,24 @@ class NoticeClient:
     async def _post(self, prefill: Prefill, notice: Notice) -> None:
         for _ in range(2):  # a pooled connection may have died with a prefill that has since restarted
             with contextlib.suppress(*_FAILURES):
-                async with self._http().post(prefill.url, json=asdict(notice), allow_redirects=False):
-                    return
+                await self._call(prefill, "POST", json=asdict(notice))
+                return
+
+    async def _call(self, prefill: Prefill, method: str, **content: Any) -> bytes:
+        """The port is looked up again after any failure, since prefill may restart."""
+        url = prefill.url
+        try:
+            response = await self._http().request(method, url, allow_redirects=False, **content)
+            if response.status in peer_port.NOT_HERE:
+                response.release()
+                url = await asyncio.to_thread(peer_port.locate, prefill.on_bootstrap_port)
+                response = await self._http().request(method, url, allow_redirects=False, **content)
+            response.raise_for_status()
+            prefill.url = url
+            return await response.read()
+        except _FAILURES:
+            prefill.url = prefill.on_bootstrap_port
+            raise
 
     async def _follow(self, prefill: Prefill) -> None:
         """Poll one prefill for as long as requests keep naming it."""
@@ -101,9 +120,7 @@ class NoticeClient:
                 await session.close()
 
     async def _poll(self, prefill: Prefill, cursor: Json) -> Json:
-        async with self._http().get(prefill.url, params=cursor, allow_redirects=False) as response:
-            response.raise_for_status()
-            feed = await response.json()
+        feed = json.loads(await self._call(prefill, "GET", params=cursor))
         if self.role is Role.DECODE:
             node = feed["node"]
             prefill.input_limit = int(node["input_limit"]) if node["refuses_longer"] else None

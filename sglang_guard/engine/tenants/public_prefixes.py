@@ -17,7 +17,7 @@ from sglang_guard.policy import prefixes
 _SEQUELS = ("", "a", "ing", "Z", "0", " ", " a", "\n", "\n\n", ".", ",", '"', "é", "世")
 
 
-def tokenize(manager: TokenizerManager, templates: TemplateManager) -> dict[str, list[int]]:
+def tokenize(manager: TokenizerManager, templates: TemplateManager | None) -> dict[str, list[int]]:
     """Each declared prefix as this server's tokenizer and chat template will render it, by path."""
     found = {}
     for path, declared in setup.current().declared.items():
@@ -28,7 +28,7 @@ def tokenize(manager: TokenizerManager, templates: TemplateManager) -> dict[str,
     return found
 
 
-def _tokens(declared: prefixes.Declared, manager: TokenizerManager, templates: TemplateManager) -> list[int]:
+def _tokens(declared: prefixes.Declared, manager: TokenizerManager, templates: TemplateManager | None) -> list[int]:
     if isinstance(declared, list):
         if max(declared) >= manager.model_config.vocab_size:
             raise ValueError(f"it has a token id beyond this model's {manager.model_config.vocab_size} tokens")
@@ -37,6 +37,8 @@ def _tokens(declared: prefixes.Declared, manager: TokenizerManager, templates: T
         raise ValueError("this server has no tokenizer; give the prefix as a JSON list of token ids")
     if isinstance(declared, str):
         return prefixes.common_start([manager.tokenizer.encode(declared + sequel) for sequel in _SEQUELS])
+    if templates is None:
+        raise ValueError("the Rust front end renders chats itself; give the prefix as text or as a list of token ids")
     chat = manager.serving_chat_class(manager, templates)
 
     def render(role: str, content: str) -> list[int]:

@@ -15,6 +15,7 @@ from sglang_guard.engine.boot import run
 from sglang_guard.engine.boot.patching import StartupRefused
 from sglang_guard.engine.compat import cache
 from sglang_guard.engine.compat.protocols import ServerArgs
+from sglang_guard.events import logger
 from sglang_guard.policy import identity, prefixes
 from sglang_guard.policy.namespace import Secret
 
@@ -45,6 +46,17 @@ def check(args: ServerArgs) -> None:
             "with --api-key every client sends the same credential, so all would be one tenant. "
             "Check each client's own key in your gateway and drop --api-key, or use --guard-tenant-source header:NAME."
         )
+    front_end = run.current().front_end
+    if front_end == "grpc":
+        raise StartupRefused(
+            "smg's gRPC mode passes on neither a header nor a cache_salt, so no request could name its tenant. "
+            "Drop --guard-tenant-source, and keep tenants apart with --disable-radix-cache."
+        )
+    if front_end != "http" and current().identifier.header:
+        problem = f"the {front_end} front end passes no header on. Use --guard-tenant-source cache-salt."
+        if front_end == "rust":
+            raise StartupRefused(problem)
+        logger.warning("sglang-guard: no request will have a tenant, because %s", problem)  # as 0.1.0 did, it starts
     for part in cache.salt_losers(args):
         raise StartupRefused(f"cannot keep tenants apart on SGLang {compat.version()} with {part}.")
 
@@ -59,7 +71,9 @@ def load(settings: Settings) -> Setup:
     groups: dict[bytes, bytes] = {}
     if path := settings.tenant_signing_key_file:
         if settings.tenant_source == "authorization":
-            raise StartupRefused("--guard-tenant-signing-key-file needs --guard-tenant-source header:NAME.")
+            raise StartupRefused(
+                "--guard-tenant-signing-key-file needs --guard-tenant-source header:NAME or cache-salt."
+            )
         keys = _read("tenant_signing_key_file", path, _signing_keys)
         if secret in keys:
             raise StartupRefused("the signing key, which the gateway holds too, must differ from the tenant secret.")

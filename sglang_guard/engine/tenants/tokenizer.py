@@ -41,9 +41,9 @@ class Caller:
             attach_guard(manager.rid_to_state[rid], self)
 
 
-class TokenizerTenants:
+class Tenants:
     def __init__(
-        self, settings: Settings, manager: TokenizerManager, templates: TemplateManager, report: run.Report
+        self, settings: Settings, manager: TokenizerManager, templates: TemplateManager | None, report: run.Report
     ) -> None:
         """What can fail is done here, before the server is ready."""
         self._settings, self._role = settings, compat.role(manager)
@@ -59,17 +59,6 @@ class TokenizerTenants:
         """Known only when the schedulers have said what they can share."""
         return public_prefixes.in_effect(self._declared)
 
-    @hook(f"{compat.TOKENIZER}:TokenizerManager._create_tokenized_object", called_in=compat.TOKENIZER)
-    def create_tokenized_object(
-        self, original: Function, manager: TokenizerManager, obj: ApiRequest, *args: Any, **kwargs: Any
-    ) -> object:
-        """Stamp each item with its namespace and the end of its public prefix."""
-        tokenized = original(manager, obj, *args, **kwargs)
-        state = manager.rid_to_state.get(str(obj.rid))
-        if state is not None and (caller := record(state, Caller)) != Caller():
-            self._stamp(caller, tokenized)
-        return tokenized
-
     def identify(self, obj: ApiRequest, request: object) -> Caller:
         """Raises if the request is refused. Called before SGLang splits a batch into its items."""
         media.drop_hashes(obj)
@@ -82,32 +71,49 @@ class TokenizerTenants:
 
     @on_error("name a request's tenant", Objection(Cause.ADMISSION_ERROR))
     def _caller(self, obj: ApiRequest, request: object) -> Caller | Objection | None:
-        header = self._identifier.header
+        identifier, salt = self._identifier, getattr(obj, "cache_salt", None)
+        has_pass = self._role is Role.PREFILL and isinstance(salt, str) and salt.startswith(namespace.PASS)
+        if identifier.header:
+            values = _lines(request, identifier.header)
+        else:  # the items of a batch may each have a salt, and must then agree
+            values = [] if has_pass else list({one if isinstance(one, str) else "" for one in each(salt)})
         try:
-            tenant = self._identifier.tenant(_lines(request, header))
+            tenant = identifier.tenant(values)
         except identity.BadSignature:
-            return Objection(Cause.BAD_TENANT_SIGNATURE, f"The {header} header has no valid signature.")
+            return Objection(Cause.BAD_TENANT_SIGNATURE, f"The {identifier.carrier} has no valid signature.")
         if tenant is not None:
             events.count(metrics.TENANT_REQUESTS, "identified")
             return Caller(tenant)
-        salt = getattr(obj, "cache_salt", None)
-        if self._role is Role.PREFILL and isinstance(salt, str) and salt.startswith(namespace.PASS):
+        if has_pass:
             # Decode has admitted this request already. If the secret has changed since, it only loses the cache.
-            carried = self._secret.read_pass(salt, obj.bootstrap_room, obj.input_ids)
+            carried = self._secret.read_pass(str(salt), obj.bootstrap_room, obj.input_ids)
             return Caller(namespace=carried or namespace.private())
         if self._settings.tenant_missing == "reject":
-            needs = "bearer credential" if self._identifier.source == "authorization" else f"{header} header"
-            return Objection(Cause.NO_TENANT, f"A request needs exactly one {needs}.")
+            return Objection(Cause.NO_TENANT, f"A request needs exactly one {identifier.carrier}.")
         return None
 
-    def _stamp(self, caller: Caller, tokenized: Any) -> None:
-        name = caller.namespace or self._secret.namespace(caller.tenant, getattr(tokenized, "cache_salt", None))
+    def stamp(self, caller: Caller, tokenized: Any) -> None:
+        own_salt = getattr(tokenized, "cache_salt", None) if self._identifier.header else None
+        name = caller.namespace or self._secret.namespace(caller.tenant, own_salt)
         shares = self._boundaries.lengths and namespace.is_tenants(name) and cache.is_plain(tokenized)
         stamp = self._secret.stamp(name, self._boundaries.of(tokenized.input_ids) if shares else 0)
         if hasattr(tokenized, "cache_salt"):
             tokenized.cache_salt = stamp
         else:  # an embedding has no such field, and samples nothing
             tokenized.sampling_params.custom_params = {STAMP: stamp}
+
+
+class TokenizerTenants(Tenants):
+    @hook(f"{compat.TOKENIZER}:TokenizerManager._create_tokenized_object", called_in=compat.TOKENIZER)
+    def create_tokenized_object(
+        self, original: Function, manager: TokenizerManager, obj: ApiRequest, *args: Any, **kwargs: Any
+    ) -> object:
+        """Stamp each item with its namespace and the end of its public prefix."""
+        tokenized = original(manager, obj, *args, **kwargs)
+        state = manager.rid_to_state.get(str(obj.rid))
+        if state is not None and (caller := record(state, Caller)) != Caller():
+            self.stamp(caller, tokenized)
+        return tokenized
 
 
 def _lines(request: Any, header: str) -> list[str]:

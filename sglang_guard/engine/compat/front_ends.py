@@ -1,0 +1,63 @@
+"""Which front end a worker has, and where the other stacks keep what the guard wraps."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import sys
+from typing import Any
+
+from sglang_guard.engine import compat
+from sglang_guard.engine.boot.run import FrontEnd
+from sglang_guard.engine.compat.protocols import ServerArgs
+
+RUST = "sglang.srt.rust_server.server"
+RAY = "sglang.srt.ray.engine"
+GRPC = "smg_grpc_servicer.sglang"
+GRPC_SERVER = f"{GRPC}.server"
+DYNAMO = "dynamo.sglang"
+DYNAMO_WORKER = f"{DYNAMO}.init_llm"
+
+_AUTH = "sglang.srt.utils.auth"
+_MAY_HOLD_A_SECRET = re.compile(r"key|password|secret|watermark|_config$")
+
+
+def of(args: ServerArgs) -> FrontEnd:
+    if DYNAMO in sys.modules:
+        return "dynamo"
+    if getattr(args, "encoder_only", False):  # whose --grpc-mode is another server, without KV
+        return "http"
+    if getattr(args, "smg_grpc_mode", False) or getattr(args, "grpc_mode", False):
+        return "grpc"
+    return "rust" if compat.upstream("sglang.srt.environ", "envs").SGLANG_RUST_SERVER.get() else "http"
+
+
+def rust_hears_of_aborts() -> bool:
+    return compat.has(RUST, "RustServer.push_abort")
+
+
+def node_listens() -> bool:
+    """Whether a scheduler of this node has a Rust listener, as each data-parallel group's first has."""
+    return bool(compat.upstream(compat.ENGINE, "node_hosts_rust_server")())
+
+
+def dynamo_port() -> int | None:
+    """Dynamo ignores --port. This is the port of its own health checks and metrics, if it has one."""
+    given = os.environ.get("DYN_SGLANG_GATEWAY_SYSTEM_PORT") or os.environ.get("DYN_SYSTEM_PORT", "")
+    return int(given) or None if given.isdecimal() else None
+
+
+def public_arguments(args: Any) -> dict[str, object]:
+    """The arguments in effect, less any that may hold a secret."""
+    values = args.resolved_dict() if hasattr(args, "resolved_dict") else vars(args)
+    kept = {name: value for name, value in values.items() if name[0] != "_" and not _MAY_HOLD_A_SECRET.search(name)}
+    plain: dict[str, object] = json.loads(json.dumps(kept, default=str), parse_constant=str)
+    return plain
+
+
+def require_keys(app: object, args: ServerArgs) -> None:
+    """Give the app SGLang's own rules for --api-key and --admin-api-key."""
+    keys = {"api_key": args.api_key, "admin_api_key": args.admin_api_key}
+    add = compat.upstream(_AUTH, "add_api_key_middleware")
+    add(app, **({"get_keys": lambda: tuple(keys.values())} if compat.has(_AUTH, "AUTH_LEVELS") else keys))

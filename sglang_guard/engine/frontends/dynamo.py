@@ -1,0 +1,67 @@
+"""Dynamo's worker. It embeds SGLang's tokenizer, so that part is guarded as usual. This adds what is Dynamo's own."""
+
+from __future__ import annotations
+
+import contextlib
+import hmac
+from collections.abc import AsyncGenerator, Iterator
+from typing import Any
+
+from sglang_guard.engine.admission.internal_requests import is_internal
+from sglang_guard.engine.boot import run
+from sglang_guard.engine.boot.patching import Function, hook
+from sglang_guard.engine.compat.front_ends import DYNAMO
+
+_HANDLERS = f"{DYNAMO}.request_handlers.llm"
+_TOKEN = "sglang_guard_token"
+_GATEWAY_WORKER = "sglang_guard.engine.frontends.dynamo_gateway"
+
+
+@contextlib.contextmanager
+def _internal() -> Iterator[None]:
+    before = is_internal.set(True)
+    try:
+        yield
+    finally:
+        is_internal.reset(before)
+
+
+async def _as_internal(outputs: AsyncGenerator[object, None]) -> AsyncGenerator[object, None]:
+    async with contextlib.aclosing(outputs):
+        while True:
+            try:
+                with _internal():  # for one step at a time, since Dynamo runs each in a task of its own
+                    output = await anext(outputs)
+            except StopAsyncIteration:
+                return
+            yield output
+
+
+class DynamoWorker:
+    @hook(f"{DYNAMO}._disagg:warmup_prefill_engine", f"{DYNAMO}.snapshot:warmup_engine")
+    async def warm_up(self, original: Function, *args: Any, **kwargs: Any) -> object:
+        """Let Dynamo's warm-ups skip the transfer."""
+        with _internal():
+            return await original(*args, **kwargs)
+
+    @hook("dynamo.health_check:HealthCheckPayload.to_dict")
+    def health_check(self, original: Function, payload: object) -> dict[str, object]:
+        """Sign Dynamo's health check with a secret of this launch."""
+        return {**original(payload), _TOKEN: run.current().token}
+
+    @hook(f"{_HANDLERS}.prefill_handler:PrefillWorkerHandler.generate")
+    @hook(f"{_HANDLERS}.decode_handler:DecodeWorkerHandler.generate")
+    def generate(
+        self, original: Function, handler: object, request: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> AsyncGenerator[object, None]:
+        """Know a signed health check for the server's own request."""
+        signed = hmac.compare_digest(ascii(request.pop(_TOKEN, "")), ascii(run.current().token))
+        outputs: AsyncGenerator[object, None] = original(handler, request, *args, **kwargs)
+        return _as_internal(outputs) if signed else outputs
+
+    @hook(f"{DYNAMO}.gateway:subprocess.Popen.__init__")
+    def start_process(self, original: Function, process: object, *given: Any, **kwargs: Any) -> None:
+        """Start each gateway worker guarded. It would load no plugin."""
+        if given and isinstance(command := given[0], list) and command[1:3] == ["-m", DYNAMO]:
+            given = [*command[:2], _GATEWAY_WORKER, *command[3:]], *given[1:]
+        original(process, *given, **kwargs)

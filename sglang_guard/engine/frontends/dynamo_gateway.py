@@ -1,0 +1,11 @@
+"""What each of Dynamo's gateway workers runs: Dynamo's own module, once this process is guarded."""
+
+import runpy
+
+from sglang_guard.engine.boot import activation, patching
+from sglang_guard.engine.compat.front_ends import DYNAMO
+
+if __name__ == "__main__":
+    if not activation.resume():
+        raise patching.StartupRefused("this gateway worker did not inherit its launcher's environment")
+    runpy.run_module(DYNAMO, run_name="__main__", alter_sys=True)

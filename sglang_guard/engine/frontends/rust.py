@@ -1,0 +1,151 @@
+"""SGLang's Rust front end. It runs inside a scheduler's process, and gives that scheduler requests already tokenized.
+
+Each data-parallel group has such a listener. What is changed here, SGLang then sends to the group's other ranks.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import requests
+from yarl import URL
+
+from sglang_guard import http
+from sglang_guard.engine import commands, compat, peer_port
+from sglang_guard.engine.boot import patching, run
+from sglang_guard.engine.boot.patching import Function, hook, on_error
+from sglang_guard.engine.compat.front_ends import RUST
+from sglang_guard.engine.compat.messages import HEALTH_CHECK_ID
+from sglang_guard.engine.objection import Objection, Refused, refuse
+from sglang_guard.engine.peer_abort.rust import RustAborts
+from sglang_guard.engine.rank import Rank
+from sglang_guard.policy.capacity import Role
+from sglang_guard.policy.causes import Cause
+
+if TYPE_CHECKING:
+    from sglang_guard.engine.tenants.tokenizer import Tenants
+
+_SERVER = f"{RUST}:RustServer"
+_ANNOUNCE_EVERY_S = 10.0
+
+
+def protect(rank: Rank) -> list[patching.Wrapper]:
+    intake = RustIntake(rank)
+    attached = patching.attach(intake)
+    intake.report.hooks = patching.confirm(attached)
+    threading.Thread(target=intake.follow_listener, name="sglang-guard-listener", daemon=True).start()
+    return attached
+
+
+class RustLimits:
+    @hook(f"{RUST}:_build_server_args", called_in=RUST)
+    def build_server_args(self, original: Function, scheduler: Any, *, extension: Any, **kwargs: Any) -> object:
+        """Leave a prompt that only the pool rules out to the scheduler. Rust would refuse it and tell no other leg."""
+
+        def build(**fields: Any) -> object:
+            limits = dict.fromkeys(("max_req_len", "max_req_input_len"), scheduler.model_config.context_len)
+            return extension.ServerArgs(**{name: limits.get(name, value) for name, value in fields.items()})
+
+        if compat.role(scheduler) is Role.ORDINARY:
+            return original(scheduler, extension=extension, **kwargs)
+        return original(scheduler, extension=SimpleNamespace(**vars(extension) | {"ServerArgs": build}), **kwargs)
+
+
+class RustIntake:
+    def __init__(self, rank: Rank) -> None:
+        scheduler: Any = rank.scheduler
+        self._rank, self._warming_up = rank, True
+        self._url = URL.build(
+            scheme="http", host=compat.reachable(scheduler.server_args.host), port=scheduler.rust_server.http_port
+        )
+        self.report = run.Report(kind="tokenizer", truncates=scheduler.server_args.allow_auto_truncate)
+        self.report.traits["context length"] = rank.limits.context
+        self._tenants: Tenants | None = None
+        if rank.settings.tenant_source != "none":
+            from sglang_guard.engine.tenants import tokenizer
+
+            self._tenants = tokenizer.Tenants(rank.settings, scheduler, None, self.report)
+        self._aborts = RustAborts(rank, self.report.traits)
+        commands.take_relayed(self._aborts.for_schedulers.append, self._aborts.loop)
+
+    @hook(f"{_SERVER}._admit", called_in=RUST)
+    def admit(self, original: Function, server: Any, *args: Any, **kwargs: Any) -> object:
+        """Mark the server's own requests; refuse a room that is in use; name the tenant; follow the hand-off."""
+        obj = original(server, *args, **kwargs)
+        if isinstance(obj, compat.upstream(compat.SCHEDULER, "AbortReq")):
+            self._aborts.hang_up(obj.rid)
+        elif hasattr(obj, "bootstrap_room") and (refusal := self._check(obj)) is not None:
+            finish = {"type": "abort", "message": str(refusal), "status_code": refusal.status_code}
+            abort = commands.abort_message(obj.rid)
+            abort.finished_reason = finish
+            server.push_abort(
+                abort, SimpleNamespace(origin_input_ids=obj.input_ids, cached_tokens=0, reasoning_tokens=0)
+            )
+            raise refusal  # SGLang then drops the request, and frees its media
+        return obj
+
+    @hook(f"{_SERVER}.drain")
+    def drain(self, original: Function, server: object, *args: Any, **kwargs: Any) -> list[object]:
+        """Put the guard's commands ahead of the new requests."""
+        queued = self._aborts.for_schedulers
+        return [queued.popleft() for _ in range(len(queued))] + list(original(server, *args, **kwargs))
+
+    @hook(f"{_SERVER}.push_generation")
+    def push_generation(self, original: Function, server: object, payload: Any, *args: Any, **kwargs: Any) -> None:
+        """Tell the other leg of a refusal, and give a request that it has ended its status."""
+        if self._aborts.waiting:
+            self._settle_batch(payload)
+        original(server, payload, *args, **kwargs)
+
+    @hook(f"{_SERVER}.push_abort")
+    def push_abort(self, original: Function, server: object, abort: Any, req: object) -> None:
+        """The same for a request that ends in a queue."""
+        self._settle_abort(abort)
+        original(server, abort, req)
+
+    def follow_listener(self) -> None:
+        """Report this process once Rust's warm-up is over. On prefill, keep telling peers the status server's port."""
+        announces = self._rank.role is Role.PREFILL and self._rank.scheduler.server_args.node_rank == 0
+        while self._warming_up or announces:
+            with contextlib.suppress(requests.RequestException), http.session() as session:
+                if announces:
+                    peer_port.announce(self._url, run.current().status_port)
+                if self._warming_up and session.get(str(self._url / "health"), timeout=60).ok:
+                    self._warming_up = False
+                    run.publish(self.report)
+            time.sleep(0.1 if self._warming_up else _ANNOUNCE_EVERY_S)
+
+    @on_error("check a request's pairing", Refused(Cause.ADMISSION_ERROR.status, Cause.ADMISSION_ERROR.message))
+    def _check(self, obj: Any) -> Refused | None:
+        # Rust lets no client's id begin like a health check's. Its warm-up has no mark, and is told by its time.
+        is_own = obj.rid.startswith(HEALTH_CHECK_ID)
+        if is_own or (self._warming_up and (obj.bootstrap_host == compat.fake_host() or not self._rank.transfers)):
+            obj.routing_key, obj.cache_salt = commands.mark(), None if self._tenants else obj.cache_salt
+            return None
+        try:
+            if self._aborts.has_peer(obj):
+                if self._aborts.in_use(obj.bootstrap_room):  # the peer is not told: it would end the first request
+                    refuse(self._rank.settings, obj, Objection(Cause.DUPLICATE_ROOM))
+                else:
+                    self._aborts.follow(obj)
+            if self._tenants is not None:
+                self._tenants.stamp(self._tenants.identify(obj, None), obj)
+        except Refused as refusal:
+            return refusal
+        return None
+
+    @on_error("tell the other leg of a refusal", None)
+    def _settle_batch(self, payload: Any) -> None:
+        for rid in self._aborts.waiting.keys() & payload.rids:
+            row = payload.rids.index(rid)
+            payload.finished_reasons[row] = self._aborts.settle(rid, payload.finished_reasons[row])
+
+    @on_error("tell the other leg of a refusal", None)
+    def _settle_abort(self, abort: Any) -> None:
+        plain = {"type": "abort", "message": abort.abort_message or "Aborted."}
+        if (finish := self._aborts.settle(abort.rid, abort.finished_reason or plain)) is not plain:
+            abort.finished_reason = finish

@@ -1,0 +1,108 @@
+"""smg's gRPC mode. The router tokenizes, and smg's servicer launches the schedulers and takes the tokenizer's place."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import os
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from sglang_guard.config import Settings
+from sglang_guard.engine import commands
+from sglang_guard.engine.admission.internal_requests import HEADER, is_internal, is_signed
+from sglang_guard.engine.admission.pairing import Pairing
+from sglang_guard.engine.boot import launcher, patching, run
+from sglang_guard.engine.boot.patching import Function, StartupRefused, hook
+from sglang_guard.engine.compat.front_ends import GRPC, GRPC_SERVER
+from sglang_guard.engine.compat.protocols import ServerArgs
+from sglang_guard.engine.frontends.bootstrap_server import BootstrapServer
+from sglang_guard.engine.objection import Refused, refuse
+from sglang_guard.engine.peer_abort.requests import Aborts, Output
+
+_MANAGER = f"{GRPC}.request_manager:GrpcRequestManager"
+
+
+def install() -> None:
+    patching.install(GrpcRequests)
+    patching.attach(GrpcStart(), BootstrapServer())
+
+
+class GrpcStart:
+    def __init__(self) -> None:
+        self._report = run.Report(kind="tokenizer")
+
+    @hook(f"{GRPC_SERVER}:launch_scheduler_process_only", called_in=GRPC_SERVER)
+    def launch_schedulers(self, original: Function, server_args: ServerArgs, *args: Any, **kwargs: Any) -> object:
+        """Start each scheduler guarded, as a plugin; check their reports and the pool."""
+        launcher.prepare(server_args)
+        os.environ["SGLANG_GUARD_ENABLE"] = "1"
+        launched = original(server_args, *args, **kwargs)
+        launcher.accept()
+        return launched
+
+    @hook(f"{_MANAGER}.__init__")
+    def init_manager(self, original: Function, manager: Any, *args: Any, **kwargs: Any) -> None:
+        """Put the servicer's protections into effect."""
+        original(manager, *args, **kwargs)
+        self._requests = GrpcRequests(run.current().settings, manager)
+        self._report.truncates = manager.server_args.allow_auto_truncate
+        self._report.hooks = patching.confirm(patching.attach(self, self._requests))
+
+    @hook(f"{GRPC}.health_servicer:SGLangHealthServicer.set_serving", called_in=GRPC_SERVER)
+    def set_serving(self, original: Function, health: object) -> None:
+        """Report them once the warm-up is over."""
+        commands.take_relayed(self._requests.aborts.send, self._requests.loop)
+        run.publish(self._report)
+        original(health)
+
+    @hook("smg_grpc_proto:sglang_scheduler_pb2_grpc.SglangSchedulerStub.__init__")
+    def init_stub(self, original: Function, stub: Any, channel: object) -> None:
+        """Sign the warm-up, which is this process's only call to a worker, with a secret of this launch."""
+        original(stub, channel)
+        stub.Generate = functools.partial(stub.Generate, metadata=[(HEADER, run.current().token)])
+
+    @hook(f"{GRPC_SERVER}:serve_rust", optional=True)
+    def serve_rust(self, original: Function, *args: Any, **kwargs: Any) -> None:
+        """Refuse the servicer's Rust implementation."""
+        raise StartupRefused("cannot guard smg's Rust servicer, whose schedulers load no hooks. Use its Python one.")
+
+
+class GrpcRequests:
+    def __init__(self, settings: Settings, manager: Any) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.aborts = Aborts(settings, manager.server_args, {}, manager.send_to_scheduler.send_pyobj)
+        self._settings = settings
+        self._pairing = Pairing(settings, self.aborts, manager.server_args.allow_auto_truncate)
+
+    @hook(f"{GRPC}.servicer:SGLangSchedulerServicer.HealthCheck")
+    async def health_check(self, original: Function, *args: Any, **kwargs: Any) -> object:
+        """Let the health check, which builds its own request, skip the transfer."""
+        is_internal.set(True)  # each call has a task, and so a context, of its own
+        return await original(*args, **kwargs)
+
+    @hook(f"{_MANAGER}.generate_request", called_in=f"{GRPC}.servicer")
+    async def generate_request(
+        self, original: Function, manager: object, obj: Any, request_id: str | None = None, grpc_context: Any = None
+    ) -> AsyncGenerator[Output, None]:
+        """Refuse a request that is unpaired, skips the transfer or is too long; end it when its other leg refuses."""
+        if grpc_context is not None:
+            given = grpc_context.invocation_metadata() or ()
+            is_internal.set(is_signed((name.encode(), value.encode()) for name, value in given if name == HEADER))
+
+        async def checked() -> AsyncGenerator[Output, None]:
+            if waiting := self.aborts.take(obj):
+                refuse(self._settings, obj, self._pairing.pair(obj, waiting, obj.sampling_params.n))
+            refuse(self._settings, obj, self._pairing.measure(obj, len(obj.input_ids)))
+            async with contextlib.aclosing(original(manager, obj, request_id, grpc_context)) as outputs:
+                async for output in outputs:
+                    yield output
+
+        try:
+            async with contextlib.aclosing(self.aborts.follow(obj, checked())) as outputs:
+                async for output in outputs:
+                    yield output
+        except Refused as refusal:  # the servicer would take any ValueError for the client's fault
+            finish = {"type": "abort", "message": str(refusal), "status_code": refusal.status_code}
+            yield {"error": str(refusal), "finished": True, "meta_info": {"finish_reason": finish}}

@@ -1,0 +1,96 @@
+"""The guard's own small server, for a worker that lacks SGLang's Python HTTP server. It runs in the launcher."""
+
+from __future__ import annotations
+
+import functools
+import os
+import socket
+import threading
+
+import uvicorn
+from fastapi import Depends, FastAPI, HTTPException, Request, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from sglang_guard import metrics, ports
+from sglang_guard.engine import commands, status
+from sglang_guard.engine.boot import run
+from sglang_guard.engine.boot.patching import StartupRefused
+from sglang_guard.engine.compat import front_ends
+from sglang_guard.engine.compat.protocols import ServerArgs
+from sglang_guard.engine.frontends import bootstrap_server, operator_routes
+from sglang_guard.engine.peer_routes import Route
+from sglang_guard.events import logger
+
+_MAX_PEER_BYTES = 1 << 20  # as on SGLang's bootstrap server
+_CAN_FENCE = ("mooncake", "nixl", "ascend")
+
+
+def start(args: ServerArgs) -> None:
+    """Called before the model loads, so that a port that is taken is found at once."""
+    listener = _listen(args.host)
+    run.update(status_port=listener.getsockname()[1])
+    config = uvicorn.Config(_app(args), log_config=None, access_log=False, lifespan="off", loop="none", ws="none")
+    serve = uvicorn.Server(config).run
+    threading.Thread(target=serve, args=([listener],), name="sglang-guard-server", daemon=True).start()
+    logger.info("sglang-guard: the status server listens on port %d", run.current().status_port)
+
+
+def _listen(host: str) -> socket.socket:
+    chosen, family = run.current().settings.status_port, socket.AF_INET6 if ":" in host else socket.AF_INET
+    port = chosen or ports.default_status_port(run.current().port)
+    bind = functools.partial(socket.create_server, family=family, dualstack_ipv6=host == "::")
+    try:
+        return bind((host, port))
+    except (OSError, OverflowError) as error:
+        problem = f"the status server cannot listen on port {port} ({error}). Choose one with --guard-status-port."
+        if chosen:
+            raise StartupRefused(problem) from None
+        # Peers look the port up, so every protection works on any other.
+        logger.warning("sglang-guard: %s Meanwhile it takes a free one.", problem)
+        return bind((host, 0))
+
+
+def _app(args: ServerArgs) -> ASGIApp:
+    operators, peers = FastAPI(openapi_url=None, dependencies=[Depends(_require_schedulers)]), FastAPI(openapi_url=None)
+    arguments = {"server_args": front_ends.public_arguments(args)}
+    operator_routes.add(operators, commands.relay, lambda: status.describe() | arguments)
+    operators.add_api_route("/health", _health)
+    operators.add_api_route("/metrics", _metrics)
+    front_ends.require_keys(operators, args)
+    # Elsewhere SGLang's Python bootstrap server has these. Like its own routes, they take no key.
+    serves_peers = (run.current().front_end, args.disaggregation_mode, args.node_rank) == ("rust", "prefill", 0)
+    routes = bootstrap_server.routes(args.disaggregation_transfer_backend in _CAN_FENCE) if serves_peers else []
+    for route in routes:
+        peers.router.add_route(route.path, functools.partial(_serve, route), [route.method])
+    paths = {route.path for route in routes}
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        await (peers if scope["path"] in paths else operators)(scope, receive, send)
+
+    return app
+
+
+def _require_schedulers() -> None:
+    if not status.is_publishing():
+        raise HTTPException(503, "The worker is starting.")
+
+
+def _health() -> Response:
+    if not status.is_confirmed():
+        raise HTTPException(503, "A process that takes requests in has not confirmed its hooks.")
+    return Response()
+
+
+def _metrics() -> Response:
+    if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
+        raise HTTPException(404, "This worker was not started with --enable-metrics.")
+    return Response(metrics.page(), media_type="text/plain; version=0.0.4")
+
+
+async def _serve(route: Route, request: Request) -> Response:
+    body = b""
+    async for part in request.stream():
+        if len(body := body + part) > _MAX_PEER_BYTES:
+            raise HTTPException(413)
+    status_code, media_type, text = await route.answer(request.query_params, body)
+    return Response(text, status_code, media_type=media_type)
