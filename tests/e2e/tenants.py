@@ -1,5 +1,6 @@
 """Made-up tenants, their files, and what every server with public prefixes must pass."""
 
+import hmac
 import json
 import secrets
 
@@ -8,6 +9,7 @@ import requests
 from tests.lab.client import busy, eventually, greedy, post, prompt, together
 
 SECRET = "made-up-secret-0123456789abcdef-0123456789"
+SIGNING_KEY = "made-up-signing-key-0123456789abcdef-0123"
 PUBLIC = prompt(100, "public")
 LONGER = PUBLIC + prompt(70, "longer")
 TEXT = "You answer questions about rivers, briefly and in plain words. " * 5
@@ -32,6 +34,10 @@ def files(folder, public=True):
 
 def bearer(name=None):
     return {"Authorization": f"Bearer {name or secrets.token_hex(8)}"}
+
+
+def signed(name, key=SIGNING_KEY):
+    return f"{name}.{hmac.digest(key.encode(), name.encode(), 'sha256').hex()}"
 
 
 def body_for(path, text):

@@ -1,11 +1,13 @@
 """Servers that must not start, and the command line."""
 
 import re
+import socket
 import subprocess
 
 import pytest
 
-from tests.lab import home
+from tests.e2e.tenants import files
+from tests.lab import dynamo, home
 from tests.lab.client import together
 from tests.lab.cluster import GUARD, STOCK, Cluster
 
@@ -54,11 +56,10 @@ def test_a_short_pool_stops_the_server_with_the_fix(release):
 
 UNGUARDABLE = [
     ("--use-ray", {}, "Ray's scheduler actors"),
-    ("--grpc-mode", {}, "bypasses the code"),
-    ("--smg-grpc-mode", {}, "bypasses the code"),
+    ("--smg-grpc-mode --servicer-impl rust", {"release": "0.5.21", "front_end": "grpc"}, "smg's Rust servicer"),
     ("--enable-pd-role-switch", {"release": "1.0.1"}, "for one role"),
     ("--enable-http2 --tokenizer-worker-num 2", {}, "several tokenizer workers"),
-    ("", {"env": {"SGLANG_RUST_SERVER": "1"}}, "Rust front end"),
+    ("", {"env": {"SGLANG_RUST_SERVER": "1"}}, "SGLANG_RUST_SERVER before SGLang 0.5.23"),
     ("--disaggregation-transfer-backend fake", {}, "--guard-allow-fake-transfer"),
     ("--disaggregation-transfer-backend fake", PLUGIN, "--guard-allow-fake-transfer"),
     ("", {**PLUGIN, "env": {**PLUGIN["env"], "SGLANG_GUARD_POL": "x"}}, "'SGLANG_GUARD_POOL'"),
@@ -73,6 +74,39 @@ def test_what_cannot_be_guarded_stops_before_the_model_loads(cases):
         for worker, reason in [(cluster.launch("decode", flags, **how), reason) for flags, how, reason in cases]:
             assert reason in last_words(worker)
             assert "Load weight" not in worker.log()
+
+
+@pytest.mark.full
+def test_the_other_front_ends_check_their_pool_their_tenant_source_and_their_port(tmp_path):
+    tenants = f"{files(tmp_path, public=False)} --guard-tenant-source"
+    rust, grpc = {"front_end": "rust", "release": "1.0.1"}, {"front_end": "grpc"}
+    with Cluster(dynamo.RELEASE) as cluster, socket.create_server((home.LOOPBACK, 0)) as taken:
+        for start, reason in [
+            (lambda: cluster.launch("prefill", **rust), "pool:     512"),
+            (lambda: cluster.launch("prefill", **grpc), "pool:     512"),
+            (lambda: cluster.start(dynamo.DynamoWorker("prefill", "", tmp_path, True, {})), "pool:     512"),
+            (lambda: cluster.launch("decode", f"{tenants} authorization", **rust), "--guard-tenant-source cache-salt"),
+            (lambda: cluster.launch("decode", f"{tenants} cache-salt", **grpc), "--disable-radix-cache"),
+            (
+                lambda: cluster.launch("decode", f"--guard-status-port {taken.getsockname()[1]}", **rust),
+                "cannot listen",
+            ),
+        ]:
+            worker = start()
+            assert (worker.child.wait(400), reason in worker.log()) == (1, True), worker.log()[-3000:]
+            assert "is active" not in worker.log()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("release", ["0.5.19", "1.0.1"])
+def test_a_ray_engine_is_refused_though_it_does_not_set_use_ray(release):
+    program = "import sys; from sglang.srt.ray.engine import RayEngine; RayEngine(model_path=sys.argv[1], device='cpu')"
+    path = home.environment(release, home.STACKS / "ray")["PYTHONPATH"]
+    model = str(home.model_folder("llama"))
+    result = command(("-c", program), model, release=release, PYTHONPATH=path, SGLANG_GUARD_ENABLE="1")
+    assert (result.returncode, "cannot guard a server with RayEngine" in result.stderr) == (1, True), result.stderr[
+        -2000:
+    ]
 
 
 def test_a_release_whose_hook_has_moved_stops_and_names_it(tmp_path):

@@ -139,7 +139,7 @@ class Worker(Process):
         if front_end == "rust":
             self.bootstrap_port, env = port, {"SGLANG_RUST_SERVER": "1", **(env or {})}
         elif front_end == "grpc":
-            flags, path, fork = f"--smg-grpc-mode {flags}", [*path, home.STACKS / "grpc"], False
+            flags, path, fork = f"--smg-grpc-mode {flags}", [*path, home.grpc_servicer(release)], False
         command = [
             *(str(home.PYTHON), *launcher, "--model-path", str(home.model_folder(model))),
             *("--served-model-name", "lab", "--host", address, "--port", str(port)),

@@ -32,12 +32,14 @@ def _variables(registry: Path) -> dict[str, str]:
 class DynamoWorker(Worker):
     """`url` is Dynamo's own server for health checks and metrics."""
 
-    def __init__(self, role: str, flags: str, registry: Path, guarded: bool, env: Mapping[str, str]) -> None:
+    def __init__(
+        self, role: str, flags: str, registry: Path, guarded: bool, env: Mapping[str, str], code: Path = _FOLDER
+    ) -> None:
         self.port, self.bootstrap_port = free_port(), free_port()
         own = {"DYN_SYSTEM_PORT": str(self.port), "DYN_HEALTH_CHECK_ENABLED": "true", "DYN_CANARY_WAIT_TIME": "2"}
         own |= {"SGLANG_GUARD_ENABLE": "1" if guarded else "0", "GUARD_LAB_SHIMS": "operators"}
         variables = {**_variables(registry), **own, **env}
-        options: dict[str, Any] = {"launcher": ("-m", "dynamo.sglang"), "path": [_FOLDER], "fork": False}
+        options: dict[str, Any] = {"launcher": ("-m", "dynamo.sglang"), "path": [code], "fork": False}
         super().__init__(role, flags, release=RELEASE, env=variables, replaces=self, front_end="dynamo", **options)
 
     def is_ready(self) -> bool:

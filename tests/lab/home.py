@@ -47,6 +47,10 @@ def libraries(release: str) -> list[Path]:
     return [NEWER] if TESTED.index(release) >= TESTED.index("0.5.22") else []
 
 
+def grpc_servicer(release: str) -> Path:
+    return STACKS / ("grpc" if TESTED.index(release) >= TESTED.index("0.5.21") else "older-grpc")
+
+
 def variables(path: list[Path]) -> dict[str, str]:
     inherited = {
         name: value

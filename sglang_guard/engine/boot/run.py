@@ -33,6 +33,7 @@ class Run(BaseModel):
     front_end: FrontEnd = "http"
     port: int = 0  # the worker's own
     status_port: int = 0  # of the guard's status server, if this node runs one
+    launcher: int = Field(default_factory=os.getpid)
     tokenizers: int = 1
     has_admin_key: bool = False
     worker_app: str = "sglang.srt.entrypoints.http_server:app"

@@ -57,6 +57,8 @@ class TokenizerStart:
         guard = TokenizerGuard(self._settings, tokenizer_manager, templates)
         attach_guard(tokenizer_manager, guard)
         guard.report.hooks = patching.confirm(patching.attach(self, *guard.protections))
+        if run.current().tokenizers > 1 and run.current().launcher == guard.report.pid:
+            return result  # an Engine's own tokenizer must not stand in for one of the workers that take the requests
         if run.current().status_port:
             commands.take_relayed(guard.aborts.send, asyncio.get_event_loop())
         run.publish(guard.report)
