@@ -8,6 +8,7 @@ import logging
 import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from typing import NamedTuple
 
 from sglang_guard import drill_rooms, metrics
 from sglang_guard.policy.causes import Cause
@@ -16,6 +17,17 @@ logger = logging.getLogger("sglang_guard")
 
 REASONS = tuple(dict.fromkeys(cause.label for cause in Cause))
 _MAX_TEXT = 128
+
+
+class Trace(NamedTuple):
+    """What the gateway knows a request by. The log has those that are known."""
+
+    x_request_id: str | None = None
+    trace_id: str | None = None
+    tenant: str | None = None  # a pseudonym
+
+
+NO_TRACE = Trace()
 
 
 @dataclass(frozen=True)
@@ -28,11 +40,12 @@ class Refusal:
     room: object = None
     peer: str | None = None
     counts: Mapping[str, int] = field(default_factory=dict)
+    trace: Trace = NO_TRACE
 
 
-def count(metric: metrics.Metric, label: str) -> None:
+def count(metric: metrics.Metric, *labels: str) -> None:
     try:
-        metric.add(label)
+        metric.add(*labels)
     except (OSError, ValueError):  # its file is gone or the disk is full: no reason to stop a scheduler
         logger.exception("sglang-guard: cannot update %s", metric.name)
 
@@ -55,8 +68,10 @@ def report(refusal: Refusal) -> None:
     elif refusal.enforced:
         count(metrics.DRILL_REFUSALS, refusal.reason)
     # Clients choose the id, room and peer, so each is cut short and escaped.
+    fields = asdict(refusal)
+    fields |= {name: value for name, value in fields.pop("trace")._asdict().items() if value is not None}
     line = {
         key: value if value is None or isinstance(value, int) or key == "counts" else str(value)[:_MAX_TEXT]
-        for key, value in asdict(refusal).items()
+        for key, value in fields.items()
     }
     logger.warning("sglang_guard refusal %s", json.dumps(line | ({"drill": True} if drill else {})))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import os
 import runpy
@@ -15,7 +16,8 @@ from sglang_guard.engine.boot import activation
 
 def main(argv: Sequence[str] | None = None) -> None:
     try:
-        settings, rest = config.load(sys.argv[1:] if argv is None else argv, os.environ)
+        read = functools.partial(config.load, list(sys.argv[1:] if argv is None else argv), dict(os.environ))
+        settings, rest = read()
     except config.SettingsError as error:
         print(f"sglang-guard: {error}", file=sys.stderr)
         raise SystemExit(2) from None
@@ -26,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 "sglang-guard: SGLang is not installed here. Install the guard into SGLang's environment, "
                 "or with its 'engine' extra."
             )
-        activation.begin(settings)
+        activation.begin(settings, lambda: read()[0])
         sys.argv[1:] = rest
         # That advice would send the operator to an unguarded command.
         warnings.filterwarnings("ignore", message="'python -m sglang.launch_server' is still supported")

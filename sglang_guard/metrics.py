@@ -68,12 +68,14 @@ WRITE_CHECKS = Metric(
 )
 TENANT_REQUESTS = Metric("sglang_guard_tenant_requests_total", "Requests, identified or anonymous.", ("identity",))
 PUBLIC_PREFIXES = Metric("sglang_guard_public_prefixes", "Public prefixes in effect.")
+PUBLIC_PREFIX_HITS = Metric("sglang_guard_public_prefix_hits_total", "Prompts that began with a public prefix.")
+SETTINGS_REJECTED = Metric("sglang_guard_settings_rejected", "1 while changed files are not used, under --guard-watch.")
 STEP_SECONDS = Metric(
     "sglang_guard_step_seconds", "Time in one step of the guard: receipt (sampled), write, digest or scrub.", ("step",)
 )
 INFO = Metric(
     "sglang_guard_info",
-    "Versions and settings; always 1.",
+    "1 for the versions and settings in force.",
     ("version", "sglang_version", "role", "mode", "pool", "receipts"),
 )
 

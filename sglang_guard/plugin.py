@@ -19,7 +19,8 @@ def register() -> None:
             from sglang_guard.engine.boot import activation
 
             if not activation.resume():
-                activation.begin(config.load([], os.environ)[0])
+                environ = dict(os.environ)
+                activation.begin(config.load([], environ)[0], lambda: config.load([], environ)[0])
     except Exception as error:
         raise SystemExit(f"sglang-guard: {error}") from error
 

@@ -12,6 +12,7 @@ from sglang_guard import ports
 Mode = Literal["enforce", "observe"]
 Check = Literal["pool", "admission", "receipt", "skip", "digest", "write"]
 CHECKS: tuple[Check, ...] = get_args(Check)
+LIVE = ("mode", "checks", "receipts", "tenant_missing")  # what --guard-watch can change
 ON = ("on", "true", "yes", "1")
 ON_OR_OFF = (*ON, "off", "false", "no", "0")
 
@@ -39,6 +40,9 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
         title="PORT",
         description="Where the guard serves its routes if SGLang's Python HTTP server is absent. "
         f"Default: the worker's port plus {ports.STATUS_OFFSET}.",
+    )
+    watch: bool = Field(
+        default=False, description="Follow changes of the modes in the settings file, and of the tenants' files."
     )
     drills: bool = Field(default=False, description="Let a drill with the admin key have a write of its own withheld.")
     hold_pages: bool = Field(
@@ -70,6 +74,9 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
     tenant_signing_key_file: str = Field(
         default="", title="FILE", description="The key with which the gateway signs the tenant header."
     )
+    tenant_revoked_file: str = Field(
+        default="", title="FILE", description="Tenants whose signed names are no longer accepted."
+    )
     tenant_missing: Literal["isolate", "reject"] = Field(
         default="isolate", description="A request without a tenant shares with nobody, or gets 400."
     )
@@ -81,6 +88,10 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
         if check not in CHECKS:
             raise ValueError(unknown("check", check, CHECKS))
         return self.checks.get(check, self.mode) == "enforce"
+
+    def fixed_differences(self, other: "Settings") -> list[str]:
+        """The settings that differ, and that only a restart can change."""
+        return [name for name, value in self if name not in LIVE and value != getattr(other, name)]
 
     @field_validator("*", mode="before")
     @classmethod

@@ -15,6 +15,7 @@ from collections.abc import Callable
 
 from sglang_guard.engine import compat
 from sglang_guard.engine.boot import run
+from sglang_guard.engine.boot.patching import on_error
 from sglang_guard.engine.compat.protocols import AbortReq
 
 Send = Callable[[AbortReq], object]
@@ -26,6 +27,7 @@ class Command(enum.Enum):
     ABORT_PREFIX = "abort-prefix"  # end every request whose id begins with this, as SGLang does
     RELEASE = "release"  # free the pages held for the prefill at this address
     WITHHOLD = "withhold"  # withhold one write in this room of a drill
+    REVISE = "revise"  # put this revision of the settings into force
 
 
 def mark() -> str:
@@ -43,18 +45,26 @@ def send(to_schedulers: Send, command: Command, argument: object) -> None:
 
 
 def relay(command: Command, argument: object) -> None:
-    """From the status server, which has no line to the schedulers, through each front-end process that has one."""
+    """From the launcher, which has no line to the schedulers, through each front-end process that has one."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line:
         line.setblocking(False)
         for report in run.reports("tokenizer"):
-            with contextlib.suppress(ConnectionRefusedError):  # that process has ended
+            with contextlib.suppress(ConnectionRefusedError):  # that process has ended, or does not listen yet
                 line.sendto(_spelled(command, argument).encode(), _address(report.pid))
 
 
-def take_relayed(to_schedulers: Send, loop: asyncio.AbstractEventLoop) -> None:
+def take_relayed(to_schedulers: Send, loop: asyncio.AbstractEventLoop, report: run.Report) -> None:
+    """Called in a front-end process, with its report. A revision is for that process too."""
+
+    @on_error("pass a command on", None)
     def pass_on() -> None:
-        if parse(rid := line.recv(_MAX_BYTES).decode(errors="replace")):
-            to_schedulers(abort_message(rid))
+        if (found := parse(rid := line.recv(_MAX_BYTES).decode(errors="replace"))) is None:
+            return
+        to_schedulers(abort_message(rid))
+        if found[0] is Command.REVISE:
+            from sglang_guard.engine.watch import tokenizer
+
+            tokenizer.revise(found[1], report)
 
     line = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
     line.bind(_address(os.getpid()))

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 from sglang_guard import events
 from sglang_guard.config import Settings
+from sglang_guard.engine import tracing
 from sglang_guard.engine.compat.protocols import ApiRequest
+from sglang_guard.events import Trace
 from sglang_guard.policy.causes import Cause
 
 
@@ -30,10 +32,12 @@ def each(field: Any) -> list[Any]:
     return field if isinstance(field, list) else [field]
 
 
-def report(obj: object, cause: Cause, enforced: bool, counts: Mapping[str, int] | None = None) -> None:
+def report(
+    obj: object, cause: Cause, enforced: bool, counts: Mapping[str, int] | None = None, trace: Trace | None = None
+) -> None:
     fields = (each(getattr(obj, name, None)) for name in ("rid", "bootstrap_room", "bootstrap_host"))
     rid, room, host = (next(iter(values), None) for values in fields)
-    events.report(events.Refusal(cause.label, enforced, rid, room, host, counts or {}))
+    events.report(events.Refusal(cause.label, enforced, rid, room, host, counts or {}, trace or tracing.current.get()))
 
 
 def refuse(settings: Settings, obj: ApiRequest | None, objection: Objection | None) -> None:

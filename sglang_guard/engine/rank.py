@@ -16,6 +16,8 @@ from sglang_guard.policy.causes import Cause
 
 
 class Rank:
+    revised: Settings | None = None  # a copy of the settings, if they have changed since start-up
+
     def __init__(self, scheduler: Scheduler, settings: Settings) -> None:
         self.scheduler, self.settings = scheduler, settings
         self.limits = compat.limits(scheduler)
@@ -30,7 +32,8 @@ class Rank:
 
     def report(self, req: Req, cause: Cause, enforced: bool, peer: str | None, **counts: int) -> None:
         if self.speaks:
-            events.report(events.Refusal(cause.label, enforced, req.rid, req.bootstrap_room, peer, counts))
+            trace = record(req, RequestRecord).trace
+            events.report(events.Refusal(cause.label, enforced, req.rid, req.bootstrap_room, peer, counts, trace))
 
     @hook(f"{compat.PREFILL}:prepare_abort", called_in=compat.PREFILL)
     @hook(f"{compat.DECODE}:prepare_abort", called_in=compat.DECODE)

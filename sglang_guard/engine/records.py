@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
+from sglang_guard.config import Settings
 from sglang_guard.engine.compat.protocols import Indices
+from sglang_guard.events import NO_TRACE, Trace
 from sglang_guard.policy.causes import Cause
 from sglang_guard.policy.handoff import Handoff
 from sglang_guard.policy.holds import Hold
@@ -43,6 +45,8 @@ class RequestRecord:
     """On a scheduler's Req."""
 
     cause: Cause | None = None  # why the guard is ending it
+    trace: Trace = NO_TRACE
+    settings: Settings | None = None  # those in force when it arrived, if they have changed since start-up
 
 
 @dataclass(slots=True)

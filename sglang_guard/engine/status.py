@@ -7,10 +7,8 @@ import threading
 import time
 from dataclasses import asdict
 
-import psutil
-
 from sglang_guard import __version__, events, metrics
-from sglang_guard.config import CHECKS
+from sglang_guard.config import CHECKS, Settings
 from sglang_guard.engine import compat
 from sglang_guard.engine.boot import run
 from sglang_guard.engine.boot.patching import on_error
@@ -19,6 +17,7 @@ from sglang_guard.policy.capacity import Role
 from sglang_guard.policy.protections import KnownPrefill, Protection, State, active, by_mode, unavailable, weakest
 from sglang_guard.policy.receipt import Bytes, Verdict
 from sglang_guard.policy.releases import TESTED
+from sglang_guard.policy.revision import Revision
 
 _REFRESH_S = 2.0
 _publishing = threading.Event()
@@ -26,7 +25,7 @@ _publishing = threading.Event()
 
 def describe() -> dict[str, object]:
     """Versions, settings, limits, the protections in effect and the hooks of each process."""
-    settings, limits, schedulers = run.current().settings, run.limits(), run.reports("scheduler")
+    settings, limits, schedulers = in_force(), run.limits(), run.reports("scheduler")
     return {
         "version": __version__,
         "sglang_version": compat.version(),
@@ -36,6 +35,8 @@ def describe() -> dict[str, object]:
         "port": run.current().port,
         "settings": settings.model_dump(mode="json"),
         "enforcing": {check: settings.enforces(check) for check in CHECKS},
+        "settings_revision": _revision().number,
+        "settings_problem": next((report.problem for report in run.reports("launcher")), "") or None,
         "protections": _as_json(protections()),
         "prefills": [asdict(prefill) for prefill in _prefills()],
         "kv_layout": schedulers[0].kv_layout,
@@ -47,27 +48,38 @@ def describe() -> dict[str, object]:
         "public_prefix_tokens": _public_lengths(),
         "processes": [
             {"kind": report.kind, "pid": report.pid, "remote": report.node > 0, "hooks": report.hooks}
-            for report in [*live_tokenizers(), *schedulers]
+            for report in [*run.live_tokenizers(), *schedulers]
         ],
     }
 
 
-def live_tokenizers() -> list[run.Report]:
-    return [report for report in run.reports("tokenizer") if psutil.pid_exists(report.pid)]
+def in_force() -> Settings:
+    """The settings that every process has taken."""
+    return _revision().applied_to(run.current().settings)
+
+
+def _revision() -> Revision:
+    reports = [*run.live_tokenizers(), *run.local_schedulers()] if run.current().settings.watch else []
+    return min((report.revision for report in reports), key=lambda revision: revision.number, default=Revision())
 
 
 def is_confirmed() -> bool:
     """Whether every process that takes requests in has confirmed its hooks."""
-    return len(live_tokenizers()) >= run.current().tokenizers
+    return len(run.live_tokenizers()) >= run.current().tokenizers
 
 
 def protections() -> dict[str, Protection]:
-    settings = run.current().settings
+    settings = in_force()
     advertiser = "--guard-pool warn" if settings.pool == "warn" else "this front end"
     overstates = run.limits().short and (settings.pool == "warn" or run.current().front_end != "http")
     leniency = f"The pool is short, and {advertiser} advertises the whole context." if overstates else ""
     found = {"pool": by_mode(settings, "pool", "The pool holds every prompt that this worker advertises.", leniency)}
-    found |= weakest(report.protections for report in run.reports("scheduler"))
+    reports = run.reports("scheduler")
+    found |= weakest({name: each.under(settings) for name, each in report.protections.items()} for report in reports)
+    if run.limits().role is Role.DECODE and settings.receipts == "optional" and found["receipt"].state is State.ACTIVE:
+        found["receipt"] = Protection(
+            State.OBSERVING, "--guard-receipts optional serves a hand-off that has no receipt."
+        )
     for name in () if is_confirmed() else ("admission", "tenants"):
         if found[name].state is not State.OFF:
             found[name] = unavailable("A process that takes requests in has not confirmed its hooks.")
@@ -107,12 +119,16 @@ def start_publishing() -> None:
     def follow(shown: object) -> None:
         while not shown and not is_confirmed():
             time.sleep(0.1)
-        shown = shown or _announce()
+        shown, revision = shown or _announce(), first_revision
         while True:
             time.sleep(_REFRESH_S)
             shown = _show_protections(shown)
+            if run.current().settings.watch:
+                revision = _show_revision(revision) or revision
 
     _show_constants()
+    first_revision = Revision.of(0, run.current().settings)
+    _show_settings(run.current().settings, 1)
     _publishing.set()
     first = _announce() if is_confirmed() else None
     threading.Thread(target=follow, args=(first,), name="sglang-guard-status", daemon=True).start()
@@ -144,6 +160,26 @@ def _show_protections(shown: object) -> dict[str, Protection]:
     return found
 
 
+@on_error("show the settings in force", None)
+def _show_revision(shown: Revision) -> Revision:
+    if (revision := _revision()).number <= shown.number:
+        return shown
+    run.adopt(revision)  # for what this process serves itself
+    logger.info(
+        "sglang-guard: revision %d of the settings is in force: %s", revision.number, json.dumps(revision.values)
+    )
+    _show_settings(shown.applied_to(run.current().settings), 0)
+    _show_settings(revision.applied_to(run.current().settings), 1)
+    return revision
+
+
+def _show_settings(settings: Settings, in_force: int) -> None:
+    labels = run.limits().role.value, settings.mode, settings.pool, settings.receipts
+    metrics.INFO.set(in_force, __version__, compat.version(), *labels)
+    for check in CHECKS if in_force else ():
+        metrics.ENFORCING.set(settings.enforces(check), check)
+
+
 def _show_constants() -> None:
     settings, limits = run.current().settings, run.limits()
     metrics.POOL.set(limits.pool)
@@ -151,10 +187,6 @@ def _show_constants() -> None:
     metrics.CONTEXT.set(limits.context)
     metrics.INPUT_LIMIT.set(limits.input_limit)
     metrics.UNTESTED.set(compat.version() not in TESTED)
-    versions = __version__, compat.version()
-    metrics.INFO.set(1, *versions, limits.role.value, settings.mode, settings.pool, settings.receipts)
-    for check in CHECKS:
-        metrics.ENFORCING.set(settings.enforces(check), check)
     for protection in ("hold_pages", "scrub", "kv_digest"):
         metrics.ENABLED.set(getattr(settings, protection), protection)
     metrics.ENABLED.set(settings.tenant_source != "none", "tenants")

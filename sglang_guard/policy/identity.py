@@ -5,17 +5,22 @@ from __future__ import annotations
 import hashlib
 import hmac
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 SERVER = b"server"  # the tenant of SGLang's own health checks and warm-ups
 
 _GROUP_LINE = re.compile(r"([0-9a-fA-F]{64})\s+(\S.*)")
+_SIGNATURE = re.compile(r"\.[0-9a-fA-F]{64}$")
 _OF_NOTHING = hashlib.sha256().digest()
 
 
 class BadSignature(ValueError):
     """The tenant's name is there, and no signing key signed it."""
+
+
+class Revoked(BadSignature):
+    """The signature is good, and the operator has revoked the name."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,7 @@ class Identifier:
     source: str  # authorization, cache-salt or header:NAME
     groups: Mapping[bytes, bytes] = field(default_factory=dict, repr=False)  # by SHA-256 of the credential
     signing_keys: Sequence[bytes] = field(default=(), repr=False)
+    revoked: Collection[bytes] = field(default=(), repr=False)  # names
 
     @property
     def header(self) -> str:
@@ -57,8 +63,16 @@ class Identifier:
         name, _, signature = value.rpartition(b".")
         for key in self.signing_keys:
             if name and hmac.compare_digest(signature.lower(), hmac.digest(key, name, "sha256").hex().encode()):
+                if name in self.revoked:
+                    raise Revoked
                 return name
         raise BadSignature
+
+
+def parse_revoked(text: str) -> frozenset[bytes]:
+    """One name a line. A whole signed value stands for its name."""
+    lines = (line for line in map(str.strip, text.split("\n")) if line and not line.startswith("#"))
+    return frozenset(name.encode() for line in lines for name in (line, _SIGNATURE.sub("", line)))
 
 
 def parse_groups(text: str) -> dict[bytes, bytes]:

@@ -42,9 +42,16 @@ class Secret:
         mac.update(message)
         return mac.hexdigest()[:_DIGITS]
 
+    def equals(self, key: bytes) -> bool:
+        return self._mac(b"") == Secret(key)._mac(b"")
+
     def fingerprint(self) -> str:
         """Enough to see that two workers have different secrets."""
         return self._mac(b"fingerprint")[:8]
+
+    def pseudonym(self, tenant: bytes) -> str:
+        """A tenant's name for logs. Without the secret, nobody can test a guess at it."""
+        return self._mac(b"pseudonym " + tenant)[:16]
 
     def namespace(self, tenant: bytes, salt: str | None = None) -> str:
         return _TENANT + self._mac(b"namespace %d %b%b" % (len(tenant), tenant, _bytes(salt or "")))

@@ -12,6 +12,8 @@ from sglang_guard.policy.table import BoundedTable
 
 Declared = str | list[int] | dict[str, Any]  # text, token ids, or the fields of a chat request
 
+OPEN_ENDED = "open_ended"  # in a chat request: the last message may go on
+
 _TOKEN_BITS = 24  # ids of public tokens stay below this; vocabularies are below 2**20
 _LAST_NUMBER = 2 ** (63 - _TOKEN_BITS) - 1
 _REMEMBERED = 2**18
@@ -33,6 +35,9 @@ def parse(text: str, must_be_json: bool) -> Declared:
     request = data if isinstance(data, dict) else {"messages": data}
     messages = request.get("messages")
     if isinstance(messages, list) and messages and all(isinstance(item, dict) and "role" in item for item in messages):
+        open_ended = request.get(OPEN_ENDED, False)
+        if type(open_ended) is not bool or (open_ended and not isinstance(messages[-1].get("content"), str)):
+            raise ValueError(f"{OPEN_ENDED} must be true or false, and needs a last message whose content is text")
         return request
     if must_be_json:
         raise ValueError('expected a list of token ids, a list of chat messages, or {"messages": [...]}')

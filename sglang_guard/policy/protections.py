@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sglang_guard.config import Check, Settings
 from sglang_guard.policy.receipt import Bytes
@@ -34,6 +34,17 @@ class State(str, enum.Enum):
 class Protection:
     state: State
     reason: str
+    # If the state follows a check's mode: the check, and the protection while that enforces.
+    follows: tuple[Check, State, str] | None = field(default=None, compare=False)
+
+    def under(self, settings: Settings) -> Protection:
+        """The state that these settings give it."""
+        if self.follows is None:
+            return self
+        check, state, reason = self.follows
+        if not settings.enforces(check):
+            state, reason = State.OBSERVING, f"The check '{check}' is in observe mode, and refuses nothing."
+        return Protection(state, reason, self.follows)
 
 
 @dataclass(frozen=True)
@@ -57,9 +68,8 @@ def active(reason: str) -> Protection:
 
 def by_mode(settings: Settings, check: Check, does: str, leniency: str = "") -> Protection:
     """The state of a check whose hooks are in place. `leniency` says what a setting lets through even so."""
-    if not settings.enforces(check):
-        return Protection(State.OBSERVING, f"The check '{check}' is in observe mode, and refuses nothing.")
-    return Protection(State.OBSERVING, leniency) if leniency else active(does)
+    state = State.OBSERVING if leniency else State.ACTIVE
+    return Protection(state, leniency or does, (check, state, leniency or does)).under(settings)
 
 
 def weakest(processes: Iterable[Mapping[str, Protection]]) -> dict[str, Protection]:

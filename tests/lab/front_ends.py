@@ -56,7 +56,7 @@ class Fleet:
         if self.front_end == "dynamo":
             body = {"model": "lab", "prompt": ids, "max_tokens": 6, "temperature": 0, "ignore_eos": True}
             return post(f"{url}/v1/completions", body | fields, timeout)
-        return post(f"{url}/generate", greedy(ids, 6, model="lab", **fields), timeout)
+        return post(f"{url}/generate", greedy(ids) | {"model": "lab", **fields}, timeout)
 
     def text(self, ids: list[int], router: Process | None = None) -> str:
         reply = self.ask(ids, router)

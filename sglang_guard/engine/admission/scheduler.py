@@ -9,7 +9,7 @@ import functools
 from http import HTTPStatus
 from typing import Any
 
-from sglang_guard.engine import commands, compat
+from sglang_guard.engine import commands, compat, tracing
 from sglang_guard.engine.admission import dead_ends, fields
 from sglang_guard.engine.boot import run
 from sglang_guard.engine.boot.patching import Function, hook, on_error
@@ -19,6 +19,7 @@ from sglang_guard.engine.compat.protocols import Req, Scheduler
 from sglang_guard.engine.objection import Objection
 from sglang_guard.engine.rank import Rank
 from sglang_guard.engine.records import RequestRecord, record
+from sglang_guard.events import Trace
 from sglang_guard.policy.capacity import Role
 from sglang_guard.policy.causes import Cause
 from sglang_guard.policy.fields import Bounds
@@ -32,9 +33,13 @@ class SchedulerAdmission:
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
         self._may_be_alone = rank.role is Role.PREFILL and compat.prefill_answers_alone()
-        self._enforced = rank.settings.enforces("admission")
         self._sees_first = run.current().front_end == "rust"  # no Python code has checked the request before
         self._flaw: Objection | None = None  # of the message that SGLang is taking in
+        self._trace: Trace | None = None  # likewise
+
+    @property
+    def _enforced(self) -> bool:
+        return self._rank.settings.enforces("admission")
 
     @functools.cached_property
     def _bounds(self) -> Bounds:
@@ -44,18 +49,20 @@ class SchedulerAdmission:
     @hook(f"{compat.SCHEDULER}:Scheduler.handle_embedding_request")
     def handle_request(self, original: Function, scheduler: Scheduler, recv_req: Message, **kwargs: Any) -> object:
         """Refuse a request with a value that would end the scheduler, before SGLang reads it."""
+        self._trace = tracing.detach(recv_req)
         self._flaw = self._find_flaw(recv_req)
         try:
             refused = self._flaw is not None and self._enforced
             return original(scheduler, messages.stand_in(recv_req) if refused else recv_req, **kwargs)
         finally:
-            self._flaw = None
+            self._flaw, self._trace = None, None
 
     @hook(f"{compat.SCHEDULER}:Scheduler._add_request_to_queue", called_in=compat.SCHEDULER)
     def add_request_to_queue(
         self, original: Function, scheduler: Scheduler, req: Req, is_retracted: bool = False, **kwargs: Any
     ) -> None:
         """Keep rejected, unpaired and over-long requests, and outsiders that skip the transfer, out of the queues."""
+        self._note(req)
         if self._flaw is not None:
             refused = self._refuse(req, self._flaw.cause, self._flaw.message)
         else:
@@ -66,6 +73,12 @@ class SchedulerAdmission:
             compat.retire(scheduler, req)
         else:
             original(scheduler, req, is_retracted, **kwargs)
+
+    @hook(f"{compat.SCHEDULER}:Scheduler.init_req_max_new_tokens", called_in=compat.SCHEDULER)
+    def init_req(self, original: Function, scheduler: Scheduler, req: Req, *args: Any, **kwargs: Any) -> object:
+        """Give a new request its trace, before it may have to wait for its grammar."""
+        self._note(req)
+        return original(scheduler, req, *args, **kwargs)
 
     @hook(f"{LOGPROBS}:get_token_ids_logprobs", called_in=LOGPROBS)
     def get_token_ids_logprobs(self, original: Function, *args: Any, **kwargs: Any) -> object:
@@ -89,6 +102,12 @@ class SchedulerAdmission:
         except ValueError:
             if not self._end_if_stuck(matcher):
                 raise
+
+    def _note(self, req: Req) -> None:
+        """Called while SGLang takes the request in, which every rank and stage does at the same place in the stream."""
+        if self._trace is not None:
+            known = record(req, RequestRecord)
+            known.trace, known.settings = self._trace, self._rank.revised
 
     @on_error("look for a dead end", False)
     def _end_if_stuck(self, matcher: object) -> bool:

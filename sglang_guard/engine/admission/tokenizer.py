@@ -6,7 +6,7 @@ from collections.abc import Sized
 from typing import TYPE_CHECKING, Any
 
 from sglang_guard.config import Settings
-from sglang_guard.engine import compat
+from sglang_guard.engine import compat, tracing
 from sglang_guard.engine.admission.bad_values import blame
 from sglang_guard.engine.admission.pairing import FAILED, Pairing
 from sglang_guard.engine.boot.patching import Function, hook, on_error
@@ -49,10 +49,12 @@ class TokenizerAdmission:
     async def tokenize_one(self, original: Function, manager: TokenizerManager, obj: ApiRequest) -> object:
         """Answer 400 when a request's values break tokenizing or its sampling parameters."""
         try:
-            return await original(manager, obj)
+            tokenized = await original(manager, obj)
         except Exception as error:
             blame(obj, self._settings, error)
             raise
+        tracing.attach(tokenized, tracing.current.get())
+        return tokenized
 
     @hook(f"{_MANAGER}._batch_tokenize_and_process", called_in=compat.TOKENIZER)
     async def tokenize_batch(
@@ -60,10 +62,13 @@ class TokenizerAdmission:
     ) -> object:
         """The same for a batch."""
         try:
-            return await original(manager, batch_size, obj)
+            batch = await original(manager, batch_size, obj)
         except Exception as error:
             blame(obj, self._settings, error)
             raise
+        for tokenized in batch:
+            tracing.attach(tokenized, tracing.current.get())
+        return batch
 
     @hook(f"{_MANAGER}._init_req_state", called_in=compat.TOKENIZER)
     def init_req_state(
@@ -82,6 +87,7 @@ class TokenizerAdmission:
             refuse(self._settings, obj, objection or _objection_to_names(manager, obj))
             if self._tenants is not None:  # after the pairing, so that a refusal ends the other leg
                 caller = self._tenants.identify(obj, request)
+                waiting.trace = tracing.current.get()
         try:
             result = original(manager, obj, request, *args, **kwargs)
         except Exception as error:

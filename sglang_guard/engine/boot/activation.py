@@ -7,6 +7,7 @@ imports it: each group of hooks waits until SGLang imports that part itself.
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -18,9 +19,10 @@ from sglang_guard.engine.boot import patching, run
 from sglang_guard.engine.compat import front_ends
 
 
-def begin(settings: Settings) -> None:
+def begin(settings: Settings, read_again: Callable[[], Settings] | None = None) -> None:
     """Guard this process and the server that it launches."""
     run.start(run.Run(settings=settings))
+    run.read_again = read_again
     _arm()
 
 

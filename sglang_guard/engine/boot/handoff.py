@@ -37,9 +37,7 @@ class HandoffProtections:
         patching.require(transfer.broken_assumptions(scheduler))
         classes = transfer.classes(scheduler)
         decode = rank.role is Role.DECODE
-        optional = "--guard-receipts optional serves a hand-off that has no receipt."
-        leniency = optional if decode and settings.receipts == "optional" else ""
-        states["receipt"] = by_mode(settings, "receipt", "Decode compares what was sent and reserved.", leniency)
+        states["receipt"] = by_mode(settings, "receipt", "Decode compares what was sent and reserved.")
         leniency = "--guard-allow-fake-transfer lets any request skip it." if settings.allow_fake_transfer else ""
         states["skip"] = by_mode(settings, "skip", "Only the server's own requests skip the transfer.", leniency)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from sglang_guard.config import Settings
 from sglang_guard.engine import compat, status
 from sglang_guard.engine.boot import run
 from sglang_guard.engine.boot.patching import Function, StartupRefused, hook
@@ -79,14 +80,25 @@ def accept() -> None:
             raise SystemExit(report.problem)
     if not schedulers or not all(report.hooks for report in schedulers):
         raise StartupRefused("a scheduler became ready without confirming its hooks.")
-    limits, settings = run.limits(), run.current().settings
-    if limits.short:
+    settings = run.current().settings
+    _check_pool(settings)
+    if run.limits().short:
+        logger.warning("sglang-guard: %s", explain_shortfall(run.limits()))
+    status.start_publishing()
+    takes_requests = run.current().tokenizers or run.current().status_port
+    if settings.watch and takes_requests and run.read_again is not None:
+        from sglang_guard.engine.watch.launcher import Watcher
+
+        Watcher(run.read_again, _check_pool).start()
+
+
+def _check_pool(settings: Settings) -> None:
+    limits = run.limits()
+    if limits.short and settings.enforces("pool"):
         shortfall = explain_shortfall(limits)
-        if settings.enforces("pool") and limits.input_limit < 1:
+        if limits.input_limit < 1:
             raise StartupRefused(shortfall)
-        if settings.enforces("pool") and settings.pool == "fail":
+        if settings.pool == "fail":
             raise StartupRefused(
                 f"{shortfall}\n        or  --guard-pool clamp, to serve prompts of up to {limits.input_limit} tokens"
             )
-        logger.warning("sglang-guard: %s", shortfall)
-    status.start_publishing()

@@ -30,6 +30,7 @@ class StartupRefused(SystemExit):
 
     def __init__(self, reason: str) -> None:
         super().__init__(f"sglang-guard: {reason}")
+        self.reason = reason
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,8 @@ import os
 import secrets
 import shutil
 import tempfile
+import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
@@ -19,9 +21,10 @@ from pydantic import BaseModel, Field
 from sglang_guard.config import Settings
 from sglang_guard.policy.capacity import Limits, tightest
 from sglang_guard.policy.protections import KnownPrefill, Protection
+from sglang_guard.policy.revision import Revision
 
 _VARIABLE = "_SGLANG_GUARD_RUN"
-Kind = Literal["scheduler", "tokenizer"]  # a tokenizer is any process that takes requests in
+Kind = Literal["launcher", "scheduler", "tokenizer"]  # a tokenizer is any process that takes requests in
 FrontEnd = Literal["http", "rust", "dynamo", "grpc"]  # "http" is SGLang's Python tokenizer, with or without its server
 
 
@@ -46,7 +49,8 @@ class Report(BaseModel):
     pid: int = Field(default_factory=os.getpid)
     node: int = 0  # 0 for this node; otherwise its --node-rank plus 1
     hooks: list[str] = []
-    problem: str = ""  # why the server must not start
+    problem: str = ""  # why the server must not start or, from the launcher, why changed files are not used
+    revision: Revision = Field(default_factory=lambda: Revision.of(0, _current.settings) if _current else Revision())
     # What the two legs, or the nodes of one worker, should have in common.
     traits: dict[str, int | str] = {}
 
@@ -62,7 +66,9 @@ class Report(BaseModel):
     prefix_tokens: list[int] = []  # the length of each declared public prefix
 
 
+read_again: Callable[[], Settings] | None = None  # in the launcher
 _current: Run | None = None
+_revision = 0  # in force in this process
 _reports: dict[str, Report] = {}
 
 
@@ -99,7 +105,7 @@ def open_folder(tokenizers: int) -> None:
 def publish(report: Report) -> None:
     folder = Path(current().folder)
     folder.mkdir(mode=0o700, exist_ok=True)
-    draft = folder / f"{os.getpid()}.draft"
+    draft = folder / f"{os.getpid()}-{threading.get_ident()}.draft"
     draft.write_text(report.model_dump_json(), "utf-8")
     draft.replace(folder / f"{report.kind}-{report.node}-{report.pid}.json")
 
@@ -109,6 +115,26 @@ def reports(kind: Kind) -> list[Report]:
     for path in Path(current().folder).glob(f"{kind}-*.json"):
         _reports[path.name] = Report.model_validate_json(path.read_bytes())
     return [report for _, report in sorted(_reports.copy().items()) if report.kind == kind]
+
+
+def live_tokenizers() -> list[Report]:
+    import psutil  # only a worker has it
+
+    return [report for report in reports("tokenizer") if psutil.pid_exists(report.pid)]
+
+
+def local_schedulers() -> list[Report]:
+    """Those of other nodes report only once, at start-up."""
+    return [report for report in reports("scheduler") if report.node == 0]
+
+
+def adopt(revision: Revision) -> bool:
+    """Put newer settings into force in this process. Its protections all hold the same object, so it is changed."""
+    global _revision
+    if is_newer := revision.number > _revision:
+        vars(current().settings).update(revision.values)
+        _revision = revision.number
+    return is_newer
 
 
 def limits() -> Limits:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from sglang_guard.engine import compat
 from sglang_guard.engine.admission.scheduler import SchedulerAdmission
 from sglang_guard.engine.admission.sessions import Sessions
 from sglang_guard.engine.boot import handoff, nodes, patching, preflight, run
-from sglang_guard.engine.boot.patching import Function, StartupRefused, hook
+from sglang_guard.engine.boot.patching import Function, StartupRefused, hook, on_error
 from sglang_guard.engine.commands import Command
 from sglang_guard.engine.compat.protocols import Scheduler
 from sglang_guard.engine.late_writes.decode import DecodeHolds
@@ -22,6 +23,7 @@ from sglang_guard.engine.receipt.prefill import PrefillReceipts
 from sglang_guard.engine.records import attach_guard
 from sglang_guard.policy.capacity import Role
 from sglang_guard.policy.protections import by_mode, off, unavailable
+from sglang_guard.policy.revision import Revision
 
 
 class SchedulerGuard:
@@ -79,11 +81,11 @@ class SchedulerGuard:
             **dict.fromkeys(("tenants", "public_prefixes"), off("No --guard-tenant-source is set.")),
             **dict.fromkeys(("write_check_restores", "write_check_loads"), off("--guard-write-check is off.")),
         }
-        commands: dict[Command, Callable[[str], None]] = {}
+        commands: dict[Command, Callable[[str], None]] = {Command.REVISE: functools.partial(self._revise, rank)}
         if rank.transfers:
             self.handoff = handoff.HandoffProtections(rank, self._fences, self._report)
             self._attached += self.handoff.attached
-            commands = self.handoff.commands
+            commands |= self.handoff.commands
         elif rank.role is not Role.ORDINARY:
             self._report.protections |= dict.fromkeys(
                 handoff.NAMES, unavailable("The fake back end transfers nothing.")
@@ -101,3 +103,11 @@ class SchedulerGuard:
             from sglang_guard.engine.frontends import rust
 
             self._attached += rust.protect(rank)
+
+    @on_error("report a revision of the settings", None)
+    def _revise(self, rank: Rank, text: str) -> None:
+        revision = Revision.model_validate_json(text)
+        run.adopt(revision)  # a Rust listener in this process may have done so already
+        if revision.number > self._report.revision.number:
+            rank.revised, self._report.revision = revision.applied_to(self._settings), revision
+            run.publish(self._report)

@@ -60,7 +60,7 @@ class TokenizerStart:
         if run.current().tokenizers > 1 and run.current().launcher == guard.report.pid:
             return result  # an Engine's own tokenizer must not stand in for one of the workers that take the requests
         if run.current().status_port:
-            commands.take_relayed(guard.aborts.send, asyncio.get_event_loop())
+            commands.take_relayed(guard.aborts.send, asyncio.get_event_loop(), guard.report)
         run.publish(guard.report)
         return result
 

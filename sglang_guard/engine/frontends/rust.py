@@ -15,7 +15,7 @@ import requests
 from yarl import URL
 
 from sglang_guard import http
-from sglang_guard.engine import commands, compat, peer_port
+from sglang_guard.engine import commands, compat, peer_port, tracing
 from sglang_guard.engine.boot import patching, run
 from sglang_guard.engine.boot.patching import Function, hook, on_error
 from sglang_guard.engine.compat.front_ends import RUST
@@ -23,6 +23,7 @@ from sglang_guard.engine.compat.messages import HEALTH_CHECK_ID
 from sglang_guard.engine.objection import Objection, Refused, refuse
 from sglang_guard.engine.peer_abort.rust import RustAborts
 from sglang_guard.engine.rank import Rank
+from sglang_guard.events import NO_TRACE
 from sglang_guard.policy.capacity import Role
 from sglang_guard.policy.causes import Cause
 
@@ -70,7 +71,7 @@ class RustIntake:
 
             self._tenants = tokenizer.Tenants(rank.settings, scheduler, None, self.report)
         self._aborts = RustAborts(rank, self.report.traits)
-        commands.take_relayed(self._aborts.for_schedulers.append, self._aborts.loop)
+        commands.take_relayed(self._aborts.for_schedulers.append, self._aborts.loop, self.report)
 
     @hook(f"{_SERVER}._admit", called_in=RUST)
     def admit(self, original: Function, server: Any, *args: Any, **kwargs: Any) -> object:
@@ -126,6 +127,7 @@ class RustIntake:
         if is_own or (self._warming_up and (obj.bootstrap_host == compat.fake_host() or not self._rank.transfers)):
             obj.routing_key, obj.cache_salt = commands.mark(), None if self._tenants else obj.cache_salt
             return None
+        tracing.current.set(NO_TRACE)
         try:
             if self._aborts.has_peer(obj):
                 if self._aborts.in_use(obj.bootstrap_room):  # the peer is not told: it would end the first request
@@ -134,6 +136,8 @@ class RustIntake:
                     self._aborts.follow(obj)
             if self._tenants is not None:
                 self._tenants.stamp(self._tenants.identify(obj, None), obj)
+                self._aborts.note_trace(obj.rid)
+            tracing.attach(obj, tracing.current.get())
         except Refused as refusal:
             return refusal
         return None

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 from typing import Any
 
 from fastapi import FastAPI
 from fastapi.responses import JSONResponse
+from starlette.datastructures import Headers
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sglang_guard.config import CHECKS
-from sglang_guard.engine import commands, compat, status
+from sglang_guard.engine import commands, compat, status, tracing
 from sglang_guard.engine.admission.bad_values import OpenAIRequests, objection_to_body
 from sglang_guard.engine.admission.internal_requests import Warmups, is_internal, is_signed
 from sglang_guard.engine.boot import patching, run
 from sglang_guard.engine.boot.launcher import WORKER_APP
 from sglang_guard.engine.boot.patching import Function, hook
+from sglang_guard.engine.boot.tokenizer import TokenizerGuard
 from sglang_guard.engine.frontends import held_response, operator_routes
 from sglang_guard.engine.frontends.held_response import HeldResponse
 from sglang_guard.engine.objection import Refused, refuse
-from sglang_guard.engine.peer_abort.tokenizer import TokenizerAborts
+from sglang_guard.events import Trace
 from sglang_guard.policy.request import Failure
 
 _HEALTH = ("/health", "/health_generate")
@@ -36,14 +39,14 @@ def install(app: FastAPI) -> None:
         from sglang_guard.engine.tenants.warmup import OrdinaryWarmup
 
         patching.attach(OrdinaryWarmup())
-    operator_routes.add(app, lambda command, argument: commands.send(_aborts().send, command, argument))
+    operator_routes.add(app, lambda command, argument: commands.send(_guard().aborts.send, command, argument))
     # Innermost: behind the API key, and after a compressed body has been unpacked.
     app.user_middleware.append(Middleware(GuardMiddleware))
 
 
-def _aborts() -> TokenizerAborts:
-    aborts: TokenizerAborts = compat.upstream(compat.HTTP, "get_global_state")().tokenizer_manager._guard.aborts
-    return aborts
+def _guard() -> TokenizerGuard:
+    guard: TokenizerGuard = compat.upstream(compat.HTTP, "get_global_state")().tokenizer_manager._guard
+    return guard
 
 
 class TokenizerWorkers:
@@ -56,13 +59,15 @@ class TokenizerWorkers:
 class GuardMiddleware:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        self._settings = settings = run.current().settings
-        self._hold = any(settings.enforces(check) for check in CHECKS if check != "pool")
+        self._settings = run.current().settings
         self._ready = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope.get("path", "").removeprefix(scope.get("root_path", "")) if scope["type"] == "http" else ""
-        response = HeldResponse(scope, receive, send, self._hold, _tell_peer) if path in _GENERATING else None
+        response = HeldResponse(scope, receive, send, self._holds(), _tell_peer) if path in _GENERATING else None
+        if scope["type"] == "lifespan" and self._settings.watch:
+            send = _taking_revisions(send)
+        tracing.current.set(self._trace(scope))
         # Set for every request, since a server may hand one request's context on to the next on a connection.
         # The health handler builds its own request and reads no body.
         internal = path in _HEALTH or is_signed(scope.get("headers", ()))
@@ -97,6 +102,18 @@ class GuardMiddleware:
             if not response.replaced:
                 raise
 
+    def _holds(self) -> bool:
+        return any(self._settings.enforces(check) for check in CHECKS if check != "pool")
+
+    def _trace(self, scope: Scope) -> Trace:
+        trace = tracing.from_headers(scope.get("headers", ()))
+        if self._settings.tenant_source == "none" or scope["type"] != "http":
+            return trace
+        from sglang_guard.engine.tenants import setup
+
+        tenants = setup.current()
+        return trace._replace(tenant=tenants.pseudonym(Headers(scope=scope).getlist(tenants.identifier.header)))
+
     def _clamps(self) -> bool:
         return self._settings.pool == "clamp" and self._settings.enforces("pool") and run.limits().short
 
@@ -106,7 +123,18 @@ class GuardMiddleware:
 
 
 def _tell_peer(body: bytes, status: int) -> None:
-    _aborts().tell_of_early_refusal(body, status)
+    _guard().aborts.tell_of_early_refusal(body, status)
+
+
+def _taking_revisions(send: Send) -> Send:
+    """The end of the server's start-up is the first moment at which this process has both a loop and a tokenizer."""
+
+    async def pass_on(message: Message) -> None:
+        if message["type"] == "lifespan.startup.complete":
+            commands.take_relayed(_guard().aborts.send, asyncio.get_running_loop(), _guard().report)
+        await send(message)
+
+    return pass_on
 
 
 def _advertising(limit: int, send: Send) -> Send:

@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from sglang_guard.config import Settings
-from sglang_guard.engine import commands
+from sglang_guard.engine import commands, tracing
 from sglang_guard.engine.admission.internal_requests import HEADER, is_internal, is_signed
 from sglang_guard.engine.admission.pairing import Pairing
 from sglang_guard.engine.boot import launcher, patching, run
@@ -53,7 +53,7 @@ class GrpcStart:
     @hook(f"{GRPC}.health_servicer:SGLangHealthServicer.set_serving", called_in=GRPC_SERVER)
     def set_serving(self, original: Function, health: object) -> None:
         """Report them once the warm-up is over."""
-        commands.take_relayed(self._requests.aborts.send, self._requests.loop)
+        commands.take_relayed(self._requests.aborts.send, self._requests.loop, self._report)
         run.publish(self._report)
         original(health)
 
@@ -89,7 +89,10 @@ class GrpcRequests:
         """Refuse a request that is unpaired, skips the transfer or is too long; end it when its other leg refuses."""
         if grpc_context is not None:
             given = grpc_context.invocation_metadata() or ()
-            is_internal.set(is_signed((name.encode(), value.encode()) for name, value in given if name == HEADER))
+            headers = [(name.encode(), value.encode()) for name, value in given if isinstance(value, str)]
+            is_internal.set(is_signed(headers))
+            tracing.current.set(tracing.from_headers(headers))
+        tracing.attach(obj, tracing.current.get())
 
         async def checked() -> AsyncGenerator[Output, None]:
             if waiting := self.aborts.take(obj):

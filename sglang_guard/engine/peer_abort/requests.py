@@ -12,7 +12,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
 from typing import Any
 
 from sglang_guard.config import Settings
-from sglang_guard.engine import commands, compat
+from sglang_guard.engine import commands, compat, tracing
 from sglang_guard.engine.boot.patching import on_error
 from sglang_guard.engine.compat.protocols import ApiRequest, ServerArgs
 from sglang_guard.engine.frontends import held_response
@@ -31,11 +31,15 @@ class Aborts:
     def __init__(self, settings: Settings, args: ServerArgs, traits: Mapping[str, object], send: commands.Send) -> None:
         role = Role.ORDINARY if args.disaggregation_mode == "null" else Role(args.disaggregation_mode)
         self.client, self.send = NoticeClient(role, traits), send
-        self.enforced = settings.enforces("admission")
+        self._settings = settings
         self.has_peer = role is not Role.ORDINARY and args.disaggregation_transfer_backend != "fake"
         self.safe_to_end = role is Role.PREFILL or settings.hold_pages
         self._own_host, self._own_port = compat.reachable(args.host), args.disaggregation_bootstrap_port
         self._arriving: dict[int, WaitingRequest] = {}  # by id() of the request: SGLang pickles it, so it has no record
+
+    @property
+    def enforced(self) -> bool:
+        return self._settings.enforces("admission")
 
     async def follow(self, obj: ApiRequest, outputs: AsyncGenerator[Output, None]) -> AsyncGenerator[Output, None]:
         """The request's outputs. Raises if either leg refuses it before each item has one."""
@@ -103,7 +107,7 @@ class Aborts:
 class WaitingRequest:
     def __init__(self, aborts: Aborts, obj: ApiRequest) -> None:
         self.leg = Leg(aborts.enforced)
-        self._aborts, self._obj = aborts, obj
+        self._aborts, self._obj, self.trace = aborts, obj, tracing.current.get()
         self._rooms: dict[int, Prefill] = {}
         self._task: asyncio.Task[object] | None = None  # set only while it waits for SGLang
         self._interrupted = False
@@ -186,8 +190,8 @@ class WaitingRequest:
         if self.leg.hear(notice):
             self._plan_interrupt()
             self._keep_withdrawing()
-            if not self._aborts.enforced:
-                report(self._obj, Cause.PEER_REFUSED, False)
+            if self.leg.interrupt_in() is None:
+                report(self._obj, Cause.PEER_REFUSED, False, trace=self.trace)
 
     def _keep_withdrawing(self) -> None:
         if self.leg.interrupt_in():
@@ -221,7 +225,7 @@ class WaitingRequest:
         failure, by_peer, tell_peer, withdraw = self.leg.end(own)
         self._stop_listening()
         if by_peer:
-            report(self._obj, Cause.PEER_REFUSED, True)
+            report(self._obj, Cause.PEER_REFUSED, True, trace=self.trace)
         if tell_peer:
             self._tell_peer(failure)
         if withdraw:

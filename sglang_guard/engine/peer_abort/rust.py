@@ -14,12 +14,13 @@ from typing import Any
 
 from yarl import URL
 
-from sglang_guard.engine import commands, compat
+from sglang_guard.engine import commands, compat, tracing
 from sglang_guard.engine.compat import transfer
 from sglang_guard.engine.compat.protocols import AbortReq, ApiRequest
 from sglang_guard.engine.objection import report
 from sglang_guard.engine.peer_abort.client import NoticeClient, Prefill
 from sglang_guard.engine.rank import Rank
+from sglang_guard.events import NO_TRACE, Trace
 from sglang_guard.policy.capacity import Role
 from sglang_guard.policy.causes import Cause
 from sglang_guard.policy.notice import Notice, is_room
@@ -38,6 +39,7 @@ class _Waiting:
     bootstrap_room: int
     leg: Leg
     prefill: Prefill | None = None
+    trace: Trace = NO_TRACE
 
 
 class RustAborts:
@@ -70,6 +72,10 @@ class RustAborts:
         self._rooms.add(waiting.bootstrap_room)
         self.loop.call_soon_threadsafe(self._listen, waiting)
 
+    def note_trace(self, rid: str) -> None:
+        if rid in self.waiting:
+            self.waiting[rid].trace = tracing.current.get()
+
     def hang_up(self, rid: str) -> None:
         """Rust has aborted the request, because its client has gone or asked for that."""
         if (waiting := self._take(rid)) is not None and self._rank.settings.enforces("admission"):
@@ -82,7 +88,7 @@ class RustAborts:
         own = Failure(int(finish["status_code"]), finish["message"]) if finish.get("status_code") else ABORTED
         failure, by_peer, tell_peer, _ = waiting.leg.end(compat.with_proper_status(own))
         if by_peer:
-            report(waiting, Cause.PEER_REFUSED, True)
+            report(waiting, Cause.PEER_REFUSED, True, trace=waiting.trace)
         if tell_peer:
             self.loop.call_soon_threadsafe(self._tell_peer, waiting, failure)
         if failure is ABORTED:
@@ -108,7 +114,7 @@ class RustAborts:
         if not waiting.leg.hear(notice):
             return
         if waiting.leg.interrupt_in() is None:
-            report(waiting, Cause.PEER_REFUSED, False)
+            report(waiting, Cause.PEER_REFUSED, False, trace=waiting.trace)
         else:
             commands.send(self.for_schedulers.append, commands.Command.WITHDRAW, waiting.bootstrap_room)
 

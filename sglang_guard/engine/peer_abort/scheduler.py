@@ -30,7 +30,6 @@ class SchedulerAborts:
     def __init__(self, rank: Rank, others: Mapping[Command, Callable[[str], None]]) -> None:
         """`others` carries out the commands that end no request."""
         self._rank, self._others = rank, others
-        self._exact = rank.settings.enforces("admission")
         # Ranks may differ in which finished requests are still here. No abort finds those, so the ranks agree.
         self._requests: weakref.WeakSet[Req] = weakref.WeakSet()
 
@@ -51,7 +50,7 @@ class SchedulerAborts:
             case command, argument:
                 if command in self._others:
                     self._others[command](argument)
-            case _ if self._exact and not recv_req.abort_all:
+            case _ if self._rank.settings.enforces("admission") and not recv_req.abort_all:
                 self._abort_only(original, recv_req, lambda req: req.rid == recv_req.rid)
             case _:
                 original(scheduler, recv_req)

@@ -27,10 +27,12 @@ class NoticeServer:
 
     async def _follow(self, query: Json) -> Json:
         """Answer with the notices after the follower's last one, waiting for one if there is none."""
-        node, log, after = self._node, self._log, 0
+        log, after = self._log, 0
         if query.get("boot") == log.boot:
             after = int(query.get("after", ""))
             await self._changes.wait_until(lambda: log.last != after, LONG_POLL_S)
+        node = {**self._node}
+        node["refuses_longer"] &= run.current().settings.enforces("admission")
         return {"boot": log.boot, "after": log.last, "node": node, "notices": list(map(asdict, log.after(after)))}
 
     @functools.cached_property
@@ -40,6 +42,6 @@ class NoticeServer:
             raise NotReady
         return {
             "input_limit": run.limits().input_limit,
-            "refuses_longer": run.current().settings.enforces("admission") and not tokenizers[0].truncates,
+            "refuses_longer": not tokenizers[0].truncates,
             "traits": tokenizers[0].traits,
         }

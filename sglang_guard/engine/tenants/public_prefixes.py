@@ -43,6 +43,8 @@ def _tokens(declared: prefixes.Declared, manager: TokenizerManager, templates: T
 
     def render(role: str, content: str) -> list[int]:
         fields = copy.deepcopy({**declared, "model": manager.served_model_name})
+        if fields.pop(prefixes.OPEN_ENDED, False):
+            fields["messages"][-1]["content"] += content
         fields["messages"].append({"role": role, "content": content})
         request = chat._convert_to_internal_request(compat.upstream(cache.CHAT, "ChatCompletionRequest")(**fields))[0]
         if request.contains_mm_input():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -27,11 +27,18 @@ _MAKE_ONE = "Make one with: openssl rand -hex 32"
 _T = TypeVar("_T")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Setup:
     secret: Secret
-    identifier: identity.Identifier
+    identifier: identity.Identifier  # replaced when its files change, under --guard-watch
     declared: Mapping[str, prefixes.Declared] = field(repr=False)  # by path
+
+    def pseudonym(self, values: Sequence[str]) -> str | None:
+        """Of the tenant that these values name. A revoked or badly signed one has none."""
+        with contextlib.suppress(identity.BadSignature):
+            if (tenant := self.identifier.tenant(values)) is not None:
+                return self.secret.pseudonym(tenant)
+        return None
 
 
 @functools.cache
@@ -66,7 +73,13 @@ def load(settings: Settings) -> Setup:
         raise StartupRefused(f"--guard-tenant-source needs --guard-tenant-secret-file. {_MAKE_ONE}")
     if len(settings.public_prefix) > MAX_PREFIXES:
         raise StartupRefused(f"--guard-public-prefix: more than the limit of {MAX_PREFIXES} files.")
-    secret = _read("tenant_secret_file", settings.tenant_secret_file, _secret)
+    secret = Secret(_read("tenant_secret_file", settings.tenant_secret_file, _secret))
+    declared = {path: _read("public_prefix", path, _prefix) for path in settings.public_prefix}
+    return Setup(secret, load_identifier(settings, secret), declared)
+
+
+def load_identifier(settings: Settings, secret: Secret) -> identity.Identifier:
+    revoked: frozenset[bytes] = frozenset()
     keys: list[bytes] = []
     groups: dict[bytes, bytes] = {}
     if path := settings.tenant_signing_key_file:
@@ -75,12 +88,15 @@ def load(settings: Settings) -> Setup:
                 "--guard-tenant-signing-key-file needs --guard-tenant-source header:NAME or cache-salt."
             )
         keys = _read("tenant_signing_key_file", path, _signing_keys)
-        if secret in keys:
+        if any(map(secret.equals, keys)):
             raise StartupRefused("the signing key, which the gateway holds too, must differ from the tenant secret.")
     if path := settings.tenant_groups_file:
         groups = _read("tenant_groups_file", path, lambda path: identity.parse_groups(_text(path)))
-    declared = {path: _read("public_prefix", path, _prefix) for path in settings.public_prefix}
-    return Setup(Secret(secret), identity.Identifier(settings.tenant_source, groups, keys), declared)
+    if path := settings.tenant_revoked_file:
+        if not keys:
+            raise StartupRefused("--guard-tenant-revoked-file needs --guard-tenant-signing-key-file.")
+        revoked = _read("tenant_revoked_file", path, lambda path: identity.parse_revoked(_text(path)))
+    return identity.Identifier(settings.tenant_source, groups, keys, revoked)
 
 
 def unusable(setting: str, path: str, reason: object) -> StartupRefused:

@@ -13,7 +13,7 @@ from typing import Any
 
 from sglang_guard import events, metrics
 from sglang_guard.config import Settings
-from sglang_guard.engine import compat
+from sglang_guard.engine import compat, tracing
 from sglang_guard.engine.admission.internal_requests import is_internal
 from sglang_guard.engine.boot import run
 from sglang_guard.engine.boot.patching import Function, hook, on_error
@@ -47,12 +47,13 @@ class Tenants:
     ) -> None:
         """What can fail is done here, before the server is ready."""
         self._settings, self._role = settings, compat.role(manager)
-        self._secret, self._identifier = setup.current().secret, setup.current().identifier
+        self._setup, self._secret = setup.current(), setup.current().secret
         self._declared = public_prefixes.tokenize(manager, templates)
         report.traits["tenant secret"] = self._secret.fingerprint()
         report.prefix_tokens = [len(ids) for ids in {tuple(ids) for ids in self._declared.values()}]
         for label in ("identified", "anonymous"):
             metrics.TENANT_REQUESTS.add(label, amount=0)
+        metrics.PUBLIC_PREFIX_HITS.add(amount=0)
 
     @functools.cached_property
     def _boundaries(self) -> Boundaries:
@@ -63,6 +64,9 @@ class Tenants:
         """Raises if the request is refused. Called before SGLang splits a batch into its items."""
         media.drop_hashes(obj)
         found = Caller(identity.SERVER) if is_internal.get() else self._caller(obj, request)
+        if not self._setup.identifier.header:  # a header's tenant is in the trace already
+            tenant = self._secret.pseudonym(found.tenant) if isinstance(found, Caller) and found.tenant else None
+            tracing.current.set(tracing.current.get()._replace(tenant=tenant))
         if isinstance(found, Caller):
             return found
         events.count(metrics.TENANT_REQUESTS, "anonymous")
@@ -71,7 +75,7 @@ class Tenants:
 
     @on_error("name a request's tenant", Objection(Cause.ADMISSION_ERROR))
     def _caller(self, obj: ApiRequest, request: object) -> Caller | Objection | None:
-        identifier, salt = self._identifier, getattr(obj, "cache_salt", None)
+        identifier, salt = self._setup.identifier, getattr(obj, "cache_salt", None)
         has_pass = self._role is Role.PREFILL and isinstance(salt, str) and salt.startswith(namespace.PASS)
         if identifier.header:
             values = _lines(request, identifier.header)
@@ -79,6 +83,8 @@ class Tenants:
             values = [] if has_pass else list({one if isinstance(one, str) else "" for one in each(salt)})
         try:
             tenant = identifier.tenant(values)
+        except identity.Revoked:
+            return Objection(Cause.BAD_TENANT_SIGNATURE, f"The tenant in the {identifier.carrier} has been revoked.")
         except identity.BadSignature:
             return Objection(Cause.BAD_TENANT_SIGNATURE, f"The {identifier.carrier} has no valid signature.")
         if tenant is not None:
@@ -93,10 +99,12 @@ class Tenants:
         return None
 
     def stamp(self, caller: Caller, tokenized: Any) -> None:
-        own_salt = getattr(tokenized, "cache_salt", None) if self._identifier.header else None
+        own_salt = getattr(tokenized, "cache_salt", None) if self._setup.identifier.header else None
         name = caller.namespace or self._secret.namespace(caller.tenant, own_salt)
         shares = self._boundaries.lengths and namespace.is_tenants(name) and cache.is_plain(tokenized)
-        stamp = self._secret.stamp(name, self._boundaries.of(tokenized.input_ids) if shares else 0)
+        if boundary := self._boundaries.of(tokenized.input_ids) if shares else 0:
+            events.count(metrics.PUBLIC_PREFIX_HITS)
+        stamp = self._secret.stamp(name, boundary)
         if hasattr(tokenized, "cache_salt"):
             tokenized.cache_salt = stamp
         else:  # an embedding has no such field, and samples nothing

@@ -1,0 +1,1 @@
+"""--guard-watch: settings that change while the worker runs."""
