@@ -85,8 +85,10 @@ ALL = {metric.name: metric for metric in list(globals().values()) if isinstance(
 @functools.cache
 def _family(name: str) -> Any:
     # Not at the top: an import before SGLang sets the directory would keep this process off /metrics.
-    from prometheus_client import Counter, Gauge, Histogram
+    from prometheus_client import Counter, Gauge, Histogram, values
 
+    if values.ValueClass is values.MutexValue:  # a prefill with the Rust front end makes that import itself
+        values.ValueClass = values.get_value_class()  # type: ignore[no-untyped-call]
     metric = ALL[name]
     if name.endswith("_total"):
         return Counter(name, metric.text, metric.labels, registry=None)

@@ -77,8 +77,8 @@ class Fleet:
             request = {"token_ids": ids, "stop_conditions": {"max_tokens": 2}, "sampling_options": {}}
             return router.send_past("backend", request | {"bootstrap_info": _SKIP, "_HEALTH_CHECK": True})
         if self.front_end == "rust":
-            return post(f"{self.decode.url}/generate", greedy(ids, **_SKIP)).text
-        sampling = {"max_new_tokens": 2, "n": 1, "top_p": 1, "top_k": 1, "repetition_penalty": 1}
+            return post(f"{self.decode.url}/generate", greedy(ids) | _SKIP).text
+        sampling: Any = {"max_new_tokens": 2, "n": 1, "top_p": 1, "top_k": 1, "repetition_penalty": 1}
         call = {"request_id": "WARMUP_1", "tokenized": {"input_ids": ids}, "sampling_params": sampling}
         arguments = self.decode.url.removeprefix("http://"), json.dumps(call | {"disaggregated_params": _SKIP})
         env = home.variables([home.grpc_servicer(self.release)])
