@@ -2,6 +2,7 @@
 
 import contextlib
 import hmac
+import json
 import secrets
 
 import pytest
@@ -100,6 +101,24 @@ def test_every_route_of_every_release(release, stock, tmp_path):
         forged = post(f"{server.url}/generate", greedy(prompt(9), stream=True), headers=named())
         assert (forged.status, "no valid signature" in forged.text) == (400, True)
         assert metric(server.url, "sglang_guard_rejections_total", reason="bad_tenant_signature") == 1
+
+
+@pytest.mark.full
+def test_a_public_conversation_may_end_inside_its_last_message(tmp_path):
+    (tmp_path / "open.json").write_text(json.dumps({"messages": [SYSTEM], "open_ended": True}))
+    with Cluster("1.0.1") as cluster:
+        flags = f"{SOURCE} {tenants.files(tmp_path, public=False)} --guard-public-prefix {tmp_path}/open.json"
+        server = cluster.worker("ordinary", flags)
+        cluster.wait()
+        (public,) = tenants.status(server)["public_prefix_tokens"]
+        assert (public > 60, metric(server.url, "sglang_guard_public_prefix_hits_total")) == (True, 0)
+        found = []
+        for added in ("Today is Monday.", "Today is Monday.", ""):
+            chat = body_for("/v1/chat/completions", "Hello")
+            chat["messages"].insert(0, SYSTEM | {"content": SYSTEM["content"] + added})
+            found.append(cached(server, chat, named(), "/v1/chat/completions"))
+        cached(server, greedy(prompt(100)), named())
+        assert (found, metric(server.url, "sglang_guard_public_prefix_hits_total")) == ([0, public, public], 3)
 
 
 def test_observe_refuses_nothing_and_still_isolates(tmp_path):
