@@ -26,6 +26,10 @@ class Refused(ValueError):
         super().__init__(message)
         self.status_code = status_code
 
+    def as_finish(self) -> dict[str, Any]:
+        """As the finish_reason of an output, which is how a scheduler refuses."""
+        return {"type": "abort", "message": str(self), "status_code": self.status_code}
+
 
 def each(field: Any) -> list[Any]:
     """A request's field, with one value for each item."""

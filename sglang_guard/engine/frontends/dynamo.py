@@ -7,10 +7,12 @@ import hmac
 from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
+from sglang_guard.engine import compat
 from sglang_guard.engine.admission.internal_requests import is_internal
 from sglang_guard.engine.boot import run
 from sglang_guard.engine.boot.patching import Function, hook
 from sglang_guard.engine.compat.front_ends import DYNAMO
+from sglang_guard.engine.objection import Refused
 
 _HANDLERS = f"{DYNAMO}.request_handlers.llm"
 _TOKEN = "sglang_guard_token"
@@ -26,18 +28,10 @@ def _internal() -> Iterator[None]:
         is_internal.reset(before)
 
 
-async def _as_internal(outputs: AsyncGenerator[object, None]) -> AsyncGenerator[object, None]:
-    async with contextlib.aclosing(outputs):
-        while True:
-            try:
-                with _internal():  # for one step at a time, since Dynamo runs each in a task of its own
-                    output = await anext(outputs)
-            except StopAsyncIteration:
-                return
-            yield output
-
-
 class DynamoWorker:
+    def __init__(self) -> None:
+        self._raise = compat.upstream(f"{_HANDLERS}.decode_handler", "_raise_if_sglang_error")
+
     @hook(f"{DYNAMO}._disagg:warmup_prefill_engine", f"{DYNAMO}.snapshot:warmup_engine")
     async def warm_up(self, original: Function, *args: Any, **kwargs: Any) -> object:
         """Let Dynamo's warm-ups skip the transfer."""
@@ -51,13 +45,22 @@ class DynamoWorker:
 
     @hook(f"{_HANDLERS}.prefill_handler:PrefillWorkerHandler.generate")
     @hook(f"{_HANDLERS}.decode_handler:DecodeWorkerHandler.generate")
-    def generate(
+    async def generate(
         self, original: Function, handler: object, request: dict[str, Any], *args: Any, **kwargs: Any
     ) -> AsyncGenerator[object, None]:
-        """Know a signed health check for the server's own request."""
+        """Know a signed health check for the server's own request; give a refusal its status and its message."""
         signed = hmac.compare_digest(ascii(request.pop(_TOKEN, "")), ascii(run.current().token))
-        outputs: AsyncGenerator[object, None] = original(handler, request, *args, **kwargs)
-        return _as_internal(outputs) if signed else outputs
+        try:
+            async with contextlib.aclosing(original(handler, request, *args, **kwargs)) as outputs:
+                if signed:
+                    with _internal():  # for the first step only, since Dynamo runs each in a task of its own
+                        first = await anext(outputs)
+                    yield first
+                async for output in outputs:
+                    yield output
+        except Refused as refusal:  # Dynamo would answer any ValueError with 400 and no reason
+            self._raise(refusal.as_finish())
+            raise
 
     @hook(f"{DYNAMO}.gateway:subprocess.Popen.__init__")
     def start_process(self, original: Function, process: object, *given: Any, **kwargs: Any) -> None:

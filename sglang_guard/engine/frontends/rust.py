@@ -80,9 +80,8 @@ class RustIntake:
         if isinstance(obj, compat.upstream(compat.SCHEDULER, "AbortReq")):
             self._aborts.hang_up(obj.rid)
         elif hasattr(obj, "bootstrap_room") and (refusal := self._check(obj)) is not None:
-            finish = {"type": "abort", "message": str(refusal), "status_code": refusal.status_code}
             abort = commands.abort_message(obj.rid)
-            abort.finished_reason = finish
+            abort.finished_reason = refusal.as_finish()
             server.push_abort(
                 abort, SimpleNamespace(origin_input_ids=obj.input_ids, cached_tokens=0, reasoning_tokens=0)
             )

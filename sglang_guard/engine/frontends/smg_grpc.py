@@ -107,5 +107,4 @@ class GrpcRequests:
                 async for output in outputs:
                     yield output
         except Refused as refusal:  # the servicer would take any ValueError for the client's fault
-            finish = {"type": "abort", "message": str(refusal), "status_code": refusal.status_code}
-            yield {"error": str(refusal), "finished": True, "meta_info": {"finish_reason": finish}}
+            yield {"error": str(refusal), "finished": True, "meta_info": {"finish_reason": refusal.as_finish()}}

@@ -151,6 +151,8 @@ class WaitingRequest:
                 return output  # the answer to an abort stays SGLang's
             if not streams or (self._response is not None and self._response.holding):
                 raise refusal
+            if isinstance(refusal, Refused):  # which may be the other leg's
+                output["meta_info"]["finish_reason"] |= refusal.as_finish()
             return output
         self.leg.answer(output.get("index", 0) if streams else None)
         if not self.leg.waiting:

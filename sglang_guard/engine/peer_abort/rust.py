@@ -17,7 +17,7 @@ from yarl import URL
 from sglang_guard.engine import commands, compat, tracing
 from sglang_guard.engine.compat import transfer
 from sglang_guard.engine.compat.protocols import AbortReq, ApiRequest
-from sglang_guard.engine.objection import report
+from sglang_guard.engine.objection import Refused, report
 from sglang_guard.engine.peer_abort.client import NoticeClient, Prefill
 from sglang_guard.engine.rank import Rank
 from sglang_guard.events import NO_TRACE, Trace
@@ -93,7 +93,7 @@ class RustAborts:
             self.loop.call_soon_threadsafe(self._tell_peer, waiting, failure)
         if failure is ABORTED:
             return finish
-        return {"type": "abort", "message": failure.message, "status_code": failure.status}
+        return Refused(*failure).as_finish()
 
     def _take(self, rid: str) -> _Waiting | None:
         if (waiting := self.waiting.pop(rid, None)) is not None:
