@@ -9,6 +9,7 @@ import ctypes
 import enum
 import functools
 import inspect
+import os
 import time
 from array import array
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from typing import Any
 from wrapt import register_post_import_hook
 
 STALL_S = 2.0
+SLOW_START = "GUARD_LAB_SLOW_START_S"  # the seconds by which this worker's schedulers are late in becoming ready
 _IN_METADATA = -1  # LOSE_METADATA, while the metadata is being written
 
 
@@ -54,6 +56,8 @@ _room_rows = range(0)  # the addresses of the metadata buffer that holds the roo
 
 def arm() -> None:
     """Call before the guard starts, so that its wrappers go around ours."""
+    if SLOW_START in os.environ:
+        register_post_import_hook(_at_start, "sglang.srt.managers.scheduler")
     register_post_import_hook(_at_intake, "sglang.srt.managers.scheduler")
     register_post_import_hook(_in_mooncake, "sglang.srt.disaggregation.mooncake.conn")
     register_post_import_hook(_in_engine, "sglang.srt.distributed.device_communicators.mooncake_transfer_engine")
@@ -72,6 +76,14 @@ def _around(owner: Any, name: str) -> Callable[[Any], Any]:
         return hook
 
     return install
+
+
+def _at_start(module: Any) -> None:
+    @_around(module.Scheduler, "__init__")
+    def _(original: Any, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        print("The lab delays this scheduler.", flush=True)
+        time.sleep(float(os.environ[SLOW_START]))
 
 
 def _at_intake(module: Any) -> None:
