@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import importlib
 import pkgutil
@@ -129,11 +130,15 @@ def _limit_offset() -> int:
 
 def limits(scheduler: Scheduler) -> Limits:
     context = scheduler.model_config.context_len
-    reserved = 0
+    page_size, reserved = scheduler.page_size, 0
     if role(scheduler) is Role.DECODE:
-        queue = scheduler.disagg_decode_prealloc_queue
-        pool = queue._allocatable_token_budgets(count_retracted=False)
-        reserved = queue.num_reserved_decode_tokens
+        queue: Any = scheduler.disagg_decode_prealloc_queue
+        # Decode reserves its allocator's pages, which decode context parallelism makes larger than the scheduler's.
+        page_size, reserved = queue.token_to_kv_pool_allocator.page_size, queue.num_reserved_decode_tokens
+        if getattr(queue, "_budgets_count_from_zero", lambda: False)():
+            pool = _longest_in_shared_memory(queue, max(context, scheduler.max_total_num_tokens)) + reserved
+        else:
+            pool = queue._allocatable_token_budgets(count_retracted=False)
     else:
         # max_req_len gives the pool exactly, after SGLang's own scaling, whenever the pool is what binds.
         pool = scheduler.max_req_len + _limit_offset()
@@ -142,7 +147,19 @@ def limits(scheduler: Scheduler) -> Limits:
             logical = scheduler.max_total_num_tokens
             pool = logical if logical >= context else context + scheduler.page_size + 2
     engine_limit = scheduler.max_req_input_len - _limit_offset()
-    return Limits(role(scheduler), int(pool), context, scheduler.page_size, reserved, engine_limit)
+    return Limits(role(scheduler), int(pool), context, page_size, reserved, engine_limit)
+
+
+def _longest_in_shared_memory(queue: Any, at_most: int) -> int:
+    """From 1.0.1, unified memory has no budget of tokens. It only says whether a request would fit when it is empty."""
+
+    def is_too_long(length: int) -> bool:
+        req = SimpleNamespace(origin_input_ids=range(length), output_ids=(), kv=SimpleNamespace(req_pool_idx=None))
+        slots = queue._state_slots(req, upstream(DECODE, "DemandPurpose").CEILING)
+        demand = queue._prealloc_demand(req, queue._prealloc_required(req)[0], reserved=True, state_slots=slots)
+        return not queue.token_to_kv_pool_allocator.prealloc_ceiling_fits(demand)
+
+    return bisect.bisect_left(range(1, at_most + 1), True, key=is_too_long)
 
 
 def truncated_length(length: int, engine_limit: int) -> int:

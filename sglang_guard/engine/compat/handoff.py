@@ -10,6 +10,7 @@ from sglang_guard.engine.compat.protocols import Receiver, Req, Scheduler, Sende
 
 STAGING = "sglang.srt.disaggregation.common.staging_buffer"
 NEXT_EVENT = "_next_send_wait_event"  # from 1.0.1, what a sender's transfer thread awaits before the next chunk
+MOVING_PAGES = "unified memory, which may move a hand-off's pages before decode has looked at them"
 
 
 class Decode(NamedTuple):
@@ -18,6 +19,7 @@ class Decode(NamedTuple):
     tp_size: int
     kv_buffers: int
     dcp_size: int
+    pages: int = 0  # that it has reserved
 
 
 def readers(sender: Sender) -> list[Decode]:
@@ -28,8 +30,23 @@ def readers(sender: Sender) -> list[Decode]:
         if not (info.is_dummy() if callable(info.is_dummy) else info.is_dummy):
             peer = manager.decode_kv_args_table[name]
             tp_size = getattr(peer, "dst_attn_tp_size", None) or peer.decode_tp_size  # Mooncake's name, or NIXL's
-            found.append(Decode(tp_size, len(peer.dst_kv_ptrs), getattr(peer, "dst_dcp_size", 1)))
+            dcp_size = getattr(peer, "dst_dcp_size", 1)
+            found.append(Decode(tp_size, len(peer.dst_kv_ptrs), dcp_size, len(info.dst_kv_indices)))
     return found
+
+
+def misses_staged_pages(sender: Sender) -> bool:
+    """Whether this sender has another number of pages than a decode that gets them through its staging buffer."""
+    manager = getattr(sender, "kv_mgr", None)
+    if manager is None or not getattr(manager, "enable_staging", False) or not transfer.can_fence(sender):
+        return False
+    staged = (each for each in readers(sender) if each.tp_size != manager.attn_tp_size and each.dcp_size == 1)
+    return any(each.pages != sender.num_kv_indices for each in staged)  # type: ignore[attr-defined]
+
+
+def moves_pages(scheduler: Scheduler) -> bool:
+    """From 1.0.1, unified memory may move a hand-off's pages as soon as its transfer has ended, and waits for that."""
+    return bool(getattr(scheduler, "enable_unified_memory", False)) and compat.has(compat.PD, "NetworkTransferWaiter")
 
 
 def is_replicated(scheduler: Scheduler) -> bool:
@@ -48,6 +65,7 @@ def why_not_whole(scheduler: Scheduler) -> str:
         "pipeline parallelism": manager.pp_size > 1,
         "context parallelism in which each rank sends a share": manager.attn_cp_size > 1 and split,
         "a draft model's window": getattr(manager.kv_args, "draft_window_pages", 0),
+        MOVING_PAGES: moves_pages(scheduler),
     }
     return next((reason for reason, present in reasons.items() if present), "")
 

@@ -109,7 +109,7 @@ def fail_room(manager: KVManager, room: int, reason: str) -> None:
 
 
 def may_still_land(manager: KVManager, room: int) -> bool:
-    """From 0.5.23 a back end marks a room whose write failed without being known to have ended."""
+    """From 0.5.22 a back end marks a room whose write failed without being known to have ended."""
     return room in getattr(manager, "_deferred_ack_poisoned_rooms", ())
 
 

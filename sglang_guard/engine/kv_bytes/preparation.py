@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from sglang_guard.engine import compat
 from sglang_guard.engine.boot.patching import Function, hook
+from sglang_guard.engine.compat import handoff
 from sglang_guard.engine.compat.protocols import Receiver
 from sglang_guard.engine.records import ReceiverRecord, record
 from sglang_guard.policy.handoff import Finding, Marks
@@ -29,11 +30,12 @@ class Preparation:
         f"{compat.DECODE}:DecodeTransferQueue.publish_pending_metadata",
         optional=True,
     )
-    def collect(self, original: Function, *args: Any, **kwargs: Any) -> object:
+    def collect(self, original: Function, queue: Any, *args: Any, **kwargs: Any) -> object:
         """Scrub and mark all that one step reserves in one launch. The first target is replaced in 1.0.1."""
-        self._collecting = True
+        # A page move for a later request of the step would wait for a transfer whose addresses are still kept back.
+        self._collecting = not handoff.moves_pages(queue.scheduler)
         try:
-            return original(*args, **kwargs)
+            return original(queue, *args, **kwargs)
         finally:
             self._collecting = False
             self._finish()

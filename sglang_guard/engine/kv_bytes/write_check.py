@@ -35,6 +35,8 @@ class WriteCheck:
         self.fixed_mark = None if handoff.staging_allocator(rank.scheduler) is None else marks.fresh()
         if reason := transfer.why_not_in_place(rank.scheduler):
             missed = [reason]
+        elif handoff.moves_pages(rank.scheduler):
+            missed = [handoff.MOVING_PAGES]
         else:
             missed = [*listed(rank).unlisted, *self._choose(rank)]
             self._replicated = handoff.is_replicated(rank.scheduler)

@@ -106,6 +106,18 @@ class DecodeHolds:
         """Spare a request whose hold has ended a second wait, in SGLang's own deferred release (from 0.5.19)."""
         return bootstrap_room in self._ended or bool(original(manager, bootstrap_room, *args, **kwargs))
 
+    @hook(f"{compat.DECODE}:DecodeTransferQueue._receive_done", optional=True)
+    def receive_done(self, original: Function, queue: Queue, decode_req: DecodeRequest) -> bool:
+        """Let a page move of unified memory wait for a hold, but no longer than it would without the guard."""
+        done = bool(original(queue, decode_req))
+        receiver = decode_req.kv_receiver
+        if receiver is None or (hold := record(receiver, ReceiverRecord).hold) is None:
+            return done
+        # The scheduler does nothing else meanwhile, so no /guard/release could end a hold that has no limit.
+        if time.monotonic() - hold.since >= max(self._timeout, WRITE_TIMEOUT_S):
+            end([hold], Outcome.TIMED_OUT)
+        return hold.outcome is not None
+
     def before_agreement(self, polls: list[int], entries: Sequence[DecodeRequest]) -> None:
         """See that HELD means a hold, and hold what something other than its receiver has failed, such as staging."""
         for i, entry in enumerate(entries):

@@ -30,9 +30,9 @@ class PrefillReceipts:
 
     @hook(f"{compat.PREFILL}:PrefillBootstrapQueue.finalize_bootstrap", called_in=compat.PREFILL)
     def finalize_bootstrap(self, original: Function, queue: Queue, req: Req, *args: Any, **kwargs: Any) -> object:
-        """Refuse a request of which decode already has more tokens than prefill's whole prompt."""
+        """Refuse a request whose legs differ so in length that its transfer would never end."""
         if finalized := original(queue, req, *args, **kwargs):
-            self._check_prefix(req)
+            self._check_lengths(req)
         return finalized
 
     @hook(f"{compat.PD}:MetadataBuffers.set_buf", called_in=compat.PREFILL)
@@ -67,15 +67,20 @@ class PrefillReceipts:
             self._write(sender.bootstrap_room, sent.row, sent)
         return original(sender, kv_indices, state_indices, *args, num_kv_tokens=num_kv_tokens, **kwargs)
 
-    @on_error("check decode's prefix", None)  # decode still judges whatever is sent
-    def _check_prefix(self, req: Req) -> None:
-        """SGLang would send nothing, not even a receipt, and both legs would wait for their time-outs."""
-        cached, length, cause = req.disagg_decode_prefix_len, len(req.origin_input_ids), Cause.PREFIX_OUTGROWS_PROMPT
-        if cached > length:
-            if enforced := self._rank.settings.enforces(cause.check):
-                record(req, RequestRecord).cause = cause
-                req.disagg_kv_sender.abort()
-            self._rank.report(req, cause, enforced, None, held=cached, prompt=length)
+    @on_error("compare the prompt with what decode has reserved", None)  # decode still judges whatever is sent
+    def _check_lengths(self, req: Req) -> None:
+        """In these cases decode would never get to read a receipt, and would wait for its time-out."""
+        cached, length = req.disagg_decode_prefix_len, len(req.origin_input_ids)
+        if cached > length:  # SGLang would send nothing
+            cause = Cause.PREFIX_OUTGROWS_PROMPT
+        elif handoff.misses_staged_pages(req.disagg_kv_sender):  # one leg would wait for a chunk that the other lacks
+            cause = Cause.COUNT_MISMATCH
+        else:
+            return
+        if enforced := self._rank.settings.enforces(cause.check):
+            record(req, RequestRecord).cause = cause
+            req.disagg_kv_sender.abort()
+        self._rank.report(req, cause, enforced, None, held=cached, prompt=length)
 
     @on_error("prepare a metadata row", 0)  # the receipt then covers none of it
     def _prepare_row(self, req: Req) -> int:

@@ -18,11 +18,13 @@ from sglang_guard.engine.kv_bytes.digest import Digest
 from sglang_guard.engine.kv_bytes.preparation import Preparation
 from sglang_guard.engine.kv_bytes.scrub import Scrub
 from sglang_guard.engine.kv_bytes.staging import Staging
+from sglang_guard.engine.late_writes.client import FenceClient
 from sglang_guard.engine.late_writes.decode import HELD, DecodeHolds
 from sglang_guard.engine.records import Part, ReceiverRecord
 from sglang_guard.policy.capacity import Role
+from sglang_guard.policy.holds import WRITE_TIMEOUT_S, Outcome, end
 from tests.lab.cluster import free_port
-from tests.lab.rig import ROOM, Rig, ignore, rank_of
+from tests.lab.rig import ROOM, Rig, ignore, rank_of, runtime
 
 activation.begin(Settings())
 importlib.import_module(compat.HTTP)
@@ -70,6 +72,43 @@ def test_an_error_in_a_hold_keeps_the_pages_until_sglangs_time_out(monkeypatch, 
     assert caplog.text.count("until the time-out") == 1
     holds.clear(ignore, receiver)
     assert holds.prefills[receiver.bootstrap_addr].holds.holds == {}
+
+
+@pytest.mark.parametrize("ending", [Outcome.LEASE_EXPIRED, Outcome.TIMED_OUT])
+def test_a_page_move_waits_for_a_hold_and_never_for_ever(monkeypatch, ending):
+    """Only 1.0.1 has such a wait. Before, unified memory moves nothing while a request is in the transfer queue."""
+    waits = compat.has(compat.DECODE, "DecodeTransferQueue._receive_done")
+    assert waits == compat.has(compat.PD, "NetworkTransferWaiter") == (compat.version() == "1.0.1")
+    if not waits:
+        return
+    monkeypatch.setattr(FenceClient, "keep_running", ignore)
+    holds = DecodeHolds(rank_of(decode_scheduler(), Role.DECODE, Settings(hold_until="confirmed")))
+    patching.attach(holds)
+    receiver = SimpleNamespace(bootstrap_addr="127.0.0.1:1", bootstrap_room=ROOM, bootstrap_infos=[])
+    receiver.kv_mgr, receiver._guard = SimpleNamespace(rank_port=1), ReceiverRecord(reserved=Part([1], 0, None))
+    receiver._guard.client_answered, receiver.poll = True, lambda: holds.poll(lambda _: compat.FAILED, receiver)
+    queue = object.__new__(compat.upstream(compat.DECODE, "DecodeTransferQueue"))
+    queue.enable_staging, queue._failed_receive_quiescent = False, lambda _: False  # prefill acknowledges nothing
+    entry = SimpleNamespace(kv_receiver=receiver)
+    assert not queue._receive_done(entry)
+    if ending is Outcome.TIMED_OUT:
+        receiver._guard.hold.since -= WRITE_TIMEOUT_S
+    else:
+        end([receiver._guard.hold], ending)
+    assert (queue._receive_done(entry), receiver._guard.hold.outcome) == (True, ending)
+
+
+def test_decodes_limit_counts_the_wider_pages_of_context_parallelism():
+    runtime()
+    paged = compat.upstream("sglang.srt.mem_cache.allocator", "PagedTokenToKVPoolAllocator")
+    allocator = paged(1024, page_size=16 * 4, dtype=torch.float32, device="cpu", kvcache=None, need_sort=False)
+    scheduler = decode_scheduler(page_size=16, max_req_input_len=4000, model_config=SimpleNamespace(context_len=4096))
+    queue = scheduler.disagg_decode_prealloc_queue
+    vars(queue).update(token_to_kv_pool_allocator=allocator, num_reserved_decode_tokens=16)
+    queue._allocatable_token_budgets = lambda count_retracted: allocator.available_size()
+    needs = compat.upstream(compat.DECODE, "DecodePreallocQueue._required_alloc_tokens")
+    longest = compat.limits(scheduler).input_limit
+    assert [needs(queue, fill_len=n, prefix_len=0) + 16 <= 1024 for n in (longest, longest + 1)] == [True, False]
 
 
 def test_scrub_stops_the_server_where_it_could_not_clear_all_that_is_written():
@@ -161,18 +200,22 @@ def test_prefill_takes_no_digest_that_its_decode_cannot_compare(tp_size, buffers
     assert bool(calls) is taken
 
 
-def test_the_pages_of_one_step_are_prepared_together_before_any_address_is_sent():
+@pytest.mark.parametrize("unified", [False, True])
+def test_the_pages_of_one_step_are_prepared_together_before_any_address_is_sent(unified):
     steps = []
     scrub = SimpleNamespace(clear=lambda parts: steps.append(("scrub", len(parts))) or True)
     write_check = SimpleNamespace(mark=lambda receivers: steps.append(("mark", len(receivers))) or True)
     rig = Rig(scrub=scrub, write_check=write_check)
 
-    def reserve():
+    def reserve(queue):
         for _ in range(3):
             rig.decode.send_metadata(lambda *args, **kwargs: steps.append("send"), SimpleNamespace(), [1])
 
-    rig.decode._preparation.collect(reserve)
-    assert steps == [("scrub", 3), ("mark", 3), "send", "send", "send"]
+    rig.decode._preparation.collect(reserve, SimpleNamespace(scheduler=SimpleNamespace(enable_unified_memory=unified)))
+    if unified and compat.version() == "1.0.1":  # a page move may wait for the first while the second is reserved
+        assert steps == [("scrub", 1), ("mark", 1), "send"] * 3
+    else:
+        assert steps == [("scrub", 3), ("mark", 3), "send", "send", "send"]
     assert patching.patches_of(Preparation)  # without its hooks, each request would be a launch of its own
 
 
