@@ -9,11 +9,13 @@ import requests
 
 from sglang_guard.policy.releases import TESTED
 from tests.lab import scenarios
-from tests.lab.client import busy, eventually, greedy, metric, post, prompt
+from tests.lab.client import HUNG, busy, eventually, greedy, metric, post, prompt
 from tests.lab.faults import Fault
 
 BYTES = "--guard-write-check on --guard-scrub on --guard-kv-digest on"
 PAGED = "--page-size 16 --chunked-prefill-size 64"
+TWO_CORES = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
+PROMPTLY_S = 2
 EVERY_RELEASE = [*(pytest.param(release, marks=pytest.mark.full) for release in TESTED[:-1]), TESTED[-1]]
 
 
@@ -56,11 +58,28 @@ def used(worker):
     return sum(load["num_used_tokens"] for load in requests.get(f"{worker.url}/v1/loads").json()["loads"])
 
 
-def exercise(pair, answers, faults=()):
+def is_idle(*workers):
+    return eventually(lambda: not any(map(busy, workers)), 10)
+
+
+def serves_honestly(pair, answers):
     before = handoffs(pair.decode, "verified"), metric(pair.decode.url, "sglang_guard_rejections_total")
     assert scenarios.honest_answers(pair) == answers
     assert handoffs(pair.decode, "verified") == before[0] + scenarios.HONEST_HANDOFFS
     assert metric(pair.decode.url, "sglang_guard_rejections_total") == before[1]
+
+
+def refuses(pair, refusal, body, decode_body=None, within=PROMPTLY_S, patience=10):
+    """Decode's reply. A fault is knowable once the first leg has ended, and the other has `within` from then."""
+    prefill, decode = pair.legs(body, decode_body, timeout=patience)
+    assert (decode.status, "output_ids" in decode.text) == (refusal, False), (body["input_ids"][0], decode)
+    assert prefill.status != HUNG
+    assert abs(decode.seconds - prefill.seconds) < within, (body["input_ids"][0], prefill, decode)
+    return decode
+
+
+def refuses_faults(pair, faults=(), length=100, streams=(False, True), **limits):
+    """`faults` has further ones, each with its status."""
     for fault, refusal in [
         (Fault.CUT_PROMPT, 400),
         (Fault.PREFILL_REJECTS, 400),
@@ -68,14 +87,39 @@ def exercise(pair, answers, faults=()):
         (Fault.GARBLE_RECEIPT, 500),
         *faults,
     ]:
-        for stream in (False, True):
-            reply = pair.ask(greedy(prompt(100, stream, fault), stream=stream))
-            assert (reply.status, reply.seconds < 10) == (refusal, True), (fault, reply)
-    confirmed = metric(pair.decode.url, "sglang_guard_holds_total", outcome="confirmed")
+        for stream in streams:
+            refuses(pair, refusal, greedy(prompt(length, stream, fault), stream=stream), **limits)
+    refuses(pair, 500, greedy(prompt(length, "one")), greedy(prompt(length, "another")), **limits)
+    refuses(pair, 400, greedy(prompt(2 * length, "longer")), greedy(prompt(length // 2, "shorter")), **limits)
+
+
+def holds_until_confirmed(pair):
     assert eventually(lambda: not busy(pair.decode), 10)
+    confirmed = metric(pair.decode.url, "sglang_guard_holds_total", outcome="confirmed")
     cancel(pair, 100)
     assert eventually(lambda: metric(pair.decode.url, "sglang_guard_holds_total", outcome="confirmed") > confirmed, 20)
-    assert pair.ask(greedy(prompt(70, "one")), greedy(prompt(70, "another"))).status == 500
-    assert pair.ask(greedy(prompt(200, "longer")), greedy(prompt(40, "shorter"))).status == 400
+
+
+def recovers(pair, answers):
+    """It still serves, and every page is back."""
     assert pair.ask(scenarios.HONEST["one page"]).tokens == answers["one page"]
     assert eventually(lambda: not busy(pair.decode) and not busy(pair.prefill), 5)
+
+
+def exercise(pair, answers, faults=(), within=10, **options):
+    serves_honestly(pair, answers)
+    refuses_faults(pair, faults, within=within, **options)
+    holds_until_confirmed(pair)
+    recovers(pair, answers)
+
+
+def write_checks(worker, result, copy="handoff"):
+    return metric(worker.url, "sglang_guard_write_checks_total", copy=copy, result=result)
+
+
+def depends_on_the_neighbour(pair, body):
+    outputs = []
+    for tenant in ("aster", "birch"):
+        pair.fill(tenant)
+        outputs.append(pair.ask(body).tokens)
+    return outputs[0] != outputs[1]

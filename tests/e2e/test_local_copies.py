@@ -5,9 +5,9 @@ import functools
 import pytest
 
 from sglang_guard.policy.causes import Cause
-from tests.e2e.checks import states, status
+from tests.e2e.checks import TWO_CORES, is_idle, states, status
 from tests.lab import scenarios
-from tests.lab.client import Pair, busy, eventually, greedy, metric, post, prompt, together
+from tests.lab.client import Pair, eventually, greedy, metric, post, prompt, together
 from tests.lab.cluster import STOCK, Cluster
 from tests.lab.copy_faults import CopyFault
 from tests.lab.local_copies import HICACHE, HOST_POOL, RETRACTING, Faults, ask, evict
@@ -15,7 +15,6 @@ from tests.lab.local_copies import HICACHE, HOST_POOL, RETRACTING, Faults, ask, 
 CHECK = "--guard-pool clamp --guard-write-check on"
 CHUNKED = "--chunked-prefill-size 64"
 DECODE_CACHE = "--disaggregation-decode-enable-radix-cache"
-TWO_CORES = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
 LOSSES = [CopyFault.LOSE_ALL, CopyFault.LOSE_LAYER, CopyFault.LOSE_PAGE, CopyFault.CUT_SHORT]
 full = pytest.mark.full
 RELEASES = pytest.mark.parametrize("release", ["0.5.19", "1.0.1"])
@@ -32,10 +31,6 @@ def checked(worker, copy, result):
 
 def refusals(worker):
     return metric(worker.url, "sglang_guard_rejections_total", reason="write_mismatch")
-
-
-def is_idle(*workers):
-    return eventually(lambda: not any(map(busy, workers)), 10)
 
 
 def loads_are_checked(server, worker, faults, losses=LOSSES):

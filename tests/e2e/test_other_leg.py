@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.e2e.checks import used
+from tests.e2e.checks import holds_until_confirmed, refuses_faults, serves_honestly, used
 from tests.lab.client import HUNG, Pair, busy, eventually, greedy, post, prompt, together
 from tests.lab.cluster import STOCK, Cluster
 from tests.lab.faults import Fault
@@ -82,6 +82,14 @@ def aborted_before_decode_arrives(pair, pool, patience, stream=False):
     abort(pair.prefill, body)
     assert leg.result().status != HUNG
     return send(pair.decode, body, patience)
+
+
+@pytest.mark.full
+def test_honest_requests_are_served_and_faults_refused(pair, answers):
+    serves_honestly(pair, answers)
+    refuses_faults(pair, [(Fault.LOSE_METADATA, 500)])
+    if LATE.split()[0] not in pair.decode.child.args:  # or decode's leg alone would get no pages
+        holds_until_confirmed(pair)
 
 
 def test_prefill_frees_what_it_has_computed_when_decode_refuses(pair, pool):

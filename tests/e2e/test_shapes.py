@@ -9,14 +9,24 @@ import requests
 from PIL import Image
 
 from sglang_guard.policy.causes import Cause
-from tests.e2e.checks import BYTES, PAGED, digests, exercise, handoffs, states
+from tests.e2e.checks import (
+    BYTES,
+    PAGED,
+    TWO_CORES,
+    digests,
+    exercise,
+    handoffs,
+    holds_until_confirmed,
+    is_idle,
+    refuses_faults,
+    states,
+)
 from tests.lab import scenarios
-from tests.lab.client import Pair, eventually, greedy, metric, post, prompt, together
+from tests.lab.client import HUNG, Pair, eventually, greedy, metric, post, prompt, together
 from tests.lab.cluster import STOCK, Cluster, free_port
-from tests.lab.faults import Fault
+from tests.lab.faults import SLOW_START, Fault
 
 ROOMY = "--max-total-tokens 2048 --max-running-requests 8"
-TWO_CORES = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
 full = pytest.mark.full
 
 
@@ -131,19 +141,49 @@ def test_tensor_parallel(release, answers):
 
 
 @full
-def test_every_node_of_a_worker_must_be_guarded():
-    with Cluster("1.0.1", env={"SGLANG_CPU_OMP_THREADS_BIND": "0"}) as cluster:
+def test_every_node_of_a_worker_must_be_guarded_and_may_be_slow():
+    with Cluster("1.0.1") as cluster:
 
-        def nodes(**second):
+        def nodes(late_s=0, **options):
             flags = f"{ROOMY} --tp-size 2 --nnodes 2 --dist-init-addr 127.0.0.1:{free_port()} --node-rank"
-            cluster.launch("ordinary", f"{flags} 1", **second)
-            return cluster.launch("ordinary", f"{flags} 0")
+            env = {"SGLANG_CPU_OMP_THREADS_BIND": "0"}
+            second = cluster.launch("ordinary", f"{flags} 1", env=env | {SLOW_START: str(late_s)}, **options)
+            return cluster.launch("ordinary", f"{flags} 0", env=env), second
 
-        whole, half = nodes(), nodes(launcher=STOCK)
+        (whole, _), (half, _), (bereft, dying) = nodes(late_s=75), nodes(launcher=STOCK), nodes(late_s=900)
+        assert eventually(lambda: "The lab delays this scheduler" in dying.log(), 400)
+        dying.stop()
+        assert (half.child.wait(200), bereft.child.wait(200)) == (1, 1)
+        assert "a rank on another node did not confirm its hooks" in half.log()
+        assert "a rank on another node ended before it was ready" in bereft.log()
         whole.wait()
         assert sorted(process["remote"] for process in processes(whole, "scheduler")) == [False, True]
-        assert half.child.wait(200) == 1
-        assert "a rank on another node did not confirm its hooks" in half.log()
+
+
+@full
+def test_unified_memory():
+    """It needs Triton's attention, which is interpreted here, so the prompts are short."""
+    flags = "--enable-unified-memory --attention-backend triton --max-running-requests 2 --skip-server-warmup"
+    with Cluster("1.0.1", model="sliding_window", env={"GUARD_LAB_SHIMS": "operators streams"}) as cluster:
+        prefill = cluster.worker("prefill", f"{flags} {BYTES} --guard-pool clamp")
+        flags += " --max-total-tokens 256"
+        pair = Pair(prefill, cluster.worker("decode", f"{flags} {BYTES} --guard-pool clamp"))
+        stock = Pair(prefill, cluster.worker("decode", flags, launcher=STOCK))
+        cluster.wait()
+        assert [states(pair.decode)[name] for name in ("write_check", "kv_digest")] == ["unavailable"] * 2
+        body = greedy(prompt(6), 3)
+        right = stock.ask(body, timeout=120).tokens
+        assert pair.ask(body, timeout=120).tokens == right
+        refuses_faults(pair, length=6, streams=[False], within=10, patience=120)
+        holds_until_confirmed(pair)
+        assert pair.ask(body, timeout=120).tokens == right
+        assert is_idle(prefill, pair.decode)
+
+        # The advertised limit is the longest prompt for which stock reserves pages.
+        longest = requests.get(f"{pair.decode.url}/v1/models").json()["data"][0]["max_model_len"]
+        for length, outcome in ((longest + 1, 400), (longest, HUNG)):
+            lone = greedy(prompt(length), 1, **stock.room())
+            assert post(f"{stock.decode.url}/generate", lone, 3).status == outcome
 
 
 @full

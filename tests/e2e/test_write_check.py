@@ -1,46 +1,33 @@
-"""The write check of a hand-off, and the metadata and adapter in the receipt. test_local_copies.py has the rest."""
+"""The write check of a hand-off, and the metadata in the receipt. test_local_copies.py has the other copies."""
 
 import signal
 from types import SimpleNamespace
 
 import pytest
 
-from tests.e2e.checks import BYTES, PAGED, cancel, digests, exercise, handoffs, states, status
-from tests.lab import extra_weights, scenarios
+from tests.e2e.checks import PAGED, TWO_CORES, cancel, depends_on_the_neighbour, handoffs, states, write_checks
+from tests.lab import scenarios
 from tests.lab.client import Pair, busy, eventually, greedy, metric, prompt, together
 from tests.lab.cluster import STOCK, Cluster
 from tests.lab.faults import Fault
 
 CHECK = "--guard-write-check on"
 ROOMY = "--max-total-tokens 1400 --max-running-requests 8"
-TWO_CORES = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
 LOSSES = [Fault.LOSE_KV, Fault.LOSE_LAYER, Fault.TEAR_LAYER, Fault.LOSE_PAGE]
 full = pytest.mark.full
 
 
-def checks(decode, result):
-    return metric(decode.url, "sglang_guard_write_checks_total", copy="handoff", result=result)
-
-
 def assert_unwritten(pair, fault, length=60, seed=0, **fields):
-    before = checks(pair.decode, "unwritten")
+    before = write_checks(pair.decode, "unwritten")
     reply = pair.ask(greedy(prompt(length, seed, fault), **fields), timeout=120)
     assert (reply.status, "never written" in reply.text, "output_ids" in reply.text) == (500, True, False), reply
-    assert checks(pair.decode, "unwritten") == before + 1
+    assert write_checks(pair.decode, "unwritten") == before + 1
 
 
 def assert_no_false_alarm(pair, answers):
-    before = checks(pair.decode, "written")
+    before = write_checks(pair.decode, "written")
     assert scenarios.honest_answers(pair) == answers
-    assert checks(pair.decode, "written") == before + scenarios.HONEST_HANDOFFS
-
-
-def depends_on_the_neighbour(pair, body):
-    outputs = []
-    for tenant in ("aster", "birch"):
-        pair.fill(tenant)
-        outputs.append(pair.ask(body).tokens)
-    return outputs[0] != outputs[1]
+    assert write_checks(pair.decode, "written") == before + scenarios.HONEST_HANDOFFS
 
 
 @pytest.fixture(scope="module", params=[pytest.param("0.5.19", marks=full), "1.0.1"])
@@ -115,15 +102,12 @@ def test_marked_pages_come_back_when_their_prefill_dies(fleet, answers):
 
 
 @full
-@pytest.mark.parametrize("staging", [False, True], ids=["slices", "staging buffer"])
-def test_a_ranks_lost_slice_between_unequal_sizes(answers, staging):
-    env = {"SGLANG_DISAGG_STAGING_BUFFER": "1", "SGLANG_STAGING_USE_TORCH": "1", "GUARD_LAB_SHIMS": "streams staging"}
-    env = env | {"SGLANG_DISAGG_STAGING_POOL_SIZE_MB": "1"} if staging else {}
+def test_a_ranks_lost_slice_between_unequal_sizes(answers):
     with Cluster("1.0.1") as cluster:
 
         def worker(role, size, flags="", **options):
             flags = f"{ROOMY} {PAGED} --tp-size {size} {flags}"
-            return cluster.worker(role, flags, env=env | (TWO_CORES if size > 1 else {}), **options)
+            return cluster.worker(role, flags, env=TWO_CORES if size > 1 else {}, **options)
 
         narrowing = Pair(worker("prefill", 2), worker("decode", 1, CHECK))
         widening = Pair(worker("prefill", 1), worker("decode", 2, CHECK))
@@ -158,69 +142,3 @@ def test_every_pipeline_stage_refuses_what_one_has_lost(release, answers):
         for seed in range(2):
             assert_unwritten(pair, Fault.LOSE_LAST_STAGE, seed=seed)
             assert_no_false_alarm(pair, answers)
-
-
-@full
-@pytest.mark.parametrize(
-    ("release", "dp_attention"),
-    [("0.5.19", "--dp-size 2 --enable-dp-attention --enable-dp-lm-head"), ("1.0.1", "--attn-dp-size 2")],
-    ids=["0.5.19", "1.0.1"],
-)
-def test_mla_from_tensor_parallel_to_dp_attention_is_digested_and_checked(release, dp_attention):
-    shims = {"GUARD_LAB_SHIMS": "mla dp_attention"}
-    with Cluster(release, model="mla", env=shims | TWO_CORES, fork=False) as cluster:
-        flags = f"{ROOMY} {BYTES} --tp-size 2"
-        pair = Pair(
-            cluster.worker("prefill", flags),
-            cluster.worker("decode", f"{flags} {dp_attention} --guard-checks digest=observe"),
-        )
-        reference = cluster.worker("ordinary", ROOMY, launcher=STOCK, env=shims, fork=True)
-        cluster.wait()
-        exercise(pair, scenarios.honest_answers(reference))
-        assert digests(pair.decode, "verified") == handoffs(pair.decode, "verified") > 0
-        assert [known["bytes_comparable"] for known in status(pair.decode)["prefills"]] == [True]
-        assert status(pair.prefill)["kv_layout"] == status(pair.decode)["kv_layout"]
-        for seed in range(2):  # one for each of decode's pools
-            assert_unwritten(pair, Fault.LOSE_KV, seed=seed)
-        assert digests(pair.decode, "mismatch") == 2
-
-
-@full
-@pytest.mark.parametrize("release", ["0.5.19", "1.0.1"])
-def test_a_hand_off_computed_with_another_adapter(release, tmp_path):
-    paths = " ".join(f"{name}={extra_weights.adapter(tmp_path / name, seed)}" for seed, name in enumerate(["a", "b"]))
-    flags = f"{ROOMY} --enable-lora --lora-backend torch_native --lora-paths {paths}"
-    with Cluster(release, env={"GUARD_LAB_SHIMS": "streams lora"}) as cluster:
-        guarded = Pair(cluster.worker("prefill", flags), cluster.worker("decode", flags))
-        stock = Pair(guarded.prefill, cluster.worker("decode", flags, launcher=STOCK))
-        cluster.wait()
-        bodies = {name: greedy(prompt(40), lora_path=name) for name in (None, "a", "b")}
-        right = {name: stock.ask(body).tokens for name, body in bodies.items()}
-        assert {name: guarded.ask(body).tokens for name, body in bodies.items()} == right
-        for on_prefill, on_decode in (("a", "b"), ("a", None), (None, "b")):
-            assert stock.ask(bodies[on_prefill], bodies[on_decode]).tokens != right[on_decode]
-            reply = guarded.ask(bodies[on_prefill], bodies[on_decode])
-            assert (reply.status, "another LoRA adapter" in reply.text) == (500, True)
-        unknown = guarded.legs(greedy(prompt(40), lora_id="rain"))
-        assert [(reply.status, "lora_id" in reply.text) for reply in unknown] == [(400, True)] * 2
-        assert guarded.ask(bodies["a"]).tokens == right["a"]
-
-
-@full
-def test_a_draft_models_kv_is_checked_only_if_prefill_sends_it(tmp_path):
-    eagle = (
-        f"--speculative-algorithm EAGLE --speculative-draft-model-path {extra_weights.draft(tmp_path / 'draft')} "
-        "--speculative-num-steps 2 --speculative-eagle-topk 1 --speculative-num-draft-tokens 3 "
-        "--attention-backend triton --skip-server-warmup"
-    )
-    env = {"GUARD_LAB_SHIMS": "ngram streams eagle"}
-    with Cluster("1.0.1") as cluster:
-        decode = cluster.worker("decode", f"{ROOMY} {CHECK} {eagle}", env=env)
-        drafting = Pair(cluster.worker("prefill", f"{ROOMY} {eagle}", env=env), decode)
-        plain = Pair(cluster.worker("prefill", ROOMY), decode)
-        cluster.wait()
-        body = greedy(prompt(5), 2)
-        assert drafting.ask(body, timeout=300).tokens == plain.ask(body, timeout=300).tokens
-        assert (checks(decode, "written"), states(decode)["write_check"]) == (2, "active")
-        assert_unwritten(drafting, Fault.LOSE_LAYER, length=5)  # the last layer of all is the draft's
-        assert "first token" in drafting.ask(greedy(prompt(5, first=Fault.LOSE_METADATA)), timeout=300).text

@@ -1,8 +1,10 @@
-"""Random weights that go with the lab's Llama: LoRA adapters and an EAGLE draft model."""
+"""Weights that go with the lab's Llama: LoRA adapters and an EAGLE draft model."""
 
 from __future__ import annotations
 
+import itertools
 import json
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -25,14 +27,23 @@ def adapter(folder: Path, seed: int) -> Path:
     return _save(folder, "adapter_", config, weights)
 
 
-def draft(folder: Path) -> Path:
-    """The served model's first layer, behind the projection that EAGLE puts first."""
+def draft(folder: Path, answers: Iterable[Sequence[int]]) -> Path:
+    """A draft model that has learnt these answers by heart, as long as they have fewer tokens than it has dimensions.
+
+    Its layer is the served model's first, so it has KV of its own, but adds nothing to the output. The projection that
+    EAGLE puts first turns each token's embedding into the head's row for the next one.
+    """
     config = json.loads((model_folder("llama") / "config.json").read_text())
     config |= {"architectures": ["LlamaForCausalLMEagle"], "num_hidden_layers": 1}
     served, size = load_file(model_folder("llama") / "model.safetensors"), config["hidden_size"]
     kept = (name for name in served if ".layers.0." in name and "input_layernorm" not in name)
     weights = {name.removeprefix("model."): served[name] for name in kept}
-    weights["fc.weight"] = 0.2 * torch.randn(size, 2 * size, generator=torch.Generator().manual_seed(0))
+    for name in ("self_attn.o_proj", "mlp.down_proj"):
+        weights[f"layers.0.{name}.weight"].zero_()
+    following = dict(pair for answer in answers for pair in itertools.pairwise(answer))
+    tokens, wanted = served["model.embed_tokens.weight"][[*following]], served["lm_head.weight"][[*following.values()]]
+    weights["fc.weight"] = torch.cat([(tokens.pinverse() @ wanted).T, torch.zeros(size, size)], dim=1)
+    weights["fc.bias"] = torch.zeros(size)
     return _save(folder, "", config, weights)
 
 

@@ -21,8 +21,14 @@ def dp_attention() -> None:
         """The LM head's collective is registered as an operator only for CUDA. Call what that operator calls."""
         state.GroupCoordinator.all_to_all_single = state.GroupCoordinator._all_to_all_single
 
+    @_on_import("sglang.srt.managers.scheduler_components.idle_sleeper")
+    def short_naps(sleepers: Any) -> None:
+        """With --sleep-on-idle, an idle rank sleeps for 1 s between steps, and the busy ones wait for it."""
+        sleepers.IdleSleeper.maybe_sleep = lambda sleeper: sleeper.poller.poll(20)
+
     padding()
     exchange()
+    short_naps()
 
 
 def staging() -> None:
