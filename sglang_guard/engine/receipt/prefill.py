@@ -72,13 +72,14 @@ class PrefillReceipts:
         """In these cases decode would never get to read a receipt, and would wait for its time-out."""
         cached, length = req.disagg_decode_prefix_len, len(req.origin_input_ids)
         if cached > length:  # SGLang would send nothing
-            cause = Cause.PREFIX_OUTGROWS_PROMPT
+            cause = answer = Cause.PREFIX_OUTGROWS_PROMPT
         elif handoff.misses_staged_pages(req.disagg_kv_sender):  # one leg would wait for a chunk that the other lacks
-            cause = Cause.COUNT_MISMATCH
+            # The client's answer must not read as decode's verdict, of which the other leg gets no notice.
+            cause, answer = Cause.COUNT_MISMATCH, Cause.INVALID_REQUEST
         else:
             return
         if enforced := self._rank.settings.enforces(cause.check):
-            record(req, RequestRecord).cause = cause
+            record(req, RequestRecord).cause = answer
             req.disagg_kv_sender.abort()
         self._rank.report(req, cause, enforced, None, held=cached, prompt=length)
 
