@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from http import HTTPStatus
 from typing import TYPE_CHECKING, Any
 
-from sglang_guard import events, metrics
+from sglang_guard import drill_rooms, events, metrics
 from sglang_guard.engine import compat
 from sglang_guard.engine.boot.patching import Function, hook, on_error
 from sglang_guard.engine.compat import FAILED, SUCCESS, TRANSFERRING
@@ -107,9 +107,12 @@ class DecodeReceipts:
         if self.digest is not None:
             self.digest.compare(self.judge, [k for k in records if k.handoff.receipt and not k.handoff.finding])
         if self.write_check is not None:
-            self.write_check.check(self.judge, [known for known in records if self.judge.awaits_marks(known.handoff)])
+            marked = [
+                known for i, known in zip(done, records, strict=True) if self._awaits_marks(decode_reqs[i], known)
+            ]
+            self.write_check.check(self.judge, marked)
         for i, known in zip(done, records, strict=True):
-            code = self.judge.code(known.handoff)
+            code = None if self._awaits_marks(decode_reqs[i], known) else self.judge.code(known.handoff)
             if self._stages is not None and code is not None and not compat.skips_transfer(decode_reqs[i].req):
                 code = self._stages.worst(decode_reqs[i].req, known, code)
             polls[i] = TRANSFERRING if code is None else SUCCESS + code
@@ -140,6 +143,13 @@ class DecodeReceipts:
         decode_req.kv_receiver.clear()
         decode_req.kv_receiver = None  # type: ignore[assignment]  # as the original leaves it
         return None
+
+    def _awaits_marks(self, entry: DecodeRequest, known: ReceiverRecord) -> bool:
+        """A drill's hand-off gets the write check even if the digest has refused it, so that the drill tests both."""
+        handoff = known.handoff
+        if handoff.marks is None and handoff.finding is not None and handoff.finding.of_bytes is Bytes.MISMATCH:
+            return self.judge.awaits_marks(handoff) or drill_rooms.is_drill(entry.req.bootstrap_room)
+        return self.judge.awaits_marks(handoff)
 
     @on_error("check a receipt", False)
     def _check_receipt(self, entry: DecodeRequest, known: ReceiverRecord, landed: bool) -> bool:
@@ -199,11 +209,7 @@ class DecodeReceipts:
     @on_error("report a verdict", None)
     def _report(self, entry: DecodeRequest, known: ReceiverRecord, finding: Finding, cause: Cause | None) -> None:
         req, handoff = entry.req, known.handoff
-        events.count(metrics.HANDOFFS, finding.verdict.label)
-        if finding.of_bytes is not Bytes.NOT_ASKED:
-            events.count(metrics.DIGESTS, finding.of_bytes.value)
-        if known.marked and finding.verdict not in self.judge.refused and finding.marks is not Marks.ERROR:
-            metrics.WRITE_CHECKS.add("handoff", "unwritten" if finding.marks is Marks.LEFT else "written")
+        self._count(finding, bool(known.marked), drill_rooms.is_drill(req.bootstrap_room))
         for found, enforced in (
             (cause, finding.verdict in self.judge.refused),
             (MARK_CAUSES.get(finding.marks), finding.marks in self.judge.refused_marks),
@@ -216,6 +222,20 @@ class DecodeReceipts:
         tells = finding.verdict in _SAY_WHAT_PREFILL_SENDS
         if tells and self._prefills.note(entry.kv_receiver.bootstrap_addr, finding.of_bytes):
             self._report_prefills(self._prefills.list())
+
+    def _count(self, finding: Finding, marked: bool, drill: bool) -> None:
+        """Alerts fire on bad results, and on traffic without good ones. So of a drill's, only the good are counted."""
+        verified, unwritten = finding.verdict is Verdict.VERIFIED, finding.marks is Marks.LEFT
+        if drill:
+            result = drill_rooms.UNWRITTEN if verified and unwritten else finding.verdict.label
+            events.count(metrics.DRILL_HANDOFFS, result)
+            if not verified or finding.marks is not Marks.NONE_LEFT:
+                return
+        events.count(metrics.HANDOFFS, finding.verdict.label)
+        if finding.of_bytes is Bytes.VERIFIED or not (drill or finding.of_bytes is Bytes.NOT_ASKED):
+            events.count(metrics.DIGESTS, finding.of_bytes.value)
+        if marked and finding.verdict not in self.judge.refused and finding.marks is not Marks.ERROR:
+            metrics.WRITE_CHECKS.add("handoff", "unwritten" if unwritten else "written")
 
 
 def _outputs_sent_again(req: Req) -> Sequence[int]:
