@@ -15,6 +15,7 @@ from sglang_guard.inspect.findings import EXIT_CODES, BadInput, printable
 _COMMANDS = {
     "serve": ("launch", "run a guarded server, with SGLang's flags and the guard's"),
     "audit": ("inspect.audit", "check workers, a router or start-up logs for the known weaknesses"),
+    "drill": ("inspect.drill", "show on a live fleet that the guard serves honest hand-offs and refuses faulty ones"),
     "probe": ("inspect.probe", "test a service that you run, through its OpenAI-compatible API"),
     "exposure": ("inspect.exposure", "list past requests that were too long for a pool and were not refused"),
 }

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sglang_guard import ports, small_files
+from sglang_guard.inspect.arguments import whole_number
 from sglang_guard.inspect.endpoint import KEY_VARIABLE, Endpoint, Unanswered, address, at, json_object
 from sglang_guard.inspect.findings import BadInput, Finding, Result
 
@@ -40,18 +41,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--send-key-to-workers", action="store_true", help="also send the key to the workers that a router lists")
     add(
         "--status-port",
-        type=_port,
+        type=whole_number(1, 65535),
         action="append",
         default=[],
         metavar="PORT",
         help="the workers' --guard-status-port, if you set it; repeatable",
     )
-
-
-def _port(text: str) -> int:
-    if not (re.fullmatch(r"[0-9]{1,5}", text) and 0 < int(text) < 65536):
-        raise argparse.ArgumentTypeError("expected a port from 1 to 65535")
-    return int(text)
 
 
 def read_key(path: str | None, variable: str) -> str:
@@ -79,8 +74,9 @@ def find(targets: Sequence[str], options: argparse.Namespace) -> list[Server | F
         for result, workers in pool.map(_worker_or_router, named):
             found += result
             listed.update(dict.fromkeys(workers))
-        shared = key if options.send_key_to_workers else ""
-        others = [replace(named[0], url=url, key=shared, withheld=key != shared) for url in listed if url not in urls]
+        others = [
+            replace(named[0], url=url, gets_keys=options.send_key_to_workers) for url in listed if url not in urls
+        ]
         return _each_once([*found, *pool.map(_worker, others)])
 
 

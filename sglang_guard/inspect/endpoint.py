@@ -36,7 +36,7 @@ class Endpoint:
     key: str
     timeout: float
     status_ports: Sequence[int] = ()  # where the operator says that status servers listen
-    withheld: bool = False  # there is a key, but not for this host
+    gets_keys: bool = True  # false for a host that only a router has named, unless the operator trusts those
 
     @property
     def is_grpc(self) -> bool:
@@ -53,7 +53,7 @@ class Endpoint:
 
     @property
     def headers(self) -> dict[str, str]:
-        return {"Authorization": f"Bearer {self.key}"} if self.key else {}
+        return {"Authorization": f"Bearer {self.key}"} if self.key and self.gets_keys else {}
 
     def on_port(self, port: int) -> Endpoint:
         """An HTTP server on the same host."""
@@ -71,7 +71,7 @@ class Endpoint:
         except http.NoReply as error:
             raise Unanswered(f"The request for {path} got {error}.", _REMEDIES.get(type(error), "")) from None
         if reply.status in (401, 403):
-            if self.withheld:
+            if self.key and not self.gets_keys:
                 remedy = "Only the router named this address. Name it too, or add --send-key-to-workers."
             else:
                 remedy = "Check the key." if self.key else f"Set {KEY_VARIABLE}, or give --api-key-file."

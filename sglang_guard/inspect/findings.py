@@ -9,7 +9,7 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from sglang_guard import __version__
@@ -38,6 +38,23 @@ class Finding:
     remedy: str = ""
     target: str = ""
     data: Mapping[str, Any] = field(default_factory=dict)
+    leak: bool = False  # whether it is a finding that lets one tenant's data reach another, or opens the way to that
+
+
+def as_leak(finding: Finding, leak: bool = True) -> Finding:
+    """The same row, ranked as a leak if it is a finding."""
+    return replace(finding, leak=leak and finding.result is Result.FINDING)
+
+
+def by_target(findings: Sequence[Finding]) -> list[Finding]:
+    """Each target's rows together. Targets whose rows read the same share them."""
+    rows: dict[str, list[Finding]] = {}
+    for finding in findings:
+        rows.setdefault(finding.target, []).append(finding)
+    alike: dict[str, list[str]] = {}
+    for target, own in rows.items():
+        alike.setdefault(repr([(row.check, row.result, row.detail, row.remedy) for row in own]), []).append(target)
+    return [replace(row, target=", ".join(targets)) for targets in alike.values() for row in rows[targets[0]]]
 
 
 def verdict(findings: Sequence[Finding]) -> Result:

@@ -39,6 +39,13 @@ class Settings(BaseModel):
     scrub: bool = False
     kv_digest: bool = False
     tenant_source: str = "none"
+    tenant_missing: str = "isolate"
+    tenant_signing_key_file: str | None = None
+    drills: bool | None = None  # None if this version has no such setting
+
+    @property
+    def signs_tenants(self) -> bool:
+        return bool(self.tenant_signing_key_file)
 
 
 class Process(BaseModel):

@@ -280,4 +280,4 @@ def test_no_other_port_is_asked_about_a_worker_with_the_python_front_end(run, ru
 def test_a_bad_status_port(run, port, capsys):
     with pytest.raises(SystemExit, match="2"):
         run("http://127.0.0.1:1", "--status-port", port)
-    assert "a port from 1 to 65535" in capsys.readouterr().err
+    assert "from 1 to 65,535" in capsys.readouterr().err

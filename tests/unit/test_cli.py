@@ -6,7 +6,7 @@ from sglang_guard import cli
 from sglang_guard.inspect.findings import BadInput
 
 
-@pytest.mark.parametrize("tool", ["audit", "probe", "exposure"])
+@pytest.mark.parametrize("tool", ["audit", "drill", "probe", "exposure"])
 @pytest.mark.parametrize(
     ("error", "code", "message"),
     [

@@ -47,7 +47,7 @@ def test_the_declarations_are_what_the_package_imports(imported):
 
 
 def test_the_operator_tools_need_no_extra(imported):
-    in_a_worker = ("engine", "kv", "metrics.py")
+    in_a_worker = ("engine", "kv")
     needs = {str(file): names - ALWAYS.keys() for file, names in imported.items() if file.parts[0] not in in_a_worker}
     assert {file: names for file, names in needs.items() if names} == {}
 
@@ -72,6 +72,8 @@ def test_the_wheel_holds_the_package_and_no_lab_code(tmp_path):
     with zipfile.ZipFile(*tmp_path.glob("*.whl")) as wheel:
         files = {name: wheel.read(name) for name in wheel.namelist() if ".dist-info/" not in name}
     assert {name.partition("/")[0] for name in files} == {"sglang_guard", "sglang_guard.pth"}
-    assert {str(file.relative_to(CHECKOUT)) for file in PACKAGE.rglob("*.py")} <= files.keys()
+    assert {
+        str(file.relative_to(CHECKOUT)) for kind in ("py", "html") for file in PACKAGE.rglob(f"*.{kind}")
+    } <= files.keys()
     marks = (b"GUARD_LAB", b"tests.lab", b"apt-get")
     assert [name for name, data in files.items() if "/lab/" in name or any(mark in data for mark in marks)] == []

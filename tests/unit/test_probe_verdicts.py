@@ -5,6 +5,7 @@ import math
 import random
 import re
 from dataclasses import replace
+from datetime import datetime
 from unittest.mock import Mock
 from xml.etree import ElementTree
 
@@ -12,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sglang_guard.inspect import probe
+from sglang_guard.inspect import probe, report_page
 from sglang_guard.inspect.findings import BadInput
 from sglang_guard.inspect.probe import (
     CHECKS,
@@ -20,7 +21,7 @@ from sglang_guard.inspect.probe import (
     greeting,
     leak_start,
     ownership,
-    page,
+    plot,
     prompts,
     significance,
     window,
@@ -359,9 +360,10 @@ def test_ownership_that_is_cut_short_is_inconclusive():
 
 @pytest.mark.parametrize("noise", [0, 0.001, 1, 5000])
 def test_the_plot_stays_in_its_frame(noise):
-    run = {"url": "", "model": "", "started": "", "requests": 0, "tokens": 0, "seconds": 0}
-    plot = re.search("<svg.*</svg>", page.render(cache.judge(samples(noise=noise)), run))[0]
-    lines = [path.get("d") for path in ElementTree.fromstring(plot).findall("path[@stroke-dasharray]")]
+    findings = cache.judge(samples(noise=noise))
+    page = report_page.render("probe", findings, datetime.now(), {}, plot=plot.of(findings))
+    drawing = re.search("<svg.*</svg>", page, re.S)[0]
+    lines = [path.get("d") for path in ElementTree.fromstring(drawing).findall("path[@stroke-dasharray]")]
     assert len(lines) == 3
     assert all(60 <= float(x) <= 730 for line in lines for x in re.findall(r"H([-\d.]+)", line))
     assert all(line.count("V") >= 22 for line in lines)

@@ -7,9 +7,10 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import datetime, timezone
 
-from sglang_guard.inspect import discovery
-from sglang_guard.inspect.audit import checks, coverage, fleet, live, logs
+from sglang_guard.inspect import discovery, report_page
+from sglang_guard.inspect.audit import checks, coverage, fleet, live, logs, required
 from sglang_guard.inspect.audit.worker import Worker
 from sglang_guard.inspect.findings import BadInput, Finding, Result, finish
 
@@ -38,7 +39,15 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SECONDS",
         help="for each HTTP request, to its last byte (default: 20)",
     )
-    add("--json", action="store_true", help="print the report as JSON")
+    add(
+        "--require",
+        type=required.parse,
+        action="extend",
+        default=[],
+        metavar="PROTECTION,...",
+        help=f"fail unless these are in effect on every worker: {', '.join(required.ROLES)}",
+    )
+    report_page.add_options(parser)
     return parser
 
 
@@ -74,12 +83,20 @@ def main(argv: Sequence[str]) -> int:
     options = _parser().parse_intermixed_args(argv)
     if not 0 < options.timeout <= 3600:
         raise BadInput("--timeout must be above 0 and at most 3600 seconds")
-    found = _gather(options)
+    report_page.check_writable(options.html)
+    started, found = datetime.now(timezone.utc), _gather(options)
     workers = [item for item in found if isinstance(item, Worker)]
     for worker in workers:
         if options.release and worker.version not in coverage.releases():
             worker.version = options.release
     fleet.apply_other_legs(workers)
+    unread = [item for item in found if isinstance(item, Finding)]
+    overall = [*fleet.compare(workers), *(required.check(name, workers) for name in dict.fromkeys(options.require))]
     rows = [row for worker in workers for row in checks.of_worker(worker)] if options.json else _for_the_table(workers)
-    findings = [*(item for item in found if isinstance(item, Finding)), *rows, *fleet.compare(workers)]
-    return finish("audit", findings, options.json, workers=[worker.summary() for worker in workers])
+    summaries = [worker.summary() for worker in workers]
+    code = finish("audit", [*unread, *rows, *overall], options.json, workers=summaries)
+    if options.html:
+        facts = {"Required": ", ".join(options.require)} if options.require else {}
+        shown = [*unread, *_for_the_table(workers), *overall]
+        report_page.write(options.html, "audit", shown, started, facts, workers=summaries)
+    return code

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from sglang_guard.inspect.audit import coverage
 from sglang_guard.inspect.audit.worker import OLDEST, Worker
-from sglang_guard.inspect.findings import Finding, Result
+from sglang_guard.inspect.findings import Finding, Result, as_leak
 from sglang_guard.inspect.status import State
 
 Row = tuple[Result, str] | tuple[Result, str, str]  # with the remedy, if there is one
@@ -201,4 +201,11 @@ def of_worker(worker: Worker) -> list[Finding]:
     if worker.hands_off and worker.args.get("disaggregation_transfer_backend") == "fake":
         detail = "The fake back end transfers nothing: decode answers from earlier requests' pages."
         rows.append(Finding("transfer", Result.FINDING, detail, "Use it only for benchmarks."))
-    return [replace(row, target=worker.name) for row in rows]
+    return [as_leak(replace(row, target=worker.name), _opens_a_leak(row, worker)) for row in rows]
+
+
+def _opens_a_leak(row: Finding, worker: Worker) -> bool:
+    """The other findings are a missing second line of defence, a wrong advertisement, or a worker that never served."""
+    if row.check == "pool":
+        return worker.hands_off and not (worker.has("admission") or worker.refusal)
+    return row.check not in ("checksum", "canary") and not worker.refusal

@@ -51,7 +51,7 @@ def releases() -> list[str]:
 def _concerns(worker: Worker, name: str, needs: str | None) -> bool:
     """Whether the fault can strike this worker, and belongs in its row."""
     if name == "lost_load":
-        return bool(worker.args.get("enable_hierarchical_cache") and not worker.args.get("disable_radix_cache"))
+        return worker.loads_from_hicache
     if name == "lost_restore":
         backs_up = worker.args.get("disaggregation_decode_retraction_backup") != "none"
         return backs_up and worker.role not in ("prefill", "ordinary")

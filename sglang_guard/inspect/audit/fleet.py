@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from sglang_guard.inspect.audit.checks import Row
 from sglang_guard.inspect.audit.worker import Worker
-from sglang_guard.inspect.findings import Finding, Result
+from sglang_guard.inspect.findings import Finding, Result, as_leak
 from sglang_guard.inspect.status import State
 
 
@@ -37,7 +37,7 @@ def compare(workers: Sequence[Worker]) -> Iterator[Finding]:
     models = _by_model(workers)
     for name, group in models.items():
         target = f"Workers of {name}" if name and len(models) > 1 else "Between workers"
-        yield replace(Finding("limits", *_limits(group)), target=target)
+        yield as_leak(replace(Finding("limits", *_limits(group)), target=target))
         for flag, states in _one_sided(group).items():
             detail = f"{flag} is set on {sum(states)} of {len(states)} workers, and works only if both legs have it."
             yield Finding("both legs", Result.FINDING, detail, "Set it on every prefill and decode.", target)

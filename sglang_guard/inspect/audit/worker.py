@@ -71,6 +71,10 @@ class Worker:
         """An unknown role gets the stricter checks."""
         return self.role != "ordinary"
 
+    @property
+    def loads_from_hicache(self) -> bool:
+        return bool(self.args.get("enable_hierarchical_cache") and not self.args.get("disable_radix_cache"))
+
     def state(self, protection: str) -> State:
         return self.guard.state(protection) if self.guard else State.OFF
 

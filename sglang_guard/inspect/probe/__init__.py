@@ -9,8 +9,9 @@ from contextlib import closing
 from dataclasses import replace
 from datetime import datetime, timezone
 
-from sglang_guard.inspect.findings import BadInput, Finding, Result, finish
-from sglang_guard.inspect.probe import cache, greeting, leak_start, options, ownership, page, window
+from sglang_guard.inspect import report_page
+from sglang_guard.inspect.findings import BadInput, Finding, Result, as_leak, finish
+from sglang_guard.inspect.probe import cache, greeting, leak_start, options, ownership, plot, window
 from sglang_guard.inspect.probe.service import Service, Stopped
 
 CHECKS = (*window.CHECKS, *ownership.CHECKS, *cache.CHECKS)
@@ -21,7 +22,7 @@ def main(argv: Sequence[str]) -> int:
     started, began = datetime.now(timezone.utc), time.monotonic()
     with closing(Service(chosen)) as service:
         service.say(f"Probing {chosen.url} with made-up content. Budget: {chosen.budget:,} tokens (--budget).")
-        findings = [replace(finding, target=chosen.url) for finding in _run(service)]
+        findings = [as_leak(replace(row, target=chosen.url), row.check not in window.CHECKS) for row in _run(service)]
     run = {
         "url": chosen.url,
         "model": service.model,
@@ -33,11 +34,9 @@ def main(argv: Sequence[str]) -> int:
     }
     service.say(f"Sent {service.requests:,} requests, {service.tokens:,} tokens, in {run['seconds']:.0f} s.")
     code = finish("probe", findings, chosen.json, run=run)
-    if chosen.html:
-        try:
-            chosen.html.write_text(page.render(findings, run), encoding="utf-8")
-        except OSError as error:
-            raise BadInput(f"--html: cannot write {chosen.html}: {error.strerror}") from None
+    sent = f"{service.requests:,} requests and {service.tokens:,} tokens in {run['seconds']:.0f} s"
+    facts = {"Service": chosen.url, "Model": service.model or "unknown", "Sent": sent}
+    report_page.write(chosen.html, "probe", findings, started, facts, plot=plot.of(findings))
     return code
 
 

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import argparse
-import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import requests
 
+from sglang_guard.inspect import report_page
+from sglang_guard.inspect.arguments import whole_number
 from sglang_guard.inspect.findings import BadInput
 from sglang_guard.inspect.probe import identities
 from sglang_guard.inspect.probe.identities import HEADERS_VARIABLE, KEY_VARIABLES, Identity
@@ -54,26 +55,35 @@ def parser() -> argparse.ArgumentParser:
         default=[],
         help="send it with every request; give a name twice for two tenants' values",
     )
-    add("--limit", metavar="TOKENS", type=_number(256, 10**9), help="the limit that you advertise; default: /v1/models")
-    add("--budget", metavar="TOKENS", type=_number(1, 10**10), default=Options.budget, help="default: %(default)s")
+    add(
+        "--limit",
+        metavar="TOKENS",
+        type=whole_number(256, 10**9),
+        help="the limit that you advertise; default: /v1/models",
+    )
+    add("--budget", metavar="TOKENS", type=whole_number(1, 10**10), default=Options.budget, help="default: %(default)s")
     add(
         "--timeout",
         metavar="SECONDS",
-        type=_number(1, 86400),
+        type=whole_number(1, 86400),
         default=Options.timeout,
         help="when a request counts as hung, plus 1 s per 1,000 tokens; default: %(default)s",
     )
     add(
         "--answer-tokens",
         metavar="N",
-        type=_number(20, 10**5),
+        type=whole_number(20, 10**5),
         default=Options.answer_tokens,
         help="raise it for a model that reasons before it answers; default: %(default)s",
     )
-    add("--timing-samples", metavar="N", type=_number(12, 2000), help="per kind of prefix; default: until it is clear")
+    add(
+        "--timing-samples",
+        metavar="N",
+        type=whole_number(12, 2000),
+        help="per kind of prefix; default: until it is clear",
+    )
     add("--show-text", action="store_true", help="quote the service, which may reveal real customers' text")
-    add("--json", action="store_true", help="print JSON instead of the table")
-    add("--html", metavar="FILE", type=Path, help="also write a self-contained report")
+    report_page.add_options(command)
     return command
 
 
@@ -92,19 +102,8 @@ def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Options:
     )
     if not arguments.model.isprintable():
         raise BadInput("--model has a character that cannot be printed")
-    if arguments.html:
-        _check_writable(arguments.html)
+    report_page.check_writable(arguments.html)
     return Options(**{**given, "url": _base(arguments.url)})
-
-
-def _number(low: int, high: int) -> Callable[[str], int]:
-    def number(text: str) -> int:
-        whole = re.fullmatch(r"\d{1,12}|\d{1,3}([,_]\d{3}){1,3}", text.strip())
-        if whole and low <= (value := int(re.sub("[,_]", "", text))) <= high:
-            return value
-        raise argparse.ArgumentTypeError(f"expected a whole number from {low:,} to {high:,}")
-
-    return number
 
 
 def _base(url: str) -> str:
@@ -123,11 +122,3 @@ def _base(url: str) -> str:
         raise BadInput("URL must have no user, query or fragment; give keys with --api-key")
     path = re.sub(r"/(chat/completions|completions|models)$", "", parts.path.rstrip("/"))
     return f"{parts.scheme}://{parts.netloc}{path}" + ("" if re.search(r"/v\d", path) else "/v1")
-
-
-def _check_writable(path: Path) -> None:
-    """Before any token is spent, and without touching an earlier report."""
-    if os.path.isdir(path):
-        raise BadInput(f"--html: {path} is a folder")
-    if not (os.path.isdir(path.parent) and os.access(path if os.path.exists(path) else path.parent, os.W_OK)):
-        raise BadInput(f"--html: cannot write {path}")

@@ -1,0 +1,17 @@
+"""Types of values on the operator tools' command lines."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Callable
+
+
+def whole_number(low: int, high: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        whole = re.fullmatch(r"\d{1,12}|\d{1,3}([,_]\d{3}){1,3}", text.strip())
+        if whole and low <= (value := int(re.sub("[,_]", "", text))) <= high:
+            return value
+        raise argparse.ArgumentTypeError(f"expected a whole number from {low:,} to {high:,}")
+
+    return number

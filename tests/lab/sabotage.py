@@ -1,0 +1,56 @@
+"""`python -m tests.lab.sabotage`: a guarded worker in which a test can break one protection, unknown to its status.
+
+The file in $GUARD_LAB_SABOTAGE names what is broken, and may change while the worker runs. The worker must fork.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import os
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from wrapt import register_post_import_hook
+
+from sglang_guard import launch
+from sglang_guard.policy.handoff import Marks
+from sglang_guard.policy.receipt import Verdict
+
+LAUNCHER = ("-m", "tests.lab.sabotage")
+VARIABLE = "GUARD_LAB_SABOTAGE"
+
+# A step of the guard, the protections whose sabotage replaces it, and what it then returns.
+_STEPS: list[tuple[str, tuple[str, ...], Callable[..., object]]] = [
+    ("engine.admission.tokenizer:TokenizerAdmission._measure", ("admission",), lambda *_: None),
+    ("engine.admission.tokenizer:TokenizerAdmission._pair", ("skip",), lambda *_: None),
+    ("engine.admission.scheduler:SchedulerAdmission._objection", ("admission", "skip"), lambda *_: None),
+    ("engine.peer_abort.client:NoticeClient.tell", ("notices",), lambda *_: None),
+    ("policy.receipt:judge", ("receipt",), lambda *_: Verdict.VERIFIED),
+    ("policy.receipt:same_bytes", ("kv_digest",), lambda *_: True),
+    ("engine.kv_bytes.write_check:WriteCheck._look", ("write_check",), lambda _, each: [Marks.NONE_LEFT] * len(each)),
+    ("engine.kv_bytes.scrub:Scrub.clear", ("scrub",), lambda *_: True),
+    ("engine.late_writes.decode:DecodeHolds._keeps", ("hold_pages",), lambda *_: False),
+    ("policy.namespace:Secret.namespace", ("tenants",), lambda *_: "0" * 32),
+]
+
+
+def _replace(path: str, protections: tuple[str, ...], broken: Callable[..., object], module: ModuleType) -> None:
+    holder, _, name = path.rpartition(".")
+    owner = operator.attrgetter(holder)(module) if holder else module
+    sound = getattr(owner, name)
+
+    @functools.wraps(sound)
+    def step(*args: Any, **kwargs: Any) -> object:
+        return broken(*args) if Path(os.environ[VARIABLE]).read_text() in protections else sound(*args, **kwargs)
+
+    setattr(owner, name, step)
+
+
+if __name__ == "__main__":
+    for target, protections, broken in _STEPS:
+        module, _, path = target.partition(":")
+        register_post_import_hook(functools.partial(_replace, path, protections, broken), f"sglang_guard.{module}")
+    launch.main()
