@@ -84,6 +84,10 @@ class Status(BaseModel):
     def active(self) -> list[str]:
         return [name for name in self.protections if self.state(name) is State.ACTIVE]
 
+    def lets_faults_through(self, *states: State) -> bool:
+        """Whether a protection is in one of these states. That of the pool only decides which limit is advertised."""
+        return any(each.state in states for name, each in self.protections.items() if name != "pool")
+
     def hands_off_with(self, role: str) -> bool:
         return {self.role, role} == {"prefill", "decode"}
 

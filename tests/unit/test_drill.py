@@ -43,7 +43,7 @@ def planned(*servers, secrets=ADMIN, all_pairs=True):
 
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])
-@pytest.mark.parametrize("name", ["pool", "admission", "receipt", "skip", "write_check", "kv_digest"])
+@pytest.mark.parametrize("name", ["admission", "receipt", "skip", "write_check", "kv_digest"])
 def test_a_worker_that_observes_anything_is_a_finding_and_gets_nothing_faulty(role, name):
     observing = worker(role, **{name: "observing"})
     steps, rows = planned(observing, worker("prefill"), worker("decode"))
@@ -52,6 +52,12 @@ def test_a_worker_that_observes_anything_is_a_finding_and_gets_nothing_faulty(ro
     # Each of the others still gets every fault, with a partner that enforces.
     faults = [step.check for step in steps if step.faulty]
     assert sorted(faults) == sorted(["short", "swapped", "withheld write", "other leg", *["over-long", "skipped"] * 2])
+
+
+def test_a_worker_that_advertises_too_much_is_a_finding_but_no_leak():
+    steps, rows = planned(worker("prefill", pool="observing"), worker("decode"))
+    assert (verdict(rows), any(row.leak for row in rows)) == (Result.FINDING, False)
+    assert "swapped" in [step.check for step in steps]
 
 
 def test_an_unguarded_worker_is_sent_nothing():

@@ -208,4 +208,6 @@ def _opens_a_leak(row: Finding, worker: Worker) -> bool:
     """The other findings are a missing second line of defence, a wrong advertisement, or a worker that never served."""
     if row.check == "pool":
         return worker.hands_off and not (worker.has("admission") or worker.refusal)
+    if row.check == "guard" and worker.guard and not worker.refusal:
+        return worker.guard.lets_faults_through(State.OBSERVING, State.UNAVAILABLE)
     return row.check not in ("checksum", "canary") and not worker.refusal

@@ -95,8 +95,8 @@ def over_long(leg: Leg, pair: Pair | None) -> Iterator[Finding]:
     watch, length = Watch(leg), leg.status.input_limit_tokens + 1
     room = pair.room() if pair else {"bootstrap_room": drill_rooms.fresh()}
     answer = leg.generate(made_up_prompt(length), 1, room, made_up_tenant())
-    # The Rust front end applies SGLang's own limit before the guard sees the request.
-    reasons = [] if leg.status.front_end == "rust" and answer.status == 400 else ["too_long"]
+    # On an ordinary server, the Rust front end refuses it before the guard can count it.
+    reasons = [] if leg.status.front_end == "rust" and pair is None else ["too_long"]
     yield _refusal(OVER_LONG, f"A prompt of {length:,} tokens, one over the limit,", leg, answer, watch, 400, *reasons)
 
 
@@ -188,8 +188,7 @@ def _refusal(check: str, what: str, leg: Leg, answer: Answer, watch: Watch, stat
     data = {"status": answer.status, "expected_status": status, "reasons": reasons}
     if answer.served:
         return Finding(check, Result.FINDING, f"{what} was served.", _BROKEN, data=data, leak=True)
-    # The Rust front end gives some of a scheduler's refusals a status of its own.
-    if answer.status is None or (answer.status != status and leg.status.front_end != "rust"):
+    if answer.status != status:
         return Finding(check, Result.FINDING, f"{what} got {answer}, and should get {status}.", _BROKEN, data=data)
     if uncounted := [reason for reason in reasons if not watch.rose(metrics.DRILL_REFUSALS.name, reason)]:
         detail = f"{what} got {answer}, but the guard counted no {_listed(uncounted)}."

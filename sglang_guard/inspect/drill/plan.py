@@ -36,7 +36,7 @@ class Step:
 
 def is_enforcing(status: Status) -> bool:
     needed = ["admission"] if status.role == "ordinary" else ["admission", "receipt", "skip"]
-    return all(status.state(name) is State.ACTIVE for name in needed) and not status.describe(State.OBSERVING)
+    return set(needed) <= set(status.active()) and not status.lets_faults_through(State.OBSERVING)
 
 
 def make(servers: Sequence[Server], secrets: Secrets, max_tokens: int, all_pairs: bool) -> list[Step | Finding]:
@@ -115,7 +115,8 @@ def _protections(leg: Leg, legs: Sequence[Leg]) -> Iterator[Finding]:
         detail = f"{gaps} It is not enforcing, so it was sent nothing faulty.".lstrip()
         yield Finding(PROTECTIONS, Result.FINDING, detail, "Enforce every check.", leg.url, leak=True)
     elif gaps:
-        yield Finding(PROTECTIONS, Result.FINDING, gaps, "Remove the cause, or turn it off.", leg.url, leak=True)
+        leak = status.lets_faults_through(State.UNAVAILABLE)
+        yield Finding(PROTECTIONS, Result.FINDING, gaps, "Remove the cause.", leg.url, leak=leak)
     else:
         yield Finding(PROTECTIONS, Result.PASS, f"Active: {', '.join(status.active())}.", target=leg.url)
     if unseen := [what for name, what in _NOT_EXERCISED.items() if name in status.active()]:
