@@ -292,7 +292,7 @@ def test_both_routers_know_every_flag():
 
 def test_the_dockerfile_copies_what_the_package_is_built_from():
     dockerfile = (CHECKOUT / "launch/Dockerfile").read_text()
-    copied = {path for line in re.findall(r"^COPY (.+) \S+$", dockerfile, re.M) for path in line.split()}
+    copied = {path for line in re.findall(r"^COPY (?!--from)(.+) \S+$", dockerfile, re.M) for path in line.split()}
     project = (CHECKOUT / "pyproject.toml").read_text()
     needed = re.findall(r'^(?:readme = |packages = \[|force-include = \{ |license = \{ file = )"(.+?)"', project, re.M)
     assert (
@@ -301,3 +301,9 @@ def test_the_dockerfile_copies_what_the_package_is_built_from():
         == set(re.findall("^!(.+)", (CHECKOUT / ".dockerignore").read_text(), re.M))
     )
     assert f"-t sglang-guard:{__version__} " in dockerfile
+
+
+def test_the_image_keeps_the_user_of_its_base():
+    *_, last = re.split("^FROM ", (CHECKOUT / "launch/Dockerfile").read_text(), flags=re.M)
+    assert last.startswith("${BASE}\n")
+    assert not re.search("^USER ", last, re.M)
