@@ -37,7 +37,8 @@ guard:
 
 # SGLang's own settings that must match on both legs.
 sglang:
-  # http: SGLang's Python server. rust: its Rust server. grpc: smg's gRPC mode, which needs smg as the router.
+  # http: SGLang's Python server. rust: its Rust server, from SGLang 0.5.23.
+  # grpc: smg's gRPC mode, up to SGLang 0.5.23, with smg as the router.
   frontEnd: http
   transferBackend: mooncake
   kvChecksum: false  # --disaggregation-enable-kv-checksum, from SGLang 0.5.21. Not for DeepSeek-V4.

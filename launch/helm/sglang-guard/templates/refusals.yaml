@@ -18,8 +18,11 @@
 {{- end }}
 
 {{- $frontEnd := include "sglang-guard.frontEnd" . }}
-{{- if and (ne $frontEnd "http") (not (has $source (list "none" "cache-salt"))) }}
-{{- printf "With sglang.frontEnd=%s no header reaches the guard. Use guard.tenantSource=cache-salt." $frontEnd | fail }}
+{{- if and (eq $frontEnd "rust") (not (has $source (list "none" "cache-salt"))) }}
+{{- fail "The Rust front end passes no header on. Use guard.tenantSource=cache-salt." }}
+{{- end }}
+{{- if and (eq $frontEnd "grpc") (ne $source "none") }}
+{{- fail "Over gRPC no request can name its tenant. Drop guard.tenantSource, and keep tenants apart with disable-radix-cache in workers.args." }}
 {{- end }}
 {{- with include "sglang-guard.statusPort" . }}
 {{- $taken := omit (include "sglang-guard.leaderPorts" $ | fromJson) "guard-status" | values }}
