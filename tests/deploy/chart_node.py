@@ -22,6 +22,13 @@ from tests.lab.cluster import Process
 
 _addresses = itertools.count(2)
 _NETWORK = f"127.{random.randrange(1, 255)}.{random.randrange(255)}"
+_GRPC_PROBE = """
+import sys, grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+health = health_pb2_grpc.HealthStub(grpc.insecure_channel(sys.argv[1]))
+reply = health.Check(health_pb2.HealthCheckRequest(service=sys.argv[2]), timeout=25)
+sys.exit(reply.status != reply.SERVING)
+"""
 
 
 class Pod:
@@ -80,6 +87,9 @@ class Pod:
             done = subprocess.run(action["exec"]["command"], env=self._env, capture_output=True, text=True)
             self.probe_output = done.stderr
             return done.returncode == 0
+        if "grpc" in action:
+            target = [f"{self.address}:{action['grpc']['port']}", action["grpc"]["service"]]
+            return subprocess.run(["python3", "-c", _GRPC_PROBE, *target], env=self._env).returncode == 0
         with contextlib.suppress(requests.RequestException):
             url = f"http://{self.address}:{self.ports[action['httpGet']['port']]}{action['httpGet']['path']}"
             return requests.get(url, timeout=action["timeoutSeconds"]).ok
@@ -143,9 +153,10 @@ def _expand(text, variables):
 class Node:
     """Runs the pods of one namespace until the `with` block ends."""
 
-    def __init__(self, plane, namespace, release):
+    def __init__(self, plane, namespace, release, *libraries):
         self.plane, self.namespace, self.path = plane, namespace, f"/api/v1/namespaces/{namespace}"
-        lab = {name: value for name, value in home.environment(release).items() if not name.startswith("KUBE")}
+        variables = home.environment(release, *libraries)
+        lab = {name: value for name, value in variables.items() if not name.startswith("KUBE")}
         path = f"{home.PYTHON.parent}{os.pathsep}{os.environ['PATH']}"
         self.image = {**lab, "PATH": path, "GUARD_LAB_FORK": "1", "NO_PROXY": "*", "no_proxy": "*"}
         self.pods, self.closing = {}, threading.Event()

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 import secrets
 import threading
 
@@ -10,9 +11,10 @@ import requests
 
 from sglang_guard.inspect import ready, smoke
 from sglang_guard.inspect.findings import Result
-from tests.deploy.chart_helm import CHART, EVERYTHING, EXAMPLES, Refused, container, pods, render
+from tests.deploy.chart_helm import CHART, EVERYTHING, EXAMPLES, Refused, container, pods, render, selects
 from tests.deploy.chart_kubernetes import ControlPlane
 from tests.deploy.chart_node import Node
+from tests.deploy.prometheus import RULES, Prometheus
 from tests.lab import home
 from tests.lab.client import eventually, greedy, metric, post, prompt
 from tests.lab.cluster import free_port
@@ -113,10 +115,10 @@ class Fleet:
 
 
 @contextlib.contextmanager
-def new_fleet(plane, namespace, release):
+def new_fleet(plane, namespace, release, *libraries):
     plane.add_namespace(namespace)
     plane.must("POST", f"/api/v1/namespaces/{namespace}/secrets", {"metadata": {"name": "keys"}, "stringData": KEYS})
-    with Node(plane, namespace, release) as node:
+    with Node(plane, namespace, release, *libraries) as node:
         yield Fleet(plane, node)
 
 
@@ -266,3 +268,76 @@ def test_an_ordinary_worker_on_two_nodes_behind_smg_and_none_without_the_guard(p
         assert (passed, "The router has 1." in output) == (True, True), output
         fleet.wait(lambda: "runs without the guard" in stock.probe_output)
         assert not stock.ready
+
+
+def scrape_jobs(monitor, running):
+    """What the Prometheus operator makes of a PodMonitor: one job name, and a scrape for each port that a pod has."""
+
+    def rules(written):
+        return [{re.sub("[A-Z]", r"_\g<0>", name).lower(): value for name, value in rule.items()} for rule in written]
+
+    def target(pod, port):
+        labels = pod.manifest["metadata"]["labels"].items()
+        meta = {f"__meta_kubernetes_pod_label_{re.sub('[./-]', '_', name)}": value for name, value in labels}
+        own = {"job": "workers", "namespace": "lab", "pod": pod.component, "endpoint": port}
+        return {"targets": [f"{pod.address}:{pod.ports[port]}"], "labels": meta | own}
+
+    chosen = [pod for pod in running if selects(monitor["selector"], pod.manifest)]
+    return [
+        {
+            "job_name": each["port"],
+            "static_configs": [target(pod, each["port"]) for pod in chosen if each["port"] in pod.ports],
+            "relabel_configs": rules(each["relabelings"]),
+            "metric_relabel_configs": rules(each.get("metricRelabelings", [])),
+        }
+        for each in monitor["podMetricsEndpoints"]
+    ]
+
+
+def check_monitoring(fleet, folder):
+    """Each worker's two ports are one guarded worker to the alerts, and each of the guard's series is there once."""
+    monitor = render(CPU, **fleet.values, monitoring={"podMonitor": {"enabled": True}})["PodMonitor/workers"]["spec"]
+    prometheus = Prometheus(folder, scrape_jobs(monitor, list(fleet.node.pods.values())))
+    try:
+        prometheus.wait()
+        at = prometheus.moment()
+
+        def by_role(expr):
+            return sorted(series["metric"]["sglang_role"] for series in prometheus.query(expr, at))
+
+        assert by_role("sglang_guard_info") == by_role("sglang:context_len") == ["decode", "prefill"]
+        assert by_role("sglang_guard_info and on (job, instance) sglang:context_len") == ["decode", "prefill"]
+        assert by_role('sglang_guard_handoffs_total{result="verified"} > 0') == ["decode"]
+        assert [rule["alert"] for rule in RULES if prometheus.query(rule["expr"], at)] == []
+    finally:
+        prometheus.stop()
+
+
+@full
+def test_a_rust_pair_with_keys_and_signed_salts_passes_helm_test_and_is_monitored(plane, tmp_path):
+    given = {"apiKey": "api", "adminApiKey": "admin", "tenantSecret": "secret", "tenantSigningKey": "signing"}
+    with new_fleet(plane, "rust", "1.0.1") as fleet:
+        fleet.values |= {"sglang": {"frontEnd": "rust"}, "router": {"command": [str(home.SMG), "launch"]}}
+        references = {value: key(name) for value, name in given.items()}
+        fleet.upgrade(decode=PAIR["decode"], guard={"tenantSource": "cache-salt"}, secrets=references)
+        fleet.settle()
+        passed, output = fleet.test()
+        print(output)
+        assert passed
+        for check in ("workers", "protections", "generation", "over-long", "tenants"):
+            assert f"pass {check} " in " ".join(output.split())
+        check_monitoring(fleet, tmp_path)
+
+
+@full
+def test_a_grpc_pair_passes_helm_test_and_is_monitored(plane, tmp_path):
+    with new_fleet(plane, "grpc", "0.5.21", home.grpc_servicer("0.5.21")) as fleet:
+        fleet.values |= {"sglang": {"frontEnd": "grpc"}, "router": {"command": [str(home.SMG), "launch"]}}
+        fleet.upgrade(decode=PAIR["decode"], secrets={"apiKey": key("api")})
+        fleet.settle()
+        passed, output = fleet.test()
+        print(output)
+        assert passed
+        for check in ("workers", "protections", "generation", "over-long"):
+            assert f"pass {check} " in " ".join(output.split())
+        check_monitoring(fleet, tmp_path)
