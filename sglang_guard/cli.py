@@ -18,6 +18,7 @@ _COMMANDS = {
     "drill": ("inspect.drill", "show on a live fleet that the guard serves honest hand-offs and refuses faulty ones"),
     "probe": ("inspect.probe", "test a service that you run, through its OpenAI-compatible API"),
     "exposure": ("inspect.exposure", "list past requests that were too long for a pool and were not refused"),
+    "pseudonym": ("pseudonym", "print the name under which a tenant appears in the log's refusals"),
 }
 
 

@@ -139,7 +139,8 @@ class Worker(Process):
         if front_end == "rust":
             self.bootstrap_port, env = port, {"SGLANG_RUST_SERVER": "1", **(env or {})}
         elif front_end == "grpc":
-            flags, path, fork = f"--smg-grpc-mode {flags}", [*path, home.grpc_servicer(release)], False
+            flags = f"--smg-grpc-mode --tokenizer-path {home.model_folder(model)} {flags}"  # 0.5.19 has no default
+            path, fork = [*path, home.grpc_servicer(release)], False
         command = [
             *(str(home.PYTHON), *launcher, "--model-path", str(home.model_folder(model))),
             *("--served-model-name", "lab", "--host", address, "--port", str(port)),

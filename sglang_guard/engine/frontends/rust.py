@@ -51,7 +51,7 @@ class RustLimits:
             limits = dict.fromkeys(("max_req_len", "max_req_input_len"), scheduler.model_config.context_len)
             return extension.ServerArgs(**{name: limits.get(name, value) for name, value in fields.items()})
 
-        if compat.role(scheduler) is Role.ORDINARY:
+        if scheduler.server_args.disaggregation_mode == "null":  # the scheduler does not know its role yet
             return original(scheduler, extension=extension, **kwargs)
         return original(scheduler, extension=SimpleNamespace(**vars(extension) | {"ServerArgs": build}), **kwargs)
 

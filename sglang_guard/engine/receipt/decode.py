@@ -14,6 +14,7 @@ from http import HTTPStatus
 from typing import TYPE_CHECKING, Any
 
 from sglang_guard import drill_rooms, events, metrics
+from sglang_guard.config import Settings
 from sglang_guard.engine import compat
 from sglang_guard.engine.boot.patching import Function, hook, on_error
 from sglang_guard.engine.compat import FAILED, SUCCESS, TRANSFERRING
@@ -23,7 +24,7 @@ from sglang_guard.engine.late_writes.decode import HELD, DecodeHolds
 from sglang_guard.engine.rank import Rank
 from sglang_guard.engine.receipt.first_token import FirstToken
 from sglang_guard.engine.receipt.metadata_row import ReceiptCells, prompt_checksum
-from sglang_guard.engine.records import Part, ReceiverRecord, record
+from sglang_guard.engine.records import Part, ReceiverRecord, RequestRecord, record
 from sglang_guard.policy import receipt
 from sglang_guard.policy.causes import Cause
 from sglang_guard.policy.handoff import CAUSES, MARK_CAUSES, UNCHECKED, Finding, Judge, Marks
@@ -57,8 +58,9 @@ class DecodeReceipts:
         self.write_check, self._stages = write_check, stages
         self._first_token = FirstToken(rank.scheduler.disagg_metadata_buffers)
         self._drafts = getattr(rank.scheduler, "draft_worker", None) is not None
-        layout, aliases = (receipt.NO_DIGEST, ()) if digest is None else (digest.layout, digest.aliases)
-        self.judge = Judge(rank.settings, layout, aliases=aliases)
+        layout, self._aliases = (receipt.NO_DIGEST, ()) if digest is None else (digest.layout, digest.aliases)
+        self.judge = Judge(rank.settings, layout, aliases=self._aliases)  # by the settings at start-up
+        self._latest_judge: tuple[Settings | None, Judge] = None, self.judge
         self._prefills, self._report_prefills = KnownPrefills(), report_prefills
         self._receipts_read = itertools.count()
 
@@ -112,7 +114,8 @@ class DecodeReceipts:
             ]
             self.write_check.check(self.judge, marked)
         for i, known in zip(done, records, strict=True):
-            code = None if self._awaits_marks(decode_reqs[i], known) else self.judge.code(known.handoff)
+            judge = self._judge_of(decode_reqs[i].req)
+            code = None if self._awaits_marks(decode_reqs[i], known) else judge.code(known.handoff)
             if self._stages is not None and code is not None and not compat.skips_transfer(decode_reqs[i].req):
                 code = self._stages.worst(decode_reqs[i].req, known, code)
             polls[i] = TRANSFERRING if code is None else SUCCESS + code
@@ -124,7 +127,7 @@ class DecodeReceipts:
         if polls and (max(polls) >= SUCCESS or min(polls) <= HELD):
             for i, entry in enumerate(compat.entries(queue)):
                 if polls[i] >= SUCCESS:
-                    self._settle(entry, self.judge.findings[polls[i] - SUCCESS])
+                    self._settle(entry, self._judge_of(entry.req).findings[polls[i] - SUCCESS])
                     polls[i] = SUCCESS
                 elif polls[i] <= HELD and self._holds is not None:
                     self._holds.after_agreement(entry, polls[i])
@@ -144,20 +147,28 @@ class DecodeReceipts:
         decode_req.kv_receiver = None  # type: ignore[assignment]  # as the original leaves it
         return None
 
+    def _judge_of(self, req: Req) -> Judge:
+        """A request is judged by the settings in force when it arrived, which are the same on every rank."""
+        if (settings := record(req, RequestRecord).settings) is None:
+            return self.judge
+        if settings is not self._latest_judge[0]:
+            self._latest_judge = settings, Judge(settings, self.judge.layout, aliases=self._aliases)
+        return self._latest_judge[1]
+
     def _awaits_marks(self, entry: DecodeRequest, known: ReceiverRecord) -> bool:
         """A drill's hand-off gets the write check even if the digest has refused it, so that the drill tests both."""
-        handoff = known.handoff
+        handoff, judge = known.handoff, self._judge_of(entry.req)
         if handoff.marks is None and handoff.finding is not None and handoff.finding.of_bytes is Bytes.MISMATCH:
-            return self.judge.awaits_marks(handoff) or drill_rooms.is_drill(entry.req.bootstrap_room)
-        return self.judge.awaits_marks(handoff)
+            return judge.awaits_marks(handoff) or drill_rooms.is_drill(entry.req.bootstrap_room)
+        return judge.awaits_marks(handoff)
 
     @on_error("check a receipt", False)
     def _check_receipt(self, entry: DecodeRequest, known: ReceiverRecord, landed: bool) -> bool:
-        req, handoff, began = entry.req, known.handoff, time.perf_counter()
+        req, handoff, judge, began = entry.req, known.handoff, self._judge_of(entry.req), time.perf_counter()
         if compat.skips_transfer(req):  # admission has let it in
             handoff.finding = Finding(Verdict.SKIPPED)
         elif not landed:
-            self.judge.row_absent(handoff)
+            judge.row_absent(handoff)
         elif isinstance(
             found := receipt.decode(req.bootstrap_room, self._cells.read(entry.metadata_buffer_index)), Receipt
         ):
@@ -166,11 +177,11 @@ class DecodeReceipts:
             checksum = prompt_checksum(found.flags, req.origin_input_ids, outputs)
             verdict = receipt.judge(found, known.cached, length, checksum)
             verdict = self._judge_metadata(entry, found) if verdict is Verdict.VERIFIED else verdict
-            self.judge.receipt_read(handoff, found, verdict)
+            judge.receipt_read(handoff, found, verdict)
             if next(self._receipts_read) % _TIMED_ONE_IN == 0:
                 events.time_step("receipt", began)
         else:
-            self.judge.row_without_receipt(handoff, found)
+            judge.row_without_receipt(handoff, found)
         return True
 
     def _judge_metadata(self, entry: DecodeRequest, found: Receipt) -> Verdict:
@@ -188,7 +199,7 @@ class DecodeReceipts:
         """Act on the first finding that the ranks share, and say whether the request is refused."""
         known = record(entry.kv_receiver, ReceiverRecord)
         if known.handoff.refused is None:
-            known.handoff.refused = self.judge.refuses(finding)
+            known.handoff.refused = self._judge_of(entry.req).refuses(finding)
             cause = CAUSES.get(finding.verdict)
             if cause is Cause.CHECKSUM_MISMATCH and entry.req.session is not None:
                 cause = Cause.SESSION_MISMATCH
@@ -200,7 +211,8 @@ class DecodeReceipts:
 
     def _refusal(self, req: Req, finding: Finding, cause: Cause | None) -> tuple[str, HTTPStatus]:
         """The message and status. What a tenant can repeat is a 400, whichever check has refused it."""
-        if cause is None or (finding.verdict not in self.judge.refused and cause.status != HTTPStatus.BAD_REQUEST):
+        refused = self._judge_of(req).refused
+        if cause is None or (finding.verdict not in refused and cause.status != HTTPStatus.BAD_REQUEST):
             cause = MARK_CAUSES[finding.marks]
         # A session's turns, and a request that decode has had computed again, can lose their adapter on one leg.
         repeatable = cause is Cause.ADAPTER_MISMATCH and (req.session is not None or len(req.output_ids) > 0)
@@ -208,11 +220,12 @@ class DecodeReceipts:
 
     @on_error("report a verdict", None)
     def _report(self, entry: DecodeRequest, known: ReceiverRecord, finding: Finding, cause: Cause | None) -> None:
-        req, handoff = entry.req, known.handoff
-        self._count(finding, bool(known.marked), drill_rooms.is_drill(req.bootstrap_room))
+        req, handoff, judge = entry.req, known.handoff, self._judge_of(entry.req)
+        marks_checked = bool(known.marked) and finding.verdict not in judge.refused
+        self._count(finding, marks_checked, drill_rooms.is_drill(req.bootstrap_room))
         for found, enforced in (
-            (cause, finding.verdict in self.judge.refused),
-            (MARK_CAUSES.get(finding.marks), finding.marks in self.judge.refused_marks),
+            (cause, finding.verdict in judge.refused),
+            (MARK_CAUSES.get(finding.marks), finding.marks in judge.refused_marks),
         ):
             if found is not None:
                 reserved = len(req.origin_input_ids) + len(_outputs_sent_again(req)) - known.cached
@@ -223,7 +236,7 @@ class DecodeReceipts:
         if tells and self._prefills.note(entry.kv_receiver.bootstrap_addr, finding.of_bytes):
             self._report_prefills(self._prefills.list())
 
-    def _count(self, finding: Finding, marked: bool, drill: bool) -> None:
+    def _count(self, finding: Finding, marks_checked: bool, drill: bool) -> None:
         """Alerts fire on bad results, and on traffic without good ones. So of a drill's, only the good are counted."""
         verified, unwritten = finding.verdict is Verdict.VERIFIED, finding.marks is Marks.LEFT
         if drill:
@@ -234,7 +247,7 @@ class DecodeReceipts:
         events.count(metrics.HANDOFFS, finding.verdict.label)
         if finding.of_bytes is Bytes.VERIFIED or not (drill or finding.of_bytes is Bytes.NOT_ASKED):
             events.count(metrics.DIGESTS, finding.of_bytes.value)
-        if marked and finding.verdict not in self.judge.refused and finding.marks is not Marks.ERROR:
+        if marks_checked and finding.marks is not Marks.ERROR:
             metrics.WRITE_CHECKS.add("handoff", "unwritten" if unwritten else "written")
 
 
