@@ -2,6 +2,7 @@
 #
 # A worker is one (namespace, job, instance, worker_addr); any of these labels may be absent. A router's
 # /engine_metrics adds worker_addr, and sglang-router there spells SGLang's metrics sglang_NAME, not sglang:NAME.
+# In each runbook_url, replace docs/runbook.md with the address at which you publish it. The chart can do that.
 # Where the guard has a status port, give both targets of a worker one `instance`: see docs/kubernetes.md.
 groups:
   - name: sglang-guard
@@ -19,6 +20,7 @@ groups:
         annotations:
           summary: "{{ or $labels.worker_addr $labels.pod $labels.instance }} refused a KV hand-off: {{ $labels.reason }}."
           runbook: docs/runbook.md#sglangguardhandoffrefused
+          runbook_url: docs/runbook.md#sglangguardhandoffrefused
 
       # The same finding by a check that only observes, so the request was not stopped.
       - alert: SGLangGuardHandoffRefused
@@ -33,6 +35,7 @@ groups:
         annotations:
           summary: "{{ or $labels.worker_addr $labels.pod $labels.instance }} only observes, and let a bad KV hand-off through: {{ $labels.reason }}."
           runbook: docs/runbook.md#sglangguardhandoffrefused
+          runbook_url: docs/runbook.md#sglangguardhandoffrefused
 
       # The write check also covers copies that are no hand-off, so it has an alert of its own.
       - alert: SGLangGuardUnwrittenKV
@@ -47,6 +50,7 @@ groups:
         annotations:
           summary: "On {{ or $labels.worker_addr $labels.pod $labels.instance }}, a copy left KV memory unwritten: {{ $labels.copy }}."
           runbook: docs/runbook.md#sglangguardunwrittenkv
+          runbook_url: docs/runbook.md#sglangguardunwrittenkv
 
       # --guard-pool clamp is one of the fixes. Without the guard, SGLang's own two gauges are compared.
       - alert: SGLangGuardPoolBelowContext
@@ -70,12 +74,13 @@ groups:
         annotations:
           summary: "The KV pool of {{ or $labels.worker_addr $labels.pod $labels.instance }} admits {{ $value | printf \"%.0f\" }} tokens, less than its context."
           runbook: docs/runbook.md#sglangguardpoolbelowcontext
+          runbook_url: docs/runbook.md#sglangguardpoolbelowcontext
 
       # Traffic is taken from SGLang's own counters, which need no hook and leave out health checks. First tokens
       # alone would count refused requests on older releases; generated tokens alone, a worker that is draining.
       - alert: SGLangGuardNothingVerified
         expr: |
-          sglang_guard_info{role="decode"}
+          sglang_guard_info{role="decode"} == 1
           and on (namespace, job, instance, worker_addr) (
             rate(sglang:time_to_first_token_seconds_count[5m]) > 0
             or rate(sglang_time_to_first_token_seconds_count[5m]) > 0
@@ -90,6 +95,7 @@ groups:
         annotations:
           summary: "{{ or $labels.worker_addr $labels.pod $labels.instance }} answers requests, but verifies no KV hand-off."
           runbook: docs/runbook.md#sglangguardnothingverified
+          runbook_url: docs/runbook.md#sglangguardnothingverified
 
       - alert: SGLangGuardUnverifiedHandoffs
         expr: |
@@ -104,6 +110,7 @@ groups:
         annotations:
           summary: "{{ or $labels.worker_addr $labels.pod $labels.instance }} accepts KV hand-offs that it cannot check: {{ $labels.result }}."
           runbook: docs/runbook.md#sglangguardunverifiedhandoffs
+          runbook_url: docs/runbook.md#sglangguardunverifiedhandoffs
 
       # By job and over 15 minutes, so that neither a replaced worker nor a failed scrape restarts the wait.
       - alert: SGLangGuardProtectionUnavailable
@@ -115,6 +122,7 @@ groups:
         annotations:
           summary: "{{ $labels.protection }} is asked for and not in effect on {{ $value }} worker(s) of {{ $labels.job }}."
           runbook: docs/runbook.md#sglangguardprotectionunavailable
+          runbook_url: docs/runbook.md#sglangguardprotectionunavailable
 
       # By job too. The second half is for version 0.1.0 of the guard, which exports only its settings.
       - alert: SGLangGuardObserveModeLeftOn
@@ -142,6 +150,7 @@ groups:
         annotations:
           summary: "The {{ $labels.check }} check has only observed for a day, now on {{ $value }} worker(s) of {{ $labels.job }}."
           runbook: docs/runbook.md#sglangguardobservemodelefton
+          runbook_url: docs/runbook.md#sglangguardobservemodelefton
 
       - alert: SGLangGuardWorkerUnguarded
         expr: |
@@ -153,11 +162,12 @@ groups:
         annotations:
           summary: "{{ or $labels.worker_addr $labels.pod $labels.instance }} runs SGLang without the guard."
           runbook: docs/runbook.md#sglangguardworkerunguarded
+          runbook_url: docs/runbook.md#sglangguardworkerunguarded
 
       - alert: SGLangGuardUntestedSGLang
         expr: |
           count by (namespace, job, sglang_version) (
-            sglang_guard_info and on (namespace, job, instance, worker_addr) sglang_guard_untested_sglang == 1
+            sglang_guard_info == 1 and on (namespace, job, instance, worker_addr) sglang_guard_untested_sglang == 1
           )
         for: 15m
         labels:
@@ -165,6 +175,7 @@ groups:
         annotations:
           summary: "{{ $value }} worker(s) of {{ $labels.job }} run SGLang {{ $labels.sglang_version }}, which the guard was not tested on."
           runbook: docs/runbook.md#sglangguarduntestedsglang
+          runbook_url: docs/runbook.md#sglangguarduntestedsglang
 
       # Every cancelled request holds pages for a moment, so look at the floor. It stops rising at the limit.
       - alert: SGLangGuardHeldPagesGrowing
@@ -181,6 +192,7 @@ groups:
         annotations:
           summary: "{{ or $labels.worker_addr $labels.pod $labels.instance }} has held {{ $value | printf \"%.0f\" }} or more KV pages for minutes, waiting for prefill to stop writing."
           runbook: docs/runbook.md#sglangguardheldpagesgrowing
+          runbook_url: docs/runbook.md#sglangguardheldpagesgrowing
 
       - alert: SGLangGuardPagesFreedUnprotected
         expr: increase(sglang_guard_holds_total{outcome="timed_out"}[15m]) > 0
@@ -189,6 +201,52 @@ groups:
         annotations:
           summary: "{{ or $labels.worker_addr $labels.pod $labels.instance }} reused KV pages that a prefill might still have written."
           runbook: docs/runbook.md#sglangguardpagesfreedunprotected
+          runbook_url: docs/runbook.md#sglangguardpagesfreedunprotected
+
+      # Over 20 requests, and a share that is 10 points above the last day's. A fleet without a past starts from none.
+      - alert: SGLangGuardAnonymousRequests
+        expr: |
+          sum by (namespace, job) (increase(sglang_guard_tenant_requests_total{identity="anonymous"}[5m])) > 20
+          and
+          sum by (namespace, job) (increase(sglang_guard_tenant_requests_total{identity="anonymous"}[5m]))
+          / sum by (namespace, job) (increase(sglang_guard_tenant_requests_total[5m]))
+          > 0.1 + (
+            sum by (namespace, job) (increase(sglang_guard_tenant_requests_total{identity="anonymous"}[1d] offset 30m))
+            / (sum by (namespace, job) (increase(sglang_guard_tenant_requests_total[1d] offset 30m)) > 0)
+            or 0 * sum by (namespace, job) (sglang_guard_tenant_requests_total)
+          )
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Workers of {{ $labels.job }} counted {{ $value | printf \"%.0f\" }} requests without a tenant in 5 minutes."
+          runbook: docs/runbook.md#sglangguardanonymousrequests
+          runbook_url: docs/runbook.md#sglangguardanonymousrequests
+
+      - alert: SGLangGuardSettingsRejected
+        expr: sglang_guard_settings_rejected == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ or $labels.worker_addr $labels.pod $labels.instance }} does not use its changed settings or tenant files."
+          runbook: docs/runbook.md#sglangguardsettingsrejected
+          runbook_url: docs/runbook.md#sglangguardsettingsrejected
+
+      # The chart's CronJob, as kube-state-metrics sees it: its last run has ended, and no success has come since it began.
+      - alert: SGLangGuardDrillFailed
+        expr: |
+          max by (namespace, cronjob) (kube_cronjob_status_last_schedule_time{cronjob=~".+-guard-drill"})
+          unless on (namespace, cronjob) (
+            kube_cronjob_status_last_successful_time >= kube_cronjob_status_last_schedule_time
+            or kube_cronjob_status_active > 0
+          )
+        labels:
+          severity: warning
+        annotations:
+          summary: "The last run of {{ $labels.cronjob }} did not pass."
+          runbook: docs/runbook.md#sglangguarddrillfailed
+          runbook_url: docs/runbook.md#sglangguarddrillfailed
 
       # Bad hand-offs have their own alert, and peer_refused repeats what the other leg has counted.
       - alert: SGLangGuardRejectionBurst
@@ -206,3 +264,4 @@ groups:
         annotations:
           summary: "Workers of {{ $labels.job }} rejected {{ $value | printf \"%.0f\" }} requests in 5 minutes: {{ $labels.reason }}."
           runbook: docs/runbook.md#sglangguardrejectionburst
+          runbook_url: docs/runbook.md#sglangguardrejectionburst

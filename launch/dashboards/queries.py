@@ -29,7 +29,7 @@ def named(expr: str) -> str:
     return expr
 
 
-GUARDED = guard("info")
+GUARDED = f"({guard('info')} == 1)"  # settings that --guard-watch has replaced stay, at 0
 EVERYONE = f"group by ({WORKER}) ({upstream('context_len')} or {GUARDED})"
 UNGUARDED = f"{upstream('context_len')} unless on ({WORKER}) {GUARDED}"
 
@@ -42,7 +42,7 @@ def protection(state: str) -> str:
 SETTINGS_ONLY = f"({GUARDED} unless on ({WORKER}) {guard('protection')})"
 _DIGEST, _OTHERS = guard("enforcing", 'check="digest"'), guard("enforcing", 'check!="digest"')
 _DIGEST_ON = guard("enabled", 'protection="kv_digest"')
-_OPTIONAL = guard("info", 'role="decode"', 'receipts="optional"')
+_OPTIONAL = guard("info", 'role="decode"', 'receipts="optional"') + " == 1"
 _SET_TO_OBSERVE = f"{_OTHERS} == 0 or ({_DIGEST} == 0 and on ({WORKER}) {_DIGEST_ON} == 1) or {_OPTIONAL}"
 _NO_HOLDS = guard("enabled", 'protection="hold_pages"')
 _DECODES = guard("info", 'role="decode"')

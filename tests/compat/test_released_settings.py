@@ -7,7 +7,7 @@ import pytest
 
 from sglang_guard import config
 from tests.compat.released import lost, python
-from tests.deploy.chart_helm import container, pods, render
+from tests.deploy.chart_helm import command_line, container, pods, render
 from tests.lab.home import CHECKOUT
 
 CHART = "launch/helm/sglang-guard"
@@ -77,10 +77,18 @@ def test_values_files_give_the_same_workers_with_todays_chart(released):
     for file in [released / CHART / "values.yaml", *examples, released / "tests/deploy/chart_everything.yaml"]:
         old, new = render(file, chart=released / CHART), render(file)
         assert lost(old, new) == [], file.name
-        for name, pod in pods(old).items():
+        for name in pods(old):
             if name.startswith(("prefill", "decode")):
-                then, now = (config.load(container(one)["args"], {}) for one in (pod, pods(new)[name]))
-                assert (now[0], lost(then[1], now[1])) == (then[0], []), (file.name, name)
+                then, now = command_line(old, name), command_line(new, name)
+                settings = now[0].model_copy(update={"watch": False})
+                assert (settings, lost(then[1], now[1])) == (then[0], []), (file.name, name)
+
+
+def test_the_chart_asks_nothing_new_of_an_image_of_the_release(released):
+    old, new = (render(chart=code / CHART, image={"tag": "0.1.0"}) for code in (released, CHECKOUT))
+    assert {name: container(pod)["args"] for name, pod in pods(new).items()} == {
+        name: container(pod)["args"] for name, pod in pods(old).items()
+    }
 
 
 def test_every_key_of_the_charts_schema(released):

@@ -18,10 +18,12 @@ tests:
             exp_annotations:
               summary: "enforcing refused a KV hand-off: digest_mismatch."
               runbook: docs/runbook.md#sglangguardhandoffrefused
+              runbook_url: docs/runbook.md#sglangguardhandoffrefused
           - exp_labels: {instance: observing, reason: count_mismatch, severity: critical}
             exp_annotations:
               summary: "observing only observes, and let a bad KV hand-off through: count_mismatch."
               runbook: docs/runbook.md#sglangguardhandoffrefused
+              runbook_url: docs/runbook.md#sglangguardhandoffrefused
       - {alertname: SGLangGuardHandoffRefused, eval_time: 31m}
 
   - name: a refusal before the first scrape counts, but not again after a gap
@@ -38,10 +40,12 @@ tests:
             exp_annotations:
               summary: "new refused a KV hand-off: missing_receipt."
               runbook: docs/runbook.md#sglangguardhandoffrefused
+              runbook_url: docs/runbook.md#sglangguardhandoffrefused
           - exp_labels: {instance: new, reason: guard_error, severity: critical}
             exp_annotations:
               summary: "new only observes, and let a bad KV hand-off through: guard_error."
               runbook: docs/runbook.md#sglangguardhandoffrefused
+              runbook_url: docs/runbook.md#sglangguardhandoffrefused
       - {alertname: SGLangGuardHandoffRefused, eval_time: 16m}
       - {alertname: SGLangGuardHandoffRefused, eval_time: 35m}
 
@@ -79,14 +83,17 @@ tests:
             exp_annotations:
               summary: The KV pool of warns admits 681280 tokens, less than its context.
               runbook: docs/runbook.md#sglangguardpoolbelowcontext
+              runbook_url: docs/runbook.md#sglangguardpoolbelowcontext
           - exp_labels: {instance: observes, severity: warning}
             exp_annotations:
               summary: The KV pool of observes admits 512 tokens, less than its context.
               runbook: docs/runbook.md#sglangguardpoolbelowcontext
+              runbook_url: docs/runbook.md#sglangguardpoolbelowcontext
           - exp_labels: {instance: stock, severity: warning}
             exp_annotations:
               summary: The KV pool of stock admits 900 tokens, less than its context.
               runbook: docs/runbook.md#sglangguardpoolbelowcontext
+              runbook_url: docs/runbook.md#sglangguardpoolbelowcontext
 
   - name: answers without a verified hand-off; health checks alone are not traffic
     interval: 1m
@@ -123,6 +130,7 @@ tests:
             exp_annotations:
               summary: blind answers requests, but verifies no KV hand-off.
               runbook: docs/runbook.md#sglangguardnothingverified
+              runbook_url: docs/runbook.md#sglangguardnothingverified
       - {alertname: SGLangGuardNothingVerified, eval_time: 42m}
 
   - name: hand-offs without a receipt, or without the digest that was asked for
@@ -147,10 +155,12 @@ tests:
             exp_annotations:
               summary: "optional accepts KV hand-offs that it cannot check: unverified."
               runbook: docs/runbook.md#sglangguardunverifiedhandoffs
+              runbook_url: docs/runbook.md#sglangguardunverifiedhandoffs
           - exp_labels: {instance: unequal, result: unequal_layout, severity: warning}
             exp_annotations:
               summary: "unequal accepts KV hand-offs that it cannot check: unequal_layout."
               runbook: docs/runbook.md#sglangguardunverifiedhandoffs
+              runbook_url: docs/runbook.md#sglangguardunverifiedhandoffs
       - {alertname: SGLangGuardUnverifiedHandoffs, eval_time: 21m}
 
   - name: a day of observing, across a replaced worker
@@ -172,10 +182,12 @@ tests:
             exp_annotations:
               summary: The receipt check has only observed for a day, now on 1 worker(s) of llm.
               runbook: docs/runbook.md#sglangguardobservemodelefton
+              runbook_url: docs/runbook.md#sglangguardobservemodelefton
           - exp_labels: {job: bytes, check: digest, severity: warning}
             exp_annotations:
               summary: The digest check has only observed for a day, now on 1 worker(s) of bytes.
               runbook: docs/runbook.md#sglangguardobservemodelefton
+              runbook_url: docs/runbook.md#sglangguardobservemodelefton
       - {alertname: SGLangGuardObserveModeLeftOn, eval_time: 25h}
 
   - name: a reported state counts, and not the settings beside it
@@ -199,10 +211,12 @@ tests:
             exp_annotations:
               summary: The receipt check has only observed for a day, now on 1 worker(s) of llm.
               runbook: docs/runbook.md#sglangguardobservemodelefton
+              runbook_url: docs/runbook.md#sglangguardobservemodelefton
           - exp_labels: {job: llm, check: digest, severity: warning}
             exp_annotations:
               summary: The digest check has only observed for a day, now on 2 worker(s) of llm.
               runbook: docs/runbook.md#sglangguardobservemodelefton
+              runbook_url: docs/runbook.md#sglangguardobservemodelefton
 
   - name: a protection that is asked for and not in effect, without any traffic
     interval: 1m
@@ -221,6 +235,7 @@ tests:
             exp_annotations:
               summary: hold_pages is asked for and not in effect on 2 worker(s) of llm.
               runbook: docs/runbook.md#sglangguardprotectionunavailable
+              runbook_url: docs/runbook.md#sglangguardprotectionunavailable
       - {alertname: SGLangGuardProtectionUnavailable, eval_time: 42m}
 
   - name: one alert for a stock worker, whatever its ranks
@@ -240,6 +255,7 @@ tests:
             exp_annotations:
               summary: stock runs SGLang without the guard.
               runbook: docs/runbook.md#sglangguardworkerunguarded
+              runbook_url: docs/runbook.md#sglangguardworkerunguarded
 
   - name: one alert for each untested version
     interval: 1m
@@ -259,6 +275,7 @@ tests:
             exp_annotations:
               summary: 2 worker(s) of llm run SGLang 1.1.0, which the guard was not tested on.
               runbook: docs/runbook.md#sglangguarduntestedsglang
+              runbook_url: docs/runbook.md#sglangguarduntestedsglang
 
   - name: held pages that pile up, or stay at the limit
     interval: 1m
@@ -283,10 +300,12 @@ tests:
             exp_annotations:
               summary: growing has held 210 or more KV pages for minutes, waiting for prefill to stop writing.
               runbook: docs/runbook.md#sglangguardheldpagesgrowing
+              runbook_url: docs/runbook.md#sglangguardheldpagesgrowing
           - exp_labels: {instance: full, severity: warning}
             exp_annotations:
               summary: full has held 1000 or more KV pages for minutes, waiting for prefill to stop writing.
               runbook: docs/runbook.md#sglangguardheldpagesgrowing
+              runbook_url: docs/runbook.md#sglangguardheldpagesgrowing
       - {alertname: SGLangGuardHeldPagesGrowing, eval_time: 52m}
 
   - name: a copy that left a mark, on any kind of worker
@@ -305,6 +324,7 @@ tests:
             exp_annotations:
               summary: "On lossy, a copy left KV memory unwritten: load."
               runbook: docs/runbook.md#sglangguardunwrittenkv
+              runbook_url: docs/runbook.md#sglangguardunwrittenkv
 
   - name: a hold that timed out, and not one that a lease ended
     interval: 1m
@@ -319,7 +339,79 @@ tests:
             exp_annotations:
               summary: unprotected reused KV pages that a prefill might still have written.
               runbook: docs/runbook.md#sglangguardpagesfreedunprotected
+              runbook_url: docs/runbook.md#sglangguardpagesfreedunprotected
       - {alertname: SGLangGuardPagesFreedUnprotected, eval_time: 36m}
+
+  - name: anonymous requests surge when they are many, and more than usual
+    interval: 1m
+    input_series:
+      - {series: 'sglang_guard_tenant_requests_total{job="header-lost", instance="a", identity="anonymous"}', values: 0x59 10+10x30}
+      - {series: 'sglang_guard_tenant_requests_total{job="header-lost", instance="a", identity="identified"}', values: 0+10x59 590x30}
+      - {series: 'sglang_guard_tenant_requests_total{job="never-set", instance="b", identity="anonymous"}', values: _x59 0+10x30}
+      - {series: 'sglang_guard_tenant_requests_total{job="as-usual", instance="c", identity="anonymous"}', values: 0+10x90}
+      - {series: 'sglang_guard_tenant_requests_total{job="as-usual", instance="c", identity="identified"}', values: 0+10x90}
+      - {series: 'sglang_guard_tenant_requests_total{job="busy", instance="d", identity="anonymous"}', values: 0x59 10+10x30}
+      - {series: 'sglang_guard_tenant_requests_total{job="busy", instance="d", identity="identified"}', values: 0+1000x90}
+      - {series: 'sglang_guard_tenant_requests_total{job="few", instance="e", identity="anonymous"}', values: 0x59 2+2x30}
+    alert_rule_test:
+      - {alertname: SGLangGuardAnonymousRequests, eval_time: 64m}
+      - alertname: SGLangGuardAnonymousRequests
+        eval_time: 70m
+        exp_alerts:
+          - exp_labels: {job: header-lost, severity: warning}
+            exp_annotations:
+              summary: Workers of header-lost counted 50 requests without a tenant in 5 minutes.
+              runbook: docs/runbook.md#sglangguardanonymousrequests
+              runbook_url: docs/runbook.md#sglangguardanonymousrequests
+          - exp_labels: {job: never-set, severity: warning}
+            exp_annotations:
+              summary: Workers of never-set counted 50 requests without a tenant in 5 minutes.
+              runbook: docs/runbook.md#sglangguardanonymousrequests
+              runbook_url: docs/runbook.md#sglangguardanonymousrequests
+
+  - name: files that are not used, unless they are soon mended
+    interval: 1m
+    input_series:
+      - {series: 'sglang_guard_settings_rejected{instance="broken"}', values: 0x4 1x10 0x10}
+      - {series: 'sglang_guard_settings_rejected{instance="mended"}', values: 0x4 1x2 0x20}
+    alert_rule_test:
+      - alertname: SGLangGuardSettingsRejected
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {instance: broken, severity: warning}
+            exp_annotations:
+              summary: broken does not use its changed settings or tenant files.
+              runbook: docs/runbook.md#sglangguardsettingsrejected
+              runbook_url: docs/runbook.md#sglangguardsettingsrejected
+      - {alertname: SGLangGuardSettingsRejected, eval_time: 17m}
+
+  - name: a scheduled drill that has ended without a success, also the first one
+    interval: 1m
+    input_series:
+      - {series: 'kube_cronjob_status_last_schedule_time{instance="k", cronjob="failed-guard-drill"}', values: 10x4 300x10}
+      - {series: 'kube_cronjob_status_last_successful_time{instance="k", cronjob="failed-guard-drill"}', values: 20x15}
+      - {series: 'kube_cronjob_status_active{instance="k", cronjob="failed-guard-drill"}', values: 0x4 1x2 0x7}
+      - {series: 'kube_cronjob_status_last_schedule_time{instance="k", cronjob="first-guard-drill"}', values: _x5 300x10}
+      - {series: 'kube_cronjob_status_active{instance="k", cronjob="first-guard-drill"}', values: 0x4 1x2 0x7}
+      - {series: 'kube_cronjob_status_last_schedule_time{instance="k", cronjob="passed-guard-drill"}', values: 10x4 300x10}
+      - {series: 'kube_cronjob_status_last_successful_time{instance="k", cronjob="passed-guard-drill"}', values: 20x7 470x7}
+      - {series: 'kube_cronjob_status_active{instance="k", cronjob="passed-guard-drill"}', values: 0x4 1x2 0x7}
+      - {series: 'kube_cronjob_status_last_schedule_time{instance="k", cronjob="somebody-elses-drill"}', values: 10x15}
+    alert_rule_test:
+      - {alertname: SGLangGuardDrillFailed, eval_time: 6m}
+      - alertname: SGLangGuardDrillFailed
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {cronjob: failed-guard-drill, severity: warning}
+            exp_annotations:
+              summary: The last run of failed-guard-drill did not pass.
+              runbook: docs/runbook.md#sglangguarddrillfailed
+              runbook_url: docs/runbook.md#sglangguarddrillfailed
+          - exp_labels: {cronjob: first-guard-drill, severity: warning}
+            exp_annotations:
+              summary: The last run of first-guard-drill did not pass.
+              runbook: docs/runbook.md#sglangguarddrillfailed
+              runbook_url: docs/runbook.md#sglangguarddrillfailed
 
   - name: a burst is many rejections, and many for the traffic
     interval: 1m
@@ -342,8 +434,10 @@ tests:
             exp_annotations:
               summary: "Workers of burst rejected 40 requests in 5 minutes: too_long."
               runbook: docs/runbook.md#sglangguardrejectionburst
+              runbook_url: docs/runbook.md#sglangguardrejectionburst
           - exp_labels: {job: all-refused, reason: no_tenant, severity: warning}
             exp_annotations:
               summary: "Workers of all-refused rejected 40 requests in 5 minutes: no_tenant."
               runbook: docs/runbook.md#sglangguardrejectionburst
+              runbook_url: docs/runbook.md#sglangguardrejectionburst
       - {alertname: SGLangGuardRejectionBurst, eval_time: 30m}

@@ -26,6 +26,7 @@ secrets:
   tenantSecret: {name: tenants, key: secret}
   tenantGroups: {name: tenants, key: groups}
   tenantSigningKey: {name: tenants, key: signing}
+  tenantRevoked: {name: tenants, key: revoked}
   probeApiKey: {name: probe, key: first}
   probeApiKey2: {name: probe, key: second}
 workers:
@@ -87,6 +88,9 @@ monitoring:
   podMonitor: {enabled: true, labels: {release: prometheus}}
   rules: {enabled: true, labels: {release: prometheus}}
   dashboards: {enabled: true}
+drill:
+  enabled: true
+  args: {pairs: few}
 probe:
   enabled: true
   args: {json: true}

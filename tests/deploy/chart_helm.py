@@ -3,9 +3,11 @@
 import json
 import os
 import subprocess
+import tempfile
 
 import yaml
 
+from sglang_guard import config
 from tests.lab.deploy_tools import BIN
 from tests.lab.home import CHECKOUT
 
@@ -61,6 +63,15 @@ def pods(objects):
 def container(pod):
     """The chart's own container. Sidecars follow it."""
     return pod["spec"]["containers"][0]
+
+
+def command_line(objects, name):
+    """The guard's settings and SGLang's arguments, as this worker would read them with its settings file."""
+    file = objects.get(f"ConfigMap/{name.removesuffix('-follower')}-settings", {"data": {"settings.yaml": ""}})
+    with tempfile.NamedTemporaryFile("w") as here:
+        print(file["data"]["settings.yaml"], file=here, flush=True)
+        words = container(pods(objects)[name])["args"]
+        return config.load([word.replace("/etc/sglang-guard/settings.yaml", here.name) for word in words], {})
 
 
 def selects(selector, pod):

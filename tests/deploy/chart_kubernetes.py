@@ -70,6 +70,8 @@ class ControlPlane:
 
     def read_key(self, namespace, kind, name, key):
         found = self.must("GET", f"/api/v1/namespaces/{namespace}/{kind}/{name}")
+        if kind == "configmaps" and "data" in found:
+            return found["data"][key].encode()
         return base64.b64decode(found["data" if kind == "secrets" else "binaryData"][key])
 
     @contextlib.contextmanager

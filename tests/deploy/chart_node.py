@@ -19,6 +19,7 @@ import requests
 from tests.deploy.chart_helm import container, selects
 from tests.lab import home
 from tests.lab.cluster import Process
+from tests.lab.mount import Mount
 
 _addresses = itertools.count(2)
 _NETWORK = f"127.{random.randrange(1, 255)}.{random.randrange(255)}"
@@ -48,7 +49,7 @@ class Pod:
         self._plane.must("POST", f"{self._path}/binding", binding)
         variables = self._variables()
         self._env = {**self._node.image, **variables, **self._credentials()}
-        places = {**self._mounts(), **self._services()}
+        places = {**self._mount(), **self._services()}
         command = [_expand(word, variables) for word in self._container["command"] + self._container.get("args", [])]
         for inside, here in places.items():
             command = [word.replace(inside, here) for word in command]
@@ -121,20 +122,32 @@ class Pod:
         token = self._plane.token(self._node.namespace, self._spec["serviceAccountName"])
         return {"KUBECONFIG": str(self._plane.kubeconfig(self.name, token))}
 
-    def _mounts(self):
-        """The projected volumes that the chart makes, as folders."""
-        mounts = {}
+    def _projected(self):
+        """The files of the projected volumes that the chart makes, by where they are mounted."""
         volumes = {volume["name"]: volume for volume in self._spec.get("volumes", [])}
-        for mount in self._container.get("volumeMounts", []):
-            if "projected" in volumes[mount["name"]] and not mount["name"].startswith("kube-api-access"):
-                folder = self._plane.folder / self.name / mount["name"]
-                mounts[mount["mountPath"]] = str(folder)
-                for source in volumes[mount["name"]]["projected"]["sources"]:
-                    ((kind, files),) = source.items()
-                    for item in files["items"]:
-                        (folder / item["path"]).parent.mkdir(parents=True, exist_ok=True)
-                        (folder / item["path"]).write_bytes(self._read(f"{kind.lower()}s", files["name"], item["key"]))
-        return mounts
+        return {
+            mount["mountPath"]: {
+                item["path"]: self._read(f"{kind.lower()}s", files["name"], item["key"]).decode()
+                for source in volumes[mount["name"]]["projected"]["sources"]
+                for kind, files in source.items()
+                for item in files["items"]
+            }
+            for mount in self._container.get("volumeMounts", [])
+            if "projected" in volumes[mount["name"]] and not mount["name"].startswith("kube-api-access")
+        }
+
+    def _mount(self):
+        self._files = self._projected()
+        folder = self._plane.folder / self.manifest["metadata"]["uid"]
+        self._mounts = {path: Mount(folder / path.strip("/"), **files) for path, files in self._files.items()}
+        return {path: str(mount.folder) for path, mount in self._mounts.items()}
+
+    def sync_files(self):
+        """What the kubelet does about once a minute."""
+        before, self._files = self._files, self._projected()
+        for path, files in self._files.items():
+            if files != before[path]:
+                self._mounts[path].update(**files)
 
     def _services(self):
         return {

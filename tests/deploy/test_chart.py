@@ -9,7 +9,18 @@ import pytest
 import yaml
 
 from sglang_guard import __version__, config
-from tests.deploy.chart_helm import CHART, EVERYTHING, EXAMPLES, Refused, container, helm, pods, render, selects
+from tests.deploy.chart_helm import (
+    CHART,
+    EVERYTHING,
+    EXAMPLES,
+    Refused,
+    command_line,
+    container,
+    helm,
+    pods,
+    render,
+    selects,
+)
 from tests.lab import home
 from tests.lab.home import CHECKOUT
 
@@ -27,8 +38,8 @@ def everything():
     return render(EVERYTHING)
 
 
-def settings(pod):
-    return config.load(container(pod)["args"], {})[0]
+def settings(objects, name):
+    return command_line(objects, name)[0]
 
 
 def flag(pod, name):
@@ -45,12 +56,12 @@ def test_strict_lint(file):
 
 def test_the_defaults_need_no_operator_and_are_the_guards_own(defaults):
     assert not [key for key, found in defaults.items() if re.search("coreos|x-k8s", found["apiVersion"])]
-    assert settings(pods(defaults)["prefill"]) == settings(pods(defaults)["decode"]) == config.Settings()
+    assert settings(defaults, "prefill") == settings(defaults, "decode") == config.Settings(watch=True)
     assert {container(pod)["image"] for pod in pods(defaults).values()} == {f"sglang-guard:{__version__}"}
 
 
 def test_every_guard_setting_is_a_value(everything):
-    rendered = settings(pods(everything)["prefill"])
+    rendered = settings(everything, "prefill")
     assert [name for name, value in config.Settings() if getattr(rendered, name) == value] == []
     assert rendered.checks == {"skip": "enforce", "pool": "enforce"}
     assert (rendered.held_percent, rendered.tenant_source) == (40, "header:x-request-id-tenant")
@@ -66,7 +77,7 @@ def test_the_schema_has_the_guards_choices():
 
 
 def test_each_file_that_a_flag_names_is_mounted(everything):
-    for name in ("prefill", "prefill-follower", "decode", "test"):
+    for name in ("prefill", "prefill-follower", "decode", "test", "drill", "guard-drill"):
         pod = pods(everything)[name]
         (volume,) = [volume["projected"] for volume in pod["spec"]["volumes"] if volume["name"] == "guard"]
         items = [item for source in volume["sources"] for files in source.values() for item in files["items"]]
@@ -88,8 +99,8 @@ def test_a_role_overrides_the_shared_values_even_with_false_zero_and_empty(every
     prefill, decode = (pods(everything)[role] for role in ("prefill", "decode"))
     assert ["--trust-remote-code" in container(pod)["args"] for pod in (prefill, decode)] == [True, False]
     assert [bool(pod["spec"]["tolerations"]) for pod in (prefill, decode)] == [True, False]
-    assert [settings(pod).scrub for pod in (prefill, decode)] == [True, False]
-    assert settings(decode).checks == {"skip": "observe", "pool": "enforce"}
+    assert [settings(everything, role).scrub for role in ("prefill", "decode")] == [True, False]
+    assert settings(everything, "decode").checks == {"skip": "observe", "pool": "enforce"}
     assert everything["Deployment/decode"]["spec"]["replicas"] == 0
     assert container(decode)["image"] == "sglang-guard@sha256:" + "0" * 64
 
@@ -122,8 +133,37 @@ def test_a_changed_setting_or_prefix_rolls_only_the_pods_that_have_it(everything
     def rolled(**values):
         return {name for name, pod in pods(render(EVERYTHING, **values)).items() if pod != pods(everything)[name]}
 
-    assert rolled(decode={"guard": {"mode": "enforce"}}) == {"decode"}
+    live = {"mode": "enforce", "checks": {"write": "observe"}, "receipts": "require", "tenantMissing": "isolate"}
+    assert tuple(re.sub("[A-Z]", r"_\g<0>", key).lower() for key in live) == config.LIVE
+    assert rolled(guard=live) == {"decode"}  # its image may be an old one, so it does not watch
+    assert rolled(prefill={"guard": {"scrub": False}}) == {"prefill", "prefill-follower"}
     assert rolled(guard={"publicPrefix": {"system.txt": "Changed."}}) == {"prefill", "prefill-follower", "decode"}
+
+
+@pytest.mark.parametrize(
+    ("values", "watches", "drills"),
+    [
+        ({"image": {"tag": f"{__version__}-cu13"}}, True, True),
+        ({"image": {"tag": "main"}}, False, False),
+        ({"image": {"tag": "main"}, "guard": {"watch": True}, "drill": {"inTest": True}}, True, True),
+        ({"decode": {"guard": {"watch": False}}, "drill": {"inTest": False}}, False, False),
+        ({"sglang": {"frontEnd": "grpc"}}, True, False),
+        ({"drill": None}, True, True),
+    ],
+)
+def test_by_default_only_an_image_of_this_version_watches_and_drills(values, watches, drills):
+    objects = render(**values)
+    assert (settings(objects, "decode").watch, "Pod/drill" in objects) == (watches, drills)
+
+
+def test_the_alerts_lead_to_the_operators_copy_of_the_runbook_and_know_the_drills_name():
+    url = "https://wiki.example/runbook?a=1&b=2"
+    objects = render(monitoring={"rules": {"enabled": True, "runbookUrl": url}}, drill={"enabled": True})
+    (group,) = objects["PrometheusRule/alerts"]["spec"]["groups"]
+    rules = {rule["alert"]: rule for rule in group["rules"]}
+    assert [rule["annotations"]["runbook_url"] for rule in rules.values()] == [f"{url}#{n.lower()}" for n in rules]
+    (pattern,) = re.findall('cronjob=~"(.+?)"', rules["SGLangGuardDrillFailed"]["expr"])
+    assert re.fullmatch(pattern, objects["CronJob/guard-drill"]["metadata"]["name"])
 
 
 @pytest.mark.parametrize(
@@ -159,6 +199,12 @@ def test_a_changed_setting_or_prefix_rolls_only_the_pods_that_have_it(everything
         ({"sglang": {"frontEnd": "dynamo"}}, "'http', 'rust', 'grpc'"),
         ({"decode": {"guard": {"statusPort": 31000}}}, "statusPort"),
         ({"decode": {"sidecars": [{"name": "logs"}]}}, "image"),
+        ({"sglang": {"frontEnd": "grpc"}, "drill": {"enabled": True}}, "which gRPC workers lack"),
+        ({"monitoring": {"rules": {"runbookUrl": "https://wiki.example/{{ . }}"}}}, "runbookUrl"),
+        (
+            {"guard": {"tenantSource": "cache-salt"}, "secrets": {"tenantSecret": SECRET, "tenantRevoked": SECRET}},
+            "needs secrets.tenantSigningKey",
+        ),
         ({"release": "1.fleet"}, "must start with a letter"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -188,10 +234,15 @@ def test_only_the_router_peers_scrapers_and_the_test_reach_a_worker(everything):
 
     any_port, http = policy["ingress"]
     assert chosen(policy["podSelector"]) == neighbours(any_port) == workers
-    assert (http["ports"], neighbours(http)) == ([{"port": 30000}], {"router", "test"})
+    assert (http["ports"], neighbours(http)) == ([{"port": 30000}], {"router", "test", "drill", "guard-drill"})
     scrapers = yaml.safe_load((CHART / "values.yaml").read_text())["networkPolicy"]["scrapers"]
     assert [peer for rule in policy["ingress"] for peer in rule["from"] if set(peer) != {"podSelector"}] == scrapers
-    assert neighbours(everything["NetworkPolicy/router"]["spec"]["ingress"][0]) == {"test", "probe"}
+    assert neighbours(everything["NetworkPolicy/router"]["spec"]["ingress"][0]) == {
+        "test",
+        "drill",
+        "guard-drill",
+        "probe",
+    }
 
 
 def test_the_policy_is_on_by_default_and_no_rule_admits_everybody(defaults):
@@ -257,10 +308,8 @@ def test_a_checkout_without_symbolic_links_is_refused(tmp_path, name):
         render(EVERYTHING, chart=copy)
 
 
-def commands(*components):
-    variants = [render(), render(topology="ordinary"), render(EVERYTHING), *map(render, EXAMPLES)]
-    chosen = [pod for objects in variants for name, pod in pods(objects).items() if name in components]
-    return [[word.replace("$(LWS_WORKER_INDEX)", "0") for word in container(pod)["args"]] for pod in chosen]
+def variants():
+    return [render(), render(topology="ordinary"), render(EVERYTHING), *map(render, EXAMPLES)]
 
 
 def parse(python, module, arguments, env=None):
@@ -275,17 +324,22 @@ def parse(python, module, arguments, env=None):
 
 @pytest.mark.parametrize("release", ["1.0.1", *(pytest.param(r, marks=pytest.mark.full) for r in ("0.5.18", "0.5.21"))])
 def test_sglang_knows_every_flag(release):
-    lines = [config.load(words, {})[1] for words in commands("prefill", "prefill-follower", "decode", "ordinary")]
+    lines = [
+        [word.replace("$(LWS_WORKER_INDEX)", "0") for word in command_line(objects, name)[1]]
+        for objects in variants()
+        for name in pods(objects)
+        if name.startswith(("prefill", "decode", "ordinary"))
+    ]
     if release != "1.0.1":  # the million-token example is written for that release
         lines = [words for words in lines if "--attn-dp-size" not in words]
-        lines += [config.load(container(pods(render(sglang={"frontEnd": "grpc"}))["prefill"])["args"], {})[1]]
+        lines += [command_line(render(sglang={"frontEnd": "grpc"}), "prefill")[1]]
     if release == "0.5.18":
         lines = [[word for word in words if word != "--disaggregation-enable-kv-checksum"] for words in lines]
     parse(home.PYTHON, "sglang.srt.server_args import ServerArgs", lines, home.environment(release))
 
 
 def test_both_routers_know_every_flag():
-    lines = commands("router")
+    lines = [container(pods(objects)["router"])["args"] for objects in variants()]
     parse(home.PYTHON, "sglang_router.router_args import RouterArgs", lines)
     parse(home.SMG.with_name("python"), "smg.router_args import RouterArgs", lines)
 

@@ -15,6 +15,7 @@ from tests.deploy.chart_helm import CHART, EVERYTHING, EXAMPLES, Refused, contai
 from tests.deploy.chart_kubernetes import ControlPlane
 from tests.deploy.chart_node import Node
 from tests.deploy.prometheus import RULES, Prometheus
+from tests.e2e.checks import status
 from tests.lab import home
 from tests.lab.client import eventually, greedy, metric, post, prompt
 from tests.lab.cluster import free_port
@@ -26,6 +27,7 @@ PAIR = {  # the incident's set-up: prefill's pool cannot hold the context
     "prefill": {"args": {"max-total-tokens": 512}, "guard": {"pool": "clamp"}},
     "decode": {"args": {"num-reserved-decode-tokens": 32, "disaggregation-decode-retraction-backup": "cpu_tensor"}},
 }
+HARDLY_EVER = {"enabled": True, "schedule": "0 0 29 2 *"}
 full = pytest.mark.full
 
 
@@ -106,12 +108,21 @@ class Fleet:
         self.wait(rolled_out)
 
     def test(self):
-        """Whether `helm test` passed, and what its pod printed."""
+        """Whether `helm test` passed, and what its pods printed."""
+        before, passed = set(self.node.pods), True
         try:
             self.helm("test", "fleet", "--timeout=10m")
         except Refused:
-            return False, self.node.newest("test").process.log()
-        return True, self.node.newest("test").process.log()
+            passed = False
+        return passed, "".join(pod.process.log() for uid, pod in list(self.node.pods.items()) if uid not in before)
+
+    def run_now(self, cron_job):
+        """The pod of a Job that is made from the CronJob, once it has ended."""
+        batch = f"/apis/batch/v1/namespaces/{self.node.namespace}"
+        job = self.plane.must("GET", f"{batch}/cronjobs/{cron_job}")["spec"]["jobTemplate"]
+        self.plane.must("POST", f"{batch}/jobs", {**job, "metadata": {"name": cron_job}})
+        self.wait(lambda: {"succeeded", "failed"} & set(self.plane.must("GET", f"{batch}/jobs/{cron_job}")["status"]))
+        return list(self.node.pods.values())[-1].process
 
 
 @contextlib.contextmanager
@@ -126,12 +137,12 @@ class TestAPairWithKeysAndSignedTenants:
     @pytest.fixture(scope="class")
     @classmethod
     def fleet(cls, plane):
-        guard = {"tenantSource": "header:x-request-id-tenant"}
+        guard = {"tenantSource": "header:x-request-id-tenant", "drills": True, "writeCheck": True}
         guard |= {"publicPrefix": {"system.txt": "You are a made-up assistant. " * 8}}
         given = {"apiKey": "api", "adminApiKey": "admin", "tenantSecret": "secret", "tenantSigningKey": "signing"}
         with new_fleet(plane, "pair", "1.0.1") as fleet:
             references = {value: key(name) for value, name in given.items()}
-            fleet.upgrade(**PAIR, guard=guard, secrets=references, probe={"enabled": True})
+            fleet.upgrade(**PAIR, guard=guard, secrets=references, probe=HARDLY_EVER, drill=HARDLY_EVER)
             fleet.settle()
             yield fleet
 
@@ -145,7 +156,7 @@ class TestAPairWithKeysAndSignedTenants:
         passed, output = fleet.test()
         print(output)
         assert passed
-        for check in ("workers", "protections", "generation", "over-long", "tenants"):
+        for check in ("workers", "protections", "generation", "over-long", "tenants", "swapped", "withheld write"):
             assert f"pass {check} " in " ".join(output.split())
         assert metric(fleet.node.newest("decode").url, "sglang_guard_handoffs_total", result="verified") > 0
         assert metric(fleet.node.newest("prefill").url, "sglang_guard_rejections_total", reason="too_long") > 0
@@ -195,18 +206,34 @@ class TestAPairWithKeysAndSignedTenants:
         fleet.wait(lambda: counts() == [(1, 1)] * 3)
 
     @full
-    def test_the_scheduled_probe_runs_and_finds_nothing(self, fleet, plane):
-        batch = "/apis/batch/v1/namespaces/pair"
-        job = plane.must("GET", f"{batch}/cronjobs/fleet-probe")["spec"]["jobTemplate"]
-        plane.must("POST", f"{batch}/jobs", {**job, "metadata": {"name": "now"}})
-        fleet.wait(lambda: {"succeeded", "failed"} & set(plane.must("GET", f"{batch}/jobs/now")["status"]))
-        probe = fleet.node.newest("probe").process
-        print(probe.log())
-        assert probe.child.returncode == 0
+    @pytest.mark.parametrize("cron_job", ["fleet-probe", "fleet-guard-drill"])
+    def test_the_scheduled_jobs_run_and_find_nothing(self, fleet, cron_job):
+        job = fleet.run_now(cron_job)
+        assert job.child.returncode == 0, job.log()
+
+
+def enforce_in_place(fleet):
+    workers = [fleet.node.newest(role) for role in PAIR]
+    fleet.upgrade(**PAIR)
+    fleet.settle()
+    for pod in workers:
+        pod.sync_files()
+    assert eventually(lambda: all(status(pod)["settings"]["mode"] == "enforce" for pod in workers), 15)
+    assert [fleet.node.newest(role) for role in PAIR] == workers
+
+
+def enforce_by_restarts(fleet):
+    observing = {**PAIR["prefill"], "guard": {**PAIR["prefill"]["guard"], "mode": "observe"}}
+    for role, values in {"decode": {**PAIR, "prefill": observing}, "prefill": PAIR}.items():
+        old = fleet.node.newest(role)
+        fleet.upgrade(**values)
+        fleet.settle()
+        fleet.wait(lambda old=old: old.process.child.poll() is not None)
 
 
 @full
-def test_from_observing_to_enforcing_under_traffic_no_request_fails(plane):
+@pytest.mark.parametrize("watch", [True, False], ids=["in one upgrade, with no restart", "with restarts"])
+def test_from_observing_to_enforcing_under_traffic_no_request_fails(plane, watch):
     statuses, done = [], threading.Event()
 
     def send(url):
@@ -216,8 +243,9 @@ def test_from_observing_to_enforcing_under_traffic_no_request_fails(plane):
             except requests.RequestException as error:
                 statuses.append(repr(error))
 
-    with new_fleet(plane, "roll-out", "0.5.19") as fleet:
+    with new_fleet(plane, "watch" if watch else "restart", "0.5.19") as fleet:
         fleet.values |= {"guard": {"tenantSource": "authorization"}, "secrets": {"tenantSecret": key("secret")}}
+        fleet.values["guard"] |= {} if watch else {"watch": False}
         fleet.upgrade(CHART / "examples/observe-first.yaml", **PAIR)
         fleet.settle()
         passed, output = fleet.test()
@@ -225,21 +253,16 @@ def test_from_observing_to_enforcing_under_traffic_no_request_fails(plane):
         traffic = threading.Thread(target=send, args=[fleet.node.newest("router").url])
         traffic.start()
         try:
-            observing = {**PAIR["prefill"], "guard": {**PAIR["prefill"]["guard"], "mode": "observe"}}
-            for role, values in {"decode": {**PAIR, "prefill": observing}, "prefill": PAIR}.items():
-                old = fleet.node.newest(role)
-                fleet.upgrade(**values)
-                fleet.settle()
-                fleet.wait(lambda old=old: old.process.child.poll() is not None)
+            (enforce_in_place if watch else enforce_by_restarts)(fleet)
         finally:
             done.set()
             traffic.join()
         print(f"{len(statuses)} requests")
         assert set(statuses) == {200}
         replaced = [pod.component for pod in fleet.node.pods.values() if pod.ports and pod.deleted.is_set()]
-        assert sorted(replaced) == ["decode", "prefill"]
+        assert sorted(replaced) == ([] if watch else ["decode", "prefill"])
         passed, output = fleet.test()
-        assert (passed, "observing" in output) == (True, False), output
+        assert (passed, "observing" in output, "swapped" in output) == (True, False, True), output
 
 
 @full

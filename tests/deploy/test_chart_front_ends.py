@@ -47,9 +47,9 @@ def test_rust_bootstraps_on_its_own_port_and_the_guard_has_another(guard, status
     assert ports(found["prefill"]) == ports(found["decode"]) == {"http": 30000, "guard-status": status}
     assert ports(found["prefill-follower"]) == {"http": 30000}
     assert container(found["decode"])["startupProbe"]["exec"]["command"][-1] == str(status)
-    assert container(found["test"])["args"][-1] == f"--status-port={status}"
+    assert container(found["test"])["args"][-1] == container(found["drill"])["args"][-1] == f"--status-port={status}"
     assert scraped(objects) == {"http", "guard-status"}
-    assert callers(objects) == {30000: {"router", "test", "scraper"}, status: {"test", "scraper"}}
+    assert callers(objects) == {30000: {"router", "test", "drill", "scraper"}, status: {"test", "drill", "scraper"}}
 
 
 def test_grpc_is_probed_over_grpc_and_scraped_elsewhere():

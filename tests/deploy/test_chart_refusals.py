@@ -145,6 +145,7 @@ def command(tmp_path_factory):
     chart = shutil.copytree(CHART, folder / "chart")
     (chart / "templates/worker-refusals.yaml").unlink()
     (folder / "tenant-secret").write_text("a made-up secret, long enough for the lab")
+    (folder / "settings.yaml").touch()
     here = {"$(POD_IP)": home.LOOPBACK, "$(LWS_LEADER_ADDRESS)": home.LOOPBACK, "$(LWS_WORKER_INDEX)": "0"}
     here["/etc/sglang-guard"] = str(folder)
 

@@ -1,7 +1,6 @@
 """--guard-watch: a live worker follows its files, which are laid out as Kubernetes mounts a ConfigMap."""
 
 import hashlib
-import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -14,30 +13,12 @@ from tests.e2e.tenants import SECRET, SIGNING_KEY, cached, signed
 from tests.lab.client import Pair, eventually, greedy, metric, post, prompt
 from tests.lab.cluster import Cluster, free_port
 from tests.lab.faults import Fault
+from tests.lab.mount import Mount
 
 pytestmark = pytest.mark.full
 WITHIN_S = 15
 ROOMY = "--max-total-tokens 2048 --guard-watch on"
 HEADER = "x-request-id-tenant"
-
-
-class Mount:
-    """Each file is a link through `..data`, and an update swaps that one link."""
-
-    def __init__(self, folder, **files):
-        self.folder, self._files, self._versions = folder, {}, itertools.count()
-        folder.mkdir()
-        self.update(**files)
-        for name in files:
-            (folder / name).symlink_to(f"..data/{name}")
-
-    def update(self, **files):
-        self._files |= files
-        (version := self.folder / f"..{next(self._versions)}").mkdir()
-        for name, text in self._files.items():
-            (version / name).write_text(text)
-        (self.folder / "..new").symlink_to(version.name)
-        (self.folder / "..new").replace(self.folder / "..data")
 
 
 def change(mount, workers, **files):

@@ -27,8 +27,10 @@ guard:
   # An image with version 0.1.0 of the guard does not know these, so they are passed on only if you set them.
   # holdUntil: lease
   # writeCheck: false
-  # drills: false
+  # drills: false  # on prefill, with secrets.adminApiKey, lets a drill have a write withheld
   # statusPort: 0  # ports.http plus 1100. Used unless sglang.frontEnd is http.
+  # With watch, changing mode, checks, receipts or tenantMissing restarts no pod.
+  # watch: true  # by default only if the image's tag is empty, or begins with the chart's appVersion
   scrub: false
   kvDigest: false
   tenantSource: none
@@ -52,6 +54,7 @@ secrets:
   tenantSecret: {}
   tenantGroups: {}
   tenantSigningKey: {}
+  tenantRevoked: {}
   probeApiKey: {}  # apiKey if this and probe.url are empty
   probeApiKey2: {}  # a second tenant's
 
@@ -88,7 +91,7 @@ prefill: {}
 decode: {}
 ordinary: {}
 
-# The test and probe pods use the router's placement and security contexts too.
+# The test, drill and probe pods use the router's placement and security contexts too.
 router:
   replicas: 1
   image: {}  # merged over `image`
@@ -127,7 +130,7 @@ ports:
   distributed: 20000  # where the nodes of one replica meet
   routerMetrics: 29000
 
-# Only the router, other workers, `scrapers` and the chart's test reach a worker.
+# Only the router, other workers, `scrapers` and the chart's test and drill reach a worker.
 networkPolicy:
   enabled: true
   scrapers:
@@ -148,10 +151,19 @@ monitoring:
   rules:  # likewise. They cover every fleet, so enable them in one release.
     enabled: false
     labels: {}
+    runbookUrl: ""  # where you publish docs/runbook.md, for each alert's runbook_url
   dashboards:
     enabled: false
     labels:
       grafana_dashboard: "1"
+
+# Runs `sglang-guard drill` in helm test, and on a schedule. Any result but a pass fails its pod.
+drill:
+  # inTest: true  # by default like guard.watch, and not with gRPC workers
+  enabled: false  # the schedule
+  schedule: "47 */6 * * *"
+  args: {}  # its other options, such as {pairs: few}
+  timeoutSeconds: 1800
 
 # Runs `sglang-guard probe` on a schedule. A finding fails the Job.
 probe:

@@ -14,6 +14,7 @@ guard:
   # prints the flags that fix it.
   pool: fail
   writeCheck: true  # for hand-offs, and for HiCache's loads
+  drills: true  # so that the drill tests the write check too
   tenantSource: header:x-request-id-tenant  # routers forward only a few header names
 
 secrets:
@@ -98,6 +99,9 @@ monitoring:
   podMonitor: {enabled: true}
   rules: {enabled: true}
   dashboards: {enabled: true}
+
+drill:
+  enabled: true
 
 probe:
   enabled: true

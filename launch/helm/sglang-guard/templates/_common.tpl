@@ -120,6 +120,16 @@ image: {{ printf "%s%s%s" $image.repository (hasPrefix "sha256:" $tag | ternary 
 imagePullPolicy: {{ $image.pullPolicy }}
 {{- end }}
 
+{{/*
+"true" if the image has this chart's version of the guard. Under another tag it may have 0.1.0, which can neither
+watch nor drill: (list $ OVERRIDES)
+*/}}
+{{- define "sglang-guard.imageIsCurrent" -}}
+{{- $ := first . }}
+{{- $tag := (mergeOverwrite (deepCopy $.Values.image) (last . | default dict)).tag | default $.Chart.AppVersion }}
+{{- if hasPrefix $.Chart.AppVersion $tag }}true{{ end }}
+{{- end }}
+
 {{/* What every pod's spec has: (list $ VALUES) */}}
 {{- define "sglang-guard.podSpec" -}}
 {{- $values := last . -}}
@@ -148,6 +158,22 @@ containers:
     securityContext: {{ toJson $router.securityContext }}
     resources:
       requests: {cpu: 100m, memory: 256Mi}
+{{- end }}
+
+{{/* The end of a task's container and of its spec, for a command that signs made-up tenants. It follows the args: $ */}}
+{{- define "sglang-guard.signingKey" -}}
+{{- with .Values.secrets.tenantSigningKey }}
+      - --tenant-signing-key-file=/etc/sglang-guard/tenant-signing-key
+    volumeMounts:
+      - {name: guard, mountPath: /etc/sglang-guard, readOnly: true}
+volumes:
+  - name: guard
+    projected:
+      sources:
+        - secret:
+            name: {{ quote .name }}
+            items: [{key: {{ quote .key }}, path: tenant-signing-key}]
+{{- end }}
 {{- end }}
 
 {{/* A stopping pod first serves on for this long, until nobody sends it new requests. */}}

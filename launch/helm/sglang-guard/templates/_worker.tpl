@@ -1,16 +1,31 @@
 {{/* A role's values over the shared ones, as JSON: (list $ ROLE) */}}
 {{- define "sglang-guard.roleValues" -}}
-{{- $values := (first .).Values -}}
-{{ mergeOverwrite (deepCopy $values.workers) (dict "guard" (deepCopy $values.guard)) (get $values (last .) | default dict | deepCopy) | toJson }}
+{{- $values := (first .).Values }}
+{{- $worker := mergeOverwrite (deepCopy $values.workers) (dict "guard" (deepCopy $values.guard)) (get $values (last .) | default dict | deepCopy) }}
+{{- if and (not (hasKey $worker.guard "watch")) (include "sglang-guard.imageIsCurrent" (list (first .) $worker.image)) }}
+{{- $_ := set $worker.guard "watch" true }}
+{{- end }}
+{{- toJson $worker }}
 {{- end }}
 
 {{/* The keys of `secrets` that a worker reads as files. */}}
-{{- define "sglang-guard.secretFiles" }}tenantSecret tenantGroups tenantSigningKey{{ end }}
+{{- define "sglang-guard.secretFiles" }}tenantSecret tenantGroups tenantSigningKey tenantRevoked{{ end }}
 
-{{/* The guard's settings, as list items: (list $ GUARD) */}}
+{{/* The settings that a running worker takes from its file, as JSON. There are none unless it watches: GUARD */}}
+{{- define "sglang-guard.liveSettings" -}}
+{{ .watch | empty | ternary dict (pick . "mode" "checks" "receipts" "tenantMissing") | toJson }}
+{{- end }}
+
+{{/* The guard's other settings, as list items: (list $ GUARD) */}}
 {{- define "sglang-guard.guardFlags" -}}
 {{- $ := first . }}
-{{- $guard := last . }}
+{{- $guard := deepCopy (last .) }}
+{{- with include "sglang-guard.liveSettings" $guard | fromJson }}
+{{- range $key, $_ := . }}{{ $_ := unset $guard $key }}{{ end }}
+- --guard-config=/etc/sglang-guard/settings.yaml
+{{- else }}
+{{- $_ := unset $guard "watch" }}
+{{- end }}
 {{- range $key, $value := omit $guard "checks" "publicPrefix" }}
 - {{ printf "--guard-%s=%v" (kebabcase $key) $value | toJson }}
 {{- end }}
@@ -27,7 +42,7 @@
 {{- end }}
 {{- end }}
 
-{{/* The sources of /etc/sglang-guard, as list items: $ */}}
+{{/* The tenants' files in /etc/sglang-guard, as list items: $ */}}
 {{- define "sglang-guard.guardFiles" -}}
 {{- range $file := include "sglang-guard.secretFiles" . | splitList " " }}
 {{- with get $.Values.secrets $file }}
@@ -86,6 +101,10 @@
 {{- $node := last . }}
 {{- $worker := include "sglang-guard.roleValues" (list $ $role) | fromJson }}
 {{- $files := include "sglang-guard.guardFiles" $ | trim }}
+{{- if $worker.guard.watch }}
+{{- $settings := dict "name" (printf "%s-%s-settings" $.Release.Name $role) "items" (list (dict "key" "settings.yaml" "path" "settings.yaml")) }}
+{{- $files = printf "%s\n- configMap: %s" $files (toJson $settings) | trim }}
+{{- end }}
 {{- $frontEnd := include "sglang-guard.frontEnd" $ }}
 {{- $bootstraps := and (eq $role "prefill") (eq $node "leader") }}
 {{- $annotations := $worker.podAnnotations | default dict }}

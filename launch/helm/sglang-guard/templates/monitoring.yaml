@@ -64,7 +64,13 @@ metadata:
   {{- include "sglang-guard.metadata" (list . "alerts") | nindent 2 }}
   {{- with .Values.monitoring.rules.labels }}{{ toYaml . | nindent 4 }}{{ end }}
 spec:
-  groups: {{- (.Files.Get "files/rules.yaml" | fromYaml).groups | required (print "files/rules.yaml " $missing) | toYaml | nindent 4 }}
+  {{- $groups := (.Files.Get "files/rules.yaml" | fromYaml).groups | required (print "files/rules.yaml " $missing) }}
+  {{- with $url := .Values.monitoring.rules.runbookUrl }}
+  {{- range $groups }}
+  {{- range .rules }}{{ $_ := set .annotations "runbook_url" (printf "%s#%s" $url (lower .alert)) }}{{ end }}
+  {{- end }}
+  {{- end }}
+  groups: {{- toYaml $groups | nindent 4 }}
 {{- end }}
 {{- if .Values.monitoring.dashboards.enabled }}
 ---

@@ -12,7 +12,7 @@ spec:
         - podSelector: {{- $workers | nindent 12 }}
     {{- range $name, $port := include "sglang-guard.leaderPorts" . | fromJson }}
     {{- $from := list }}
-    {{- range get (dict "http" (list "router" "test") "guard-status" (list "test")) $name | default list }}
+    {{- range get (dict "http" (list "router" "test" "drill") "guard-status" (list "test" "drill")) $name | default list }}
     {{- $labels := include "sglang-guard.selector" (list $ .) | fromYaml }}
     {{- $from = dict "podSelector" (dict "matchLabels" $labels) | append $from }}
     {{- end }}
@@ -39,7 +39,7 @@ spec:
     - ports:
         - port: {{ int $.Values.ports.http }}
       from:
-        {{- range list "test" "probe" }}
+        {{- range list "test" "drill" "probe" }}
         - podSelector:
             matchLabels: {{- include "sglang-guard.selector" (list $ .) | nindent 14 }}
         {{- end }}

@@ -13,6 +13,9 @@
 {{- if and (eq $source "authorization") .Values.secrets.tenantSigningKey }}
 {{- fail "secrets.tenantSigningKey needs guard.tenantSource=header:NAME or cache-salt." }}
 {{- end }}
+{{- if and .Values.secrets.tenantRevoked (not .Values.secrets.tenantSigningKey) }}
+{{- fail "secrets.tenantRevoked needs secrets.tenantSigningKey." }}
+{{- end }}
 {{- if and (eq $source "authorization") .Values.secrets.apiKey }}
 {{- fail "With secrets.apiKey every client sends the same key, so guard.tenantSource=authorization would see one tenant." }}
 {{- end }}

@@ -2,6 +2,17 @@
 {{- $worker := include "sglang-guard.roleValues" (list $ $role) | fromJson }}
 {{- $metadata := include "sglang-guard.metadata" (list $ $role) }}
 {{- with $worker.annotations }}{{ $metadata = printf "%s\nannotations: %s" $metadata (toJson .) }}{{ end }}
+{{- with include "sglang-guard.liveSettings" $worker.guard | fromJson }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata: {{- include "sglang-guard.metadata" (list $ (print $role "-settings")) | nindent 2 }}
+data:
+  settings.yaml: |
+    {{- range $key, $value := . }}
+    {{ kebabcase $key }}: {{ toJson $value }}
+    {{- end }}
+{{- end }}
 ---
 {{- if gt (int $worker.nodes) 1 }}
 apiVersion: leaderworkerset.x-k8s.io/v1

@@ -14,15 +14,4 @@ spec:
         {{- with include "sglang-guard.statusPort" . }}
         - --status-port={{ . }}
         {{- end }}
-  {{- with .Values.secrets.tenantSigningKey }}
-        - --tenant-signing-key-file=/etc/sglang-guard/tenant-signing-key
-      volumeMounts:
-        - {name: guard, mountPath: /etc/sglang-guard, readOnly: true}
-  volumes:
-    - name: guard
-      projected:
-        sources:
-          - secret:
-              name: {{ quote .name }}
-              items: [{key: {{ quote .key }}, path: tenant-signing-key}]
-  {{- end }}
+  {{- include "sglang-guard.signingKey" . | nindent 2 }}

@@ -1,0 +1,52 @@
+{{- /* A pod's spec: $ */}}
+{{- define "sglang-guard.drillSpec" -}}
+{{ include "sglang-guard.taskSpec" . }}
+    command: [python3, -m, sglang_guard.cli, drill]
+    env: {{- include "sglang-guard.env" (list . (dict "SGLANG_API_KEY" "apiKey" "SGLANG_ADMIN_API_KEY" "adminApiKey")) | trim | nindent 6 }}
+    args:
+      - {{ include "sglang-guard.routerUrl" . }}
+      - --send-key-to-workers
+      {{- with include "sglang-guard.statusPort" . }}
+      - --status-port={{ . }}
+      {{- end }}
+      {{- include "sglang-guard.flags" (.Values.drill | default dict).args | trim | nindent 6 }}
+{{- include "sglang-guard.signingKey" . }}
+{{- end }}
+
+{{- /* Values that an upgrade reuses from version 0.1.0 have no `drill`. */}}
+{{- $drill := .Values.drill | default dict }}
+{{- $grpc := eq (include "sglang-guard.frontEnd" .) "grpc" }}
+{{- if and $grpc (or $drill.enabled $drill.inTest) }}
+{{- fail "A drill needs SGLang's HTTP route /generate, which gRPC workers lack. Drop drill.enabled and drill.inTest." }}
+{{- end }}
+{{- if hasKey $drill "inTest" | ternary $drill.inTest (and (not $grpc) (include "sglang-guard.imageIsCurrent" (list . dict))) }}
+---
+apiVersion: v1
+kind: Pod
+metadata:
+  {{- include "sglang-guard.metadata" (list . "drill") | nindent 2 }}
+  annotations:
+    helm.sh/hook: test
+    helm.sh/hook-weight: "1"
+    helm.sh/hook-delete-policy: before-hook-creation
+spec: {{- include "sglang-guard.drillSpec" . | nindent 2 }}
+{{- end }}
+{{- if $drill.enabled }}
+---
+apiVersion: batch/v1
+kind: CronJob
+{{- /* SGLangGuardDrillFailed knows it by the end of its name. */}}
+metadata: {{- include "sglang-guard.metadata" (list . "guard-drill") | nindent 2 }}
+spec:
+  schedule: {{ required "drill.enabled needs drill.schedule." $drill.schedule | quote }}
+  concurrencyPolicy: Forbid
+  jobTemplate:
+    spec:
+      {{- /* A second try must not hide a finding. */}}
+      backoffLimit: 0
+      activeDeadlineSeconds: {{ required "drill.enabled needs drill.timeoutSeconds." $drill.timeoutSeconds | int }}
+      template:
+        metadata:
+          labels: {{- include "sglang-guard.selector" (list . "drill") | nindent 12 }}
+        spec: {{- include "sglang-guard.drillSpec" . | nindent 10 }}
+{{- end }}
