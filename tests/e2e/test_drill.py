@@ -11,6 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from sglang_guard import drill_rooms, metrics
 from sglang_guard.inspect import drill
 from sglang_guard.inspect.endpoint import KEY_VARIABLE
+from tests.e2e.tenants import SECRET, SIGNING_KEY
 from tests.lab import sabotage
 from tests.lab.client import PATIENCE_S, Pair, breaker_openings, greedy, metric, post, prompt
 from tests.lab.cluster import Cluster
@@ -64,9 +65,10 @@ class TestEveryProtection:
     def fleet(self, tmp_path_factory):
         folder = tmp_path_factory.mktemp("drill")
         (broken := folder / "broken").write_text("")
-        (key := folder / "key").write_text("made-up-secret-" * 4)
+        (secret := folder / "secret").write_text(SECRET)
+        (key := folder / "key").write_text(SIGNING_KEY)
         flags = f"{DRILLS} --page-size 16 --guard-write-check on --guard-kv-digest on --guard-scrub on "
-        flags += f"--guard-tenant-source header:x-tenant --guard-tenant-secret-file {key} "
+        flags += f"--guard-tenant-source header:x-tenant --guard-tenant-secret-file {secret} "
         flags += f"--guard-tenant-signing-key-file {key}"
         with Cluster("1.0.1", launcher=sabotage.LAUNCHER, env={sabotage.VARIABLE: str(broken)}) as cluster:
             workers = [cluster.worker(role, flags) for role in ("prefill", "decode")]
