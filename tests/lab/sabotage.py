@@ -24,8 +24,8 @@ VARIABLE = "GUARD_LAB_SABOTAGE"
 
 # A step of the guard, the protections whose sabotage replaces it, and what it then returns.
 _STEPS: list[tuple[str, tuple[str, ...], Callable[..., object]]] = [
-    ("engine.admission.tokenizer:TokenizerAdmission._measure", ("admission",), lambda *_: None),
-    ("engine.admission.tokenizer:TokenizerAdmission._pair", ("skip",), lambda *_: None),
+    ("engine.admission.pairing:Pairing.measure", ("admission",), lambda *_: None),
+    ("engine.admission.pairing:Pairing.pair", ("skip",), lambda *_: None),
     ("engine.admission.scheduler:SchedulerAdmission._objection", ("admission", "skip"), lambda *_: None),
     ("engine.peer_abort.client:NoticeClient.tell", ("notices",), lambda *_: None),
     ("policy.receipt:judge", ("receipt",), lambda *_: Verdict.VERIFIED),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
 import os
 from collections.abc import AsyncGenerator
 from typing import Any
@@ -61,7 +60,14 @@ class GrpcStart:
     def init_stub(self, original: Function, stub: Any, channel: object) -> None:
         """Sign the warm-up, which is this process's only call to a worker, with a secret of this launch."""
         original(stub, channel)
-        stub.Generate = functools.partial(stub.Generate, metadata=[(HEADER, run.current().token)])
+        generate = stub.Generate
+
+        def warm_up(request: Any, **kwargs: Any) -> object:
+            # Servicer 0.12 leaves this at 0, which admission refuses.
+            request.sampling_params.repetition_penalty = 1.0
+            return generate(request, metadata=[(HEADER, run.current().token)], **kwargs)
+
+        stub.Generate = warm_up
 
     @hook(f"{GRPC_SERVER}:serve_rust", optional=True)
     def serve_rust(self, original: Function, *args: Any, **kwargs: Any) -> None:
