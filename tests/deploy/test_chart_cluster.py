@@ -340,6 +340,7 @@ def check_monitoring(fleet, folder):
 def test_a_rust_pair_with_keys_and_signed_salts_passes_helm_test_and_is_monitored(plane, tmp_path):
     given = {"apiKey": "api", "adminApiKey": "admin", "tenantSecret": "secret", "tenantSigningKey": "signing"}
     with new_fleet(plane, "rust", "1.0.1") as fleet:
+        del fleet.node.image["GUARD_LAB_FORK"]  # a Rust prefill's forked scheduler exports no metrics, also on stock
         fleet.values |= {"sglang": {"frontEnd": "rust"}, "router": {"command": [str(home.SMG), "launch"]}}
         references = {value: key(name) for value, name in given.items()}
         fleet.upgrade(decode=PAIR["decode"], guard={"tenantSource": "cache-salt"}, secrets=references)
