@@ -20,7 +20,7 @@ ADMIN = {"Authorization": "Bearer made-up-admin"}
 FLEETS = [
     ("rust", "1.0.1"),
     *(pytest.param(each, marks=full) for each in [("rust", "0.5.23"), ("dynamo", "0.5.21")]),
-    *(pytest.param(("grpc", release), marks=full) for release in ("0.5.19", "0.5.21", "0.5.23")),
+    *(pytest.param(("grpc", release), marks=full) for release in ("0.5.18", "0.5.20", "0.5.21", "0.5.23")),
 ]
 FAULTS = {
     "over-long": (prompt(700), 400, "exceeds the maximum allowed length"),

@@ -75,7 +75,7 @@ def test_mla_from_tensor_parallel_to_dp_attention(release, dp_attention):
 
 
 @full
-@pytest.mark.parametrize("release", ["0.5.21", "1.0.1"])
+@pytest.mark.parametrize("release", ["0.5.23", "1.0.1"])
 def test_eagle(release, answers, tmp_path):
     """Its attention is interpreted, so the prefill that has the draft model gets only short prompts."""
     learnt = ["one token", "one page", "a page and a token", "several chunks", "a stem", "the same stem", "a stream"]
@@ -152,7 +152,7 @@ def test_hicache_with_file_storage_and_tenants(release, answers, tmp_path):
 
 
 @full
-@pytest.mark.parametrize("release", ["0.5.21", "1.0.1"])
+@pytest.mark.parametrize("release", ["0.5.23", "1.0.1"])
 def test_the_staging_buffer_between_unequal_sizes(release, answers):
     env = {"SGLANG_DISAGG_STAGING_BUFFER": "1", "SGLANG_DISAGG_STAGING_POOL_SIZE_MB": "1"}
     env |= {"SGLANG_STAGING_USE_TORCH": "1", "GUARD_LAB_SHIMS": "streams staging"}

@@ -139,7 +139,7 @@ class Worker(Process):
         if front_end == "rust":
             self.bootstrap_port, env = port, {"SGLANG_RUST_SERVER": "1", **(env or {})}
         elif front_end == "grpc":
-            flags = f"--smg-grpc-mode --tokenizer-path {home.model_folder(model)} {flags}"  # 0.5.19 has no default
+            flags = f"--smg-grpc-mode --tokenizer-path {home.model_folder(model)} {flags}"  # older ones need it
             path, fork = [*path, home.grpc_servicer(release)], False
         command = [
             *(str(home.PYTHON), *launcher, "--model-path", str(home.model_folder(model))),
@@ -179,7 +179,7 @@ class Router(Process):
 
     def __init__(self, kind: str, *workers: Worker, flags: str = "", own_session: bool = True) -> None:
         port = free_port()
-        self._workers = len(workers)
+        self._workers, self._tokenizes = len(workers), workers[0].front_end == "grpc"
         command: list[str | Path] = [home.SMG, "launch"] if kind == "smg" else [home.PYTHON, "-m", _OLD_ROUTER]
         command += ["--pd-disaggregation", "--host", "127.0.0.1", "--port", str(port), *shlex.split(flags)]
         command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(metrics_port := free_port())]
@@ -189,16 +189,17 @@ class Router(Process):
                 worker.url.replace("http", "grpc") if worker.front_end == "grpc" else worker.url,
             ]
             command += [str(worker.bootstrap_port)] if worker.role == "prefill" else []
-        command += ["--model-path", home.model_folder("llama")] if workers[0].front_end == "grpc" else []
+        command += ["--model-path", home.model_folder("llama")] if self._tokenizes else []
         self.metrics_url = f"http://127.0.0.1:{metrics_port}"
         super().__init__(kind, port, command, {**os.environ, "HF_HUB_OFFLINE": "1"}, own_session)
 
     def is_ready(self) -> bool:
         try:
             listed = requests.get(f"{self.url}/workers", timeout=2).json()["workers"]
+            has_tokenizer = not self._tokenizes or requests.get(f"{self.url}/readiness", timeout=2).ok
         except (requests.RequestException, KeyError):
             return False
-        return bool(sum(worker["is_healthy"] for worker in listed) >= self._workers)
+        return has_tokenizer and sum(worker["is_healthy"] for worker in listed) >= self._workers
 
 
 _OLD_ROUTER = "sglang_router.launch_router"

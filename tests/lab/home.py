@@ -48,7 +48,7 @@ def libraries(release: str) -> list[Path]:
 
 
 def grpc_servicer(release: str) -> Path:
-    return STACKS / ("grpc" if TESTED.index(release) >= TESTED.index("0.5.21") else "older-grpc")
+    return STACKS / ("grpc" if TESTED.index(release) >= TESTED.index("0.5.21") else f"grpc-{release}")
 
 
 def variables(path: list[Path]) -> dict[str, str]:

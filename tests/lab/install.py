@@ -29,7 +29,8 @@ _NEWER = (
 _STACKS = {
     "dynamo": ("ai-dynamo==1.6.1", "ai-dynamo-runtime==1.6.1", "redis==8.2.1"),
     "grpc": ("smg-grpc-servicer==0.14.1", "smg-grpc-proto==0.4.28"),
-    "older-grpc": ("smg-grpc-servicer==0.12.0", "smg-grpc-proto==0.4.20"),  # for SGLang before 0.5.21
+    "grpc-0.5.18": ("smg-grpc-servicer==0.12.0", "smg-grpc-proto==0.4.20"),
+    "grpc-0.5.20": ("smg-grpc-servicer==0.13.0", "smg-grpc-proto==0.4.22"),
     "ray": ("ray==2.61.0",),
 }
 _TOOLS = {"patch": "patch", "git": "git", "g++": "g++"}
