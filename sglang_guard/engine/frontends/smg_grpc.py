@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from sglang_guard.config import Settings
-from sglang_guard.engine import commands, tracing
+from sglang_guard.engine import commands, compat, tracing
 from sglang_guard.engine.admission.internal_requests import HEADER, is_internal, is_signed
 from sglang_guard.engine.admission.pairing import Pairing
 from sglang_guard.engine.boot import launcher, patching, run
@@ -79,7 +79,7 @@ class GrpcRequests:
     def __init__(self, settings: Settings, manager: Any) -> None:
         self.loop = asyncio.get_running_loop()
         self.aborts = Aborts(settings, manager.server_args, {}, manager.send_to_scheduler.send_pyobj)
-        self._settings = settings
+        self._settings, self._keeps_statuses = settings, compat.has(f"{GRPC}.servicer", "scheduler_abort")
         self._pairing = Pairing(settings, self.aborts, manager.server_args.allow_auto_truncate)
 
     @hook(f"{GRPC}.servicer:SGLangSchedulerServicer.HealthCheck")
@@ -111,6 +111,14 @@ class GrpcRequests:
         try:
             async with contextlib.aclosing(self.aborts.follow(obj, checked())) as outputs:
                 async for output in outputs:
-                    yield output
+                    yield output if self._keeps_statuses else _with_error(output)
         except Refused as refusal:  # the servicer would take any ValueError for the client's fault
             yield {"error": str(refusal), "finished": True, "meta_info": {"finish_reason": refusal.as_finish()}}
+
+
+def _with_error(output: Output) -> Output:
+    """Older servicers would end a stream that the scheduler has refused with 200."""
+    ending = output.get("meta_info", {}).get("finish_reason") if isinstance(output, dict) else None
+    if isinstance(ending, dict) and ending.get("type") == "abort" and ending.get("status_code"):
+        return {"error": ending.get("message") or "The scheduler refused the request.", **output}
+    return output
