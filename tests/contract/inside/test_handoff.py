@@ -16,7 +16,9 @@ from sglang_guard.config import Settings
 from sglang_guard.engine import compat
 from sglang_guard.engine.admission.internal_requests import is_internal
 from sglang_guard.engine.boot import activation, patching
+from sglang_guard.engine.boot.preflight import NoRay
 from sglang_guard.engine.compat import transfer
+from sglang_guard.engine.frontends import dynamo, rust, smg_grpc
 from sglang_guard.engine.kv_bytes.storage_reads import StorageReads
 from sglang_guard.engine.late_writes.prefill import PrefillFences
 from sglang_guard.engine.receipt import first_token
@@ -54,7 +56,11 @@ def test_every_hook_of_a_default_worker_is_in_place():
 def test_every_hook_fits_its_target_and_no_two_share_one(backend):
     scheduler = SimpleNamespace(transfer_backend=compat.upstream(compat.PD, "TransferBackend")(backend))
     classes = transfer.classes(scheduler)
-    kinds = [kind for kind in hooks.protections() if kind is not StorageReads]  # test_local_copies.py has those
+    # test_local_copies.py has the storage's hooks. Those in other packages are tried by the workers of tests/e2e.
+    elsewhere = {StorageReads, NoRay, dynamo.DynamoWorker, smg_grpc.GrpcStart, smg_grpc.GrpcRequests}
+    if TESTED.index(compat.version()) < TESTED.index("0.5.23"):
+        elsewhere |= {rust.RustLimits, rust.RustIntake}
+    kinds = [kind for kind in hooks.protections() if kind not in elsewhere]
     patches = [patch for kind in kinds for patch in patching.patches_of(kind, **classes)]
     assert [patch.problem() for patch in patches if patch.problem()] == []
     assert len({patch.locate() for patch in patches}) == len(patches)
