@@ -104,7 +104,9 @@ class Process:
             os.killpg(self.child.pid, number)
 
     def stop(self) -> None:
-        family = self.family() if self.child.poll() is None else []
+        family = []
+        with contextlib.suppress(psutil.NoSuchProcess):  # it may be ending by itself
+            family = self.family() if self.child.poll() is None else []
         self.signal(signal.SIGKILL)
         self.child.wait()
         deadline = time.monotonic() + 10  # until its ports are free again
