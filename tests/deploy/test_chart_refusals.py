@@ -202,5 +202,6 @@ def test_sglang_accepts_the_million_token_example(command, tmp_path):
     script += "max_position_embeddings=1 << 20, num_nextn_predict_layers=1).save_pretrained(sys.argv[1])"
     subprocess.run([home.PYTHON, "-c", script, tmp_path], env=home.environment("1.0.1"), check=True)
     example = CHART / "examples/million-tokens.yaml"
-    commands = {role: command(Case(role, {}), example, model=tmp_path) for role in ("prefill", "decode")}
+    no_cards = {"workers": {"args": {"disaggregation-ib-device": None}}}  # SGLang looks for those on this machine
+    commands = {role: command(Case(role, no_cards), example, model=tmp_path) for role in ("prefill", "decode")}
     assert refusals("1.0.1", commands) == {"prefill": None, "decode": None}

@@ -111,13 +111,11 @@ KINDS = {
     "SGLang's JSON log": lambda: _engine("0.5.19-decode", "json-0"),
     "SGLang's metrics file": lambda: _engine("0.5.19-decode-metrics", "text-0"),
 }
-# These miss the target of a minute, as docs/exposure.md says. They are held to two, so that a slowdown still shows.
-SLOW = {"TSV with local spellings", "JSON Lines", "JSON Lines in Docker's log", "SGLang's default log"}
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_gigabyte_takes_a_minute_or_two_and_under_200_mb(kind, tmp_path):
+def test_a_gigabyte_takes_under_a_minute_and_200_mb(kind, tmp_path):
     header, block, exposed = KINDS[kind]()
     blocks, pack = GIGABYTE // len(block) + 1, gzip.compress if "gzip" in kind else bytes
     path, packed = tmp_path / "input", pack(block.encode())
@@ -126,4 +124,4 @@ def test_a_gigabyte_takes_a_minute_or_two_and_under_200_mb(kind, tmp_path):
     done, seconds, megabytes = _measure(path, "512" if "SGLang" in kind else "681280")
     print(f"\n{kind}: {seconds:.0f} s of CPU time, {megabytes:.0f} MB, {blocks * block.count(chr(10)):,} lines")
     assert len(json.loads(done.stdout)["requests"]) == exposed * blocks
-    assert (seconds < (120 if kind in SLOW else 60), megabytes < 200) == (True, True)
+    assert (seconds < 60, megabytes < 200) == (True, True)
