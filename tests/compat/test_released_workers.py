@@ -230,6 +230,7 @@ def test_the_keys_of_an_audit_of_workers_and_their_logs(fleet, released, audited
     assert [[worker["guard_version"] for worker in report["workers"]] for report in (old, new)] == [[version] * 4] * 2
 
 
+@pytest.mark.full
 def test_the_keys_of_a_probe(fleet, released):
     arguments = ["probe", fleet.router.url, "--json", "--timing-samples=12", "--api-key=aster", "--api-key=birch"]
     old, new = (json.loads(tool(code, *arguments)) for code in (released, CHECKOUT))

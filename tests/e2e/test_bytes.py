@@ -168,6 +168,7 @@ def test_pages_stay_held_up_to_a_bound_until_prefill_confirms(fleet, answers):
     assert fleet.pair.ask(scenarios.HONEST["one page"]).tokens == answers["one page"]
 
 
+@pytest.mark.full
 def test_without_a_limit_silence_frees_nothing_but_an_operator_or_a_death_does(fleet):
     prefill, decodes = fleet.cluster.worker("prefill", PREFILL), [fleet.scrubbing.decode, fleet.pair.decode]
     fleet.cluster.wait()

@@ -16,6 +16,7 @@ def test_the_demo_tells_its_story_in_six_minutes():
     assert (result.returncode, result.stdout.count("=>")) == (0, 4), result.stdout + result.stderr
 
 
+@pytest.mark.full
 def test_ctrl_c_leaves_nothing_running():
     def interruptible():  # a background job inherits SIGINT ignored
         signal.signal(signal.SIGINT, signal.SIG_DFL)

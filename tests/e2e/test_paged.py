@@ -55,6 +55,7 @@ def test_the_limit_is_the_longest_prompt_that_prefill_can_schedule(pair):
     assert (limit, statuses) == (480, [200, 400])
 
 
+@pytest.mark.full
 def test_reused_rows_raise_no_false_alarm(pair):
     before = handoffs(pair.decode, "verified")
     replies = together(lambda i: pair.ask(greedy(prompt(3 + i % 5, i % 20), 1), timeout=120).tokens, range(500))

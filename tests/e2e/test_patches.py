@@ -55,6 +55,7 @@ def test_a_patched_release_survives_the_incident(release, answers, tmp_path):
         assert (on_prefill.status, on_decode.status != 200) == (400, True)
 
 
+@pytest.mark.full
 def test_the_package_runs_on_a_patched_vendor_build_and_warns(answers, tmp_path):
     fork = home.copy_release("0.5.19", tmp_path)
     apply("0.5.19", fork)

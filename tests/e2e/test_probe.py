@@ -101,6 +101,7 @@ class TestTheIncident:
         assert results(report)["ownership-repeat"] == "inconclusive", report
 
 
+@pytest.mark.full
 class TestGuardedWithTenantsNamedByAHeader:
     @pytest.fixture(scope="class")
     @classmethod
@@ -129,13 +130,11 @@ class TestGuardedWithTenantsNamedByAHeader:
         found = results(report)
         assert (report["exit_code"], found["window-refusal"], found["ownership-repeat"]) == (3, "pass", "inconclusive")
 
-    @pytest.mark.full
     def test_a_body_limit_is_not_blamed_on_the_pool(self, router):
         with gateway(router, max_bytes=2400) as front:
             report = probe(front.url, *TENANTS[:2], "--limit", "505")
         assert (report["exit_code"], results(report)["window-limit"]) == (3, "inconclusive"), report
 
-    @pytest.mark.full
     def test_a_gateway_that_makes_everyone_one_tenant_is_found(self, router):
         with gateway(router, tenant="made-up-gateway") as front:
             report = probe(front.url, *TENANTS)

@@ -11,6 +11,8 @@ from tests.lab import home
 from tests.lab.client import HUNG, Pair, busy, eventually, greedy, metric, post, prompt
 from tests.lab.cluster import STOCK, Cluster
 
+pytestmark = pytest.mark.full
+
 # Admits 336 tokens, while SGLang's own check passes 393.
 SMALL_DECODE = "--max-total-tokens 400 --num-reserved-decode-tokens 64"
 
