@@ -3,6 +3,7 @@
 import pytest
 
 from tests.lab import end_to_end
+from tests.lab.bench import own_time
 from tests.lab.client import greedy, metric, post, prompt
 from tests.lab.switch import Mode
 
@@ -11,6 +12,12 @@ def test_a_ratio_finds_a_small_cost_among_slow_turns():
     base = [100 + turn % 7 for turn in range(100)]
     other = [rate * 0.99 * {0: 0.6, 1: 1.4}.get(turn % 10, 1 + (turn % 3 - 1) / 200) for turn, rate in enumerate(base)]
     assert end_to_end.ratio(base, other) == "0.990 (0.989 to 0.991)"
+
+
+@pytest.mark.full
+def test_the_guards_own_time_can_be_measured():
+    table = own_time("1.0.1")
+    assert [float(row.split("|")[2]) > 0 for row in table.splitlines()[2:]] == [True, True]
 
 
 @pytest.mark.full

@@ -65,6 +65,7 @@ def front_end(role: Role, ids: list[int], guarded: bool) -> Callable[[], Awaitab
     run.publish(run.Report(kind="scheduler", limits=Limits(role, _ROOMY, _ROOMY, 1, 0, _ROOMY)))
     port = free_port()  # nothing listens: a request that goes well sends no message
     args = SimpleNamespace(host="127.0.0.1", disaggregation_bootstrap_port=port, disaggregation_transfer_backend="")
+    args.disaggregation_mode, args.port = role.value, port
     manager: Any = SimpleNamespace(server_args=args, allow_auto_truncate=False, disaggregation_mode=role)
     obj = compat.upstream(compat.TOKENIZER, "GenerateReqInput")(
         input_ids=ids, stream=True, bootstrap_host="127.0.0.1", bootstrap_port=port, bootstrap_room=ROOM
@@ -77,8 +78,9 @@ def front_end(role: Role, ids: list[int], guarded: bool) -> Callable[[], Awaitab
         await hooks._tokenize_one_request(manager, obj)
         yield {"meta_info": {}}
 
-    async def tokenize(*_: Any) -> None:
+    async def tokenize(*_: Any) -> object:
         hooks._validate_one_request(manager, obj, ids)
+        return SimpleNamespace(sampling_params=SimpleNamespace(custom_params=None))
 
     async def app(scope: Any, receive: Any, send: Any) -> None:
         await receive()
@@ -141,6 +143,7 @@ def scheduler(role: Role, ids: list[int], guarded: bool) -> Callable[[], None]:
     def on_prefill() -> None:
         req._guard = sender._guard = None
         hooks.handle_generate_request(None, message)
+        hooks.init_req_max_new_tokens(None, req)
         hooks.validate_input_length(req)
         hooks._add_request_to_queue(None, req)
         hooks.finalize_bootstrap(None, req)
@@ -151,6 +154,7 @@ def scheduler(role: Role, ids: list[int], guarded: bool) -> Callable[[], None]:
     def on_decode() -> None:
         entry.req._guard = receiver._guard = None
         hooks.handle_generate_request(None, message)
+        hooks.init_req_max_new_tokens(None, entry.req)
         hooks.validate_input_length(entry.req)
         hooks._add_request_to_queue(None, entry.req)
         hooks.poll(receiver)
