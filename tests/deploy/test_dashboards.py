@@ -181,6 +181,8 @@ def fleet(request, tmp_path_factory):
         traffic_and_faults(pair, stock, "first")
         prometheus.scrape()  # some series begin with their first event, and a rate needs two samples
         traffic_and_faults(pair, stock, "second")
+        for _ in range(10):  # none of these names a tenant, and that alert needs over 20
+            assert pair.ask(greedy(prompt(5))).status == 200
         yield SimpleNamespace(
             prometheus=prometheus,
             jobs=[job["job_name"] for job in jobs],
@@ -216,6 +218,8 @@ def shown(fleet, title, job):
 
 
 def name_of(fleet, labels):
+    if set(labels) <= {"namespace", "job"}:
+        return "fleet"
     place = labels.get("worker") or labels.get("worker_addr") or labels["instance"]
     return next(name for name, worker in fleet.workers.items() if place in (name, worker.url, address(worker)))
 
@@ -285,9 +289,7 @@ def test_the_graphs_tell_what_happened(fleet):
 
 def conditions(fleet, job, at):
     """The alerts that would fire if things stayed as they were then, each with its worker, check or protection."""
-    # No request here names a tenant, and their number is near that alert's threshold.
-    rules = [rule for rule in RULES if rule["alert"] != "SGLangGuardAnonymousRequests"]
-    found = [(rule, series["metric"]) for rule in rules for series in fleet.prometheus.query(rule["expr"], at)]
+    found = [(rule, series["metric"]) for rule in RULES for series in fleet.prometheus.query(rule["expr"], at)]
     return {
         (
             rule["alert"].removeprefix("SGLangGuard"),
@@ -306,7 +308,8 @@ def test_the_alerts_follow_the_fleet(fleet):
         idle = {*always, ("ObserveModeLeftOn", "digest")}
         assert conditions(fleet, job, fleet.idle) == idle, "health checks alone are not traffic"
         assert conditions(fleet, job, fleet.blind) == {*unverified, ("NothingVerified", "decode")}
-        assert conditions(fleet, job, fleet.end) == {*unverified, ("HandoffRefused", "decode")}
+        at_the_end = {*unverified, ("HandoffRefused", "decode"), ("AnonymousRequests", "fleet")}
+        assert conditions(fleet, job, fleet.end) == at_the_end
 
 
 def test_the_refusal_alert_fires(fleet):
