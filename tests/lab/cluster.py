@@ -141,7 +141,8 @@ class Worker(Process):
         if front_end == "rust":
             self.bootstrap_port, env = port, {"SGLANG_RUST_SERVER": "1", **(env or {})}
         elif front_end == "grpc":
-            flags = f"--smg-grpc-mode --tokenizer-path {home.model_folder(model)} {flags}"  # older ones need it
+            # Before 0.5.21 the servicer tells the router of no tokenizer unless it is given one.
+            flags = f"--smg-grpc-mode --tokenizer-path {home.model_folder(model)} {flags}"
             path, fork = [*path, home.grpc_servicer(release)], False
         command = [
             *(str(home.PYTHON), *launcher, "--model-path", str(home.model_folder(model))),

@@ -37,6 +37,11 @@ def rust_hears_of_aborts() -> bool:
     return compat.has(RUST, "RustServer.push_abort")
 
 
+def grpc_reports_refusals() -> bool:
+    """Whether smg's servicer gives a stream the status with which a scheduler has refused it."""
+    return compat.has(f"{GRPC}.servicer", "scheduler_abort")
+
+
 def node_listens() -> bool:
     """Whether a scheduler of this node has a Rust listener, as each data-parallel group's first has."""
     return bool(compat.upstream(compat.ENGINE, "node_hosts_rust_server")())

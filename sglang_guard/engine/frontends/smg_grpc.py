@@ -9,12 +9,12 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from sglang_guard.config import Settings
-from sglang_guard.engine import commands, compat, tracing
+from sglang_guard.engine import commands, tracing
 from sglang_guard.engine.admission.internal_requests import HEADER, is_internal, is_signed
 from sglang_guard.engine.admission.pairing import Pairing
 from sglang_guard.engine.boot import launcher, patching, run
 from sglang_guard.engine.boot.patching import Function, StartupRefused, hook
-from sglang_guard.engine.compat.front_ends import GRPC, GRPC_SERVER
+from sglang_guard.engine.compat.front_ends import GRPC, GRPC_SERVER, grpc_reports_refusals
 from sglang_guard.engine.compat.protocols import ServerArgs
 from sglang_guard.engine.frontends.bootstrap_server import BootstrapServer
 from sglang_guard.engine.objection import Refused, refuse
@@ -79,7 +79,7 @@ class GrpcRequests:
     def __init__(self, settings: Settings, manager: Any) -> None:
         self.loop = asyncio.get_running_loop()
         self.aborts = Aborts(settings, manager.server_args, {}, manager.send_to_scheduler.send_pyobj)
-        self._settings, self._keeps_statuses = settings, compat.has(f"{GRPC}.servicer", "scheduler_abort")
+        self._settings, self._reports_refusals = settings, grpc_reports_refusals()
         self._pairing = Pairing(settings, self.aborts, manager.server_args.allow_auto_truncate)
 
     @hook(f"{GRPC}.servicer:SGLangSchedulerServicer.HealthCheck")
@@ -111,7 +111,7 @@ class GrpcRequests:
         try:
             async with contextlib.aclosing(self.aborts.follow(obj, checked())) as outputs:
                 async for output in outputs:
-                    yield output if self._keeps_statuses else _with_error(output)
+                    yield output if self._reports_refusals else _with_error(output)
         except Refused as refusal:  # the servicer would take any ValueError for the client's fault
             yield {"error": str(refusal), "finished": True, "meta_info": {"finish_reason": refusal.as_finish()}}
 
