@@ -12,10 +12,10 @@ check: lint
 	$(BIN)/python -m pytest -m "not full" tests/unit $(ARGS)
 
 lab:
-	@python3 -m tests.lab.install
+	@python3 -m tests.lab.install.releases
 
 tools:
-	@python3 -m tests.lab.deploy_tools
+	@python3 -m tests.lab.install.deploy_tools
 
 lint: lab
 	$(BIN)/ruff check .
@@ -24,12 +24,12 @@ lint: lab
 	$(BIN)/lint-imports
 
 demo:
-	@python3 -m tests.lab.install 0.5.19
-	@$(BIN)/python -m tests.lab.smollm
-	@exec $(BIN)/python -m tests.lab.demo
+	@python3 -m tests.lab.install.releases 0.5.19
+	@$(BIN)/python -m tests.lab.install.smollm
+	@exec $(BIN)/python -m tests.lab.measure.demo
 
 full: lab tools
 	$(BIN)/python -m pytest -m full $(ARGS)
 
 matrix soak bench tenant-bench probe-trials hooks: lab
-	$(BIN)/python -m tests.lab.$(subst -,_,$@) $(ARGS)
+	$(BIN)/python -m tests.lab.measure.$(subst -,_,$@) $(ARGS)

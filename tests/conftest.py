@@ -1,8 +1,8 @@
 import pytest
 from hypothesis import settings
 
-from tests.lab import scenarios
-from tests.lab.cluster import STOCK, Cluster
+from tests.lab.cluster.processes import STOCK, Cluster
+from tests.lab.faults import scenarios
 
 pytest.register_assert_rewrite("tests.e2e.checks")
 

@@ -8,8 +8,8 @@ import tempfile
 import yaml
 
 from sglang_guard import config
-from tests.lab.deploy_tools import BIN
 from tests.lab.home import CHECKOUT
+from tests.lab.install.deploy_tools import BIN
 
 CHART = CHECKOUT / "launch/helm/sglang-guard"
 EXAMPLES = sorted((CHART / "examples").glob("*.yaml"))

@@ -10,8 +10,8 @@ import requests
 from Cryptodome.PublicKey import RSA
 
 from tests.deploy.chart_helm import helm
-from tests.lab.cluster import Process, free_port
-from tests.lab.deploy_tools import BIN
+from tests.lab.cluster.processes import Process, free_port
+from tests.lab.install.deploy_tools import BIN
 
 _CONTROLLERS = "deployment,replicaset,serviceaccount,disruption,job,root-ca-cert-publisher"
 

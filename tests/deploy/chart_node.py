@@ -19,8 +19,8 @@ import requests
 
 from tests.deploy.chart_helm import container, selects
 from tests.lab import home
-from tests.lab.cluster import Process
-from tests.lab.mount import Mount
+from tests.lab.cluster.mount import Mount
+from tests.lab.cluster.processes import Process
 
 _addresses = itertools.count(2)
 _NETWORK = f"127.{random.randrange(1, 255)}.{random.randrange(255)}"

@@ -7,8 +7,8 @@ import time
 import requests
 import yaml
 
-from tests.lab.client import eventually
-from tests.lab.cluster import Process, free_port
+from tests.lab.cluster.client import eventually
+from tests.lab.cluster.processes import Process, free_port
 from tests.lab.home import CHECKOUT
 
 RULE_FILE = CHECKOUT / "launch/alerts/rules.yaml"

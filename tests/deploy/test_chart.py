@@ -25,7 +25,7 @@ from tests.deploy.chart_helm import (
     selects,
 )
 from tests.lab import home
-from tests.lab.client import eventually
+from tests.lab.cluster.client import eventually
 from tests.lab.home import CHECKOUT
 
 SCHEMA = json.loads((CHART / "values.schema.json").read_text())

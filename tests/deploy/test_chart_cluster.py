@@ -24,8 +24,8 @@ from tests.deploy.chart_node import Node, pod_status
 from tests.deploy.prometheus import RULES, Prometheus
 from tests.e2e.checks import status
 from tests.lab import home
-from tests.lab.client import HUNG, Reply, eventually, greedy, metric, post, prompt
-from tests.lab.cluster import free_port
+from tests.lab.cluster.client import HUNG, Reply, eventually, greedy, metric, post, prompt
+from tests.lab.cluster.processes import free_port
 
 CPU = EVERYTHING.with_name("chart_cpu.yaml")
 CUSTOM_KINDS = {"LeaderWorkerSet", "PodMonitor", "PrometheusRule"}  # their operators define them

@@ -3,7 +3,7 @@
 import pytest
 
 from sglang_guard.inspect import ready, smoke
-from tests.lab.cluster import free_port
+from tests.lab.cluster.processes import free_port
 
 KEY = "made-up-" * 5
 

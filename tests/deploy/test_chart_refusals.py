@@ -13,7 +13,7 @@ from sglang_guard import config
 from sglang_guard.policy.releases import TESTED
 from tests.deploy.chart_helm import CHART, EVERYTHING, Refused, container, helm, pods, render
 from tests.lab import home
-from tests.lab.cluster import free_port
+from tests.lab.cluster.processes import free_port
 
 CPU = EVERYTHING.with_name("chart_cpu.yaml")
 RUST = {"sglang": {"frontEnd": "rust"}}

@@ -16,9 +16,9 @@ from sglang_guard.inspect import ready, smoke
 from sglang_guard.inspect.findings import Result
 from tests.deploy.prometheus import PATIENCE_S, RULES, Prometheus, promtool
 from tests.e2e.checks import cancel
-from tests.lab.client import Pair, busy, eventually, greedy, metric, prompt
-from tests.lab.cluster import STOCK, Cluster
-from tests.lab.faults import Fault
+from tests.lab.cluster.client import Pair, busy, eventually, greedy, metric, prompt
+from tests.lab.cluster.processes import STOCK, Cluster
+from tests.lab.faults.injected import Fault
 from tests.lab.home import CHECKOUT
 
 FOLDER = CHECKOUT / "launch/dashboards"

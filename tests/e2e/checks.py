@@ -11,9 +11,9 @@ import requests
 from PIL import Image
 
 from sglang_guard.policy.releases import TESTED
-from tests.lab import scenarios
-from tests.lab.client import HUNG, busy, eventually, greedy, metric, post, prompt
-from tests.lab.faults import Fault
+from tests.lab.cluster.client import HUNG, busy, eventually, greedy, metric, post, prompt
+from tests.lab.faults import scenarios
+from tests.lab.faults.injected import Fault
 
 BYTES = "--guard-scrub on --guard-kv-digest on"
 PAGED = "--page-size 16 --chunked-prefill-size 64"

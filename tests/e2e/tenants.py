@@ -6,7 +6,7 @@ import secrets
 
 import requests
 
-from tests.lab.client import busy, eventually, greedy, post, prompt, together
+from tests.lab.cluster.client import busy, eventually, greedy, post, prompt, together
 
 SECRET = "made-up-secret-0123456789abcdef-0123456789"
 SIGNING_KEY = "made-up-signing-key-0123456789abcdef-0123"

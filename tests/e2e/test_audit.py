@@ -12,8 +12,8 @@ from sglang_guard.inspect.audit.worker import Worker
 from sglang_guard.inspect.endpoint import KEY_VARIABLE
 from sglang_guard.inspect.findings import verdict
 from sglang_guard.policy.releases import TESTED
-from tests.lab.client import PATIENCE_S, eventually, greedy, post, prompt
-from tests.lab.cluster import STOCK, Cluster
+from tests.lab.cluster.client import PATIENCE_S, eventually, greedy, post, prompt
+from tests.lab.cluster.processes import STOCK, Cluster
 
 KEY = "made-up-key"
 AUTHORISED = {"Authorization": f"Bearer {KEY}"}

@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.lab import end_to_end
-from tests.lab.bench import own_time
-from tests.lab.client import greedy, metric, post, prompt
-from tests.lab.switch import Mode
+from tests.lab.cluster.client import greedy, metric, post, prompt
+from tests.lab.measure import end_to_end
+from tests.lab.measure.bench import own_time
+from tests.lab.measure.switch import Mode
 
 
 def test_a_ratio_finds_a_small_cost_among_slow_turns():

@@ -10,10 +10,10 @@ import pytest
 import requests
 
 from tests.e2e.checks import BYTES, cancel, digests, handoffs, states, status, used
-from tests.lab import scenarios
-from tests.lab.client import Pair, busy, eventually, greedy, metric, post, prompt, together
-from tests.lab.cluster import Cluster
-from tests.lab.faults import Fault
+from tests.lab.cluster.client import Pair, busy, eventually, greedy, metric, post, prompt, together
+from tests.lab.cluster.processes import Cluster
+from tests.lab.faults import scenarios
+from tests.lab.faults.injected import Fault
 
 ONCE = [Fault.TEAR_LAYER, Fault.LOSE_PAGE, Fault.SWAP_PAGES, Fault.FLIP_BIT]
 PREFILL = "--guard-pool clamp --guard-kv-digest on"

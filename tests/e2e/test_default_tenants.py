@@ -13,9 +13,9 @@ from sglang_guard.policy.releases import TESTED
 from tests.e2e import tenants
 from tests.e2e.checks import EVERY_RELEASE, is_idle, status
 from tests.e2e.tenants import PUBLIC, bearer, body_for, cached
-from tests.lab import extra_weights
-from tests.lab.client import busy, eventually, greedy, metric, post, prompt
-from tests.lab.cluster import STOCK, Cluster
+from tests.lab.cluster.client import busy, eventually, greedy, metric, post, prompt
+from tests.lab.cluster.processes import STOCK, Cluster
+from tests.lab.install import extra_weights
 
 ASTER, BIRCH, ADMIN = bearer("aster"), bearer("birch"), bearer("made-up-admin")
 NO_RETENTION = {"x-request-id-no-retention": "1"}

@@ -5,9 +5,9 @@ import psutil
 import pytest
 
 from tests.lab import home
-from tests.lab.client import eventually
+from tests.lab.cluster.client import eventually
 
-DEMO = [home.PYTHON, "-m", "tests.lab.demo"]
+DEMO = [home.PYTHON, "-m", "tests.lab.measure.demo"]
 
 
 @pytest.mark.full

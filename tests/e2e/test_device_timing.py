@@ -8,9 +8,9 @@ import pytest
 
 from tests.e2e import checks
 from tests.e2e.checks import PAGED, TWO_CORES, handoffs, refuses, write_checks
-from tests.lab.client import HUNG, Pair, greedy, metric, post, prompt, together
-from tests.lab.cluster import Cluster
-from tests.lab.faults import Fault
+from tests.lab.cluster.client import HUNG, Pair, greedy, metric, post, prompt, together
+from tests.lab.cluster.processes import Cluster
+from tests.lab.faults.injected import Fault
 
 EVENT_S = 0.15
 STAGING = {

@@ -12,9 +12,9 @@ from sglang_guard import drill_rooms, metrics
 from sglang_guard.inspect import drill
 from sglang_guard.inspect.endpoint import KEY_VARIABLE
 from tests.e2e.tenants import SECRET, SIGNING_KEY
-from tests.lab import sabotage
-from tests.lab.client import PATIENCE_S, Pair, breaker_openings, greedy, metric, post, prompt
-from tests.lab.cluster import Cluster
+from tests.lab.cluster.client import PATIENCE_S, Pair, breaker_openings, greedy, metric, post, prompt
+from tests.lab.cluster.processes import Cluster
+from tests.lab.faults import sabotage
 
 pytestmark = pytest.mark.full
 

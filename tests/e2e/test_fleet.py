@@ -13,10 +13,10 @@ import requests
 
 from sglang_guard import __version__
 from tests.e2e.checks import handoffs, used
-from tests.lab import scenarios
-from tests.lab.client import HUNG, Pair, busy, eventually, greedy, metric, post, prompt, together
-from tests.lab.cluster import STOCK, Cluster
-from tests.lab.faults import Fault
+from tests.lab.cluster.client import HUNG, Pair, busy, eventually, greedy, metric, post, prompt, together
+from tests.lab.cluster.processes import STOCK, Cluster
+from tests.lab.faults import scenarios
+from tests.lab.faults.injected import Fault
 
 LIMIT = {"0.5.19": 505, "1.0.1": 506}
 ROUTERS = ["sglang-router", "smg"]

@@ -11,11 +11,12 @@ import requests
 
 from sglang_guard.policy.causes import Cause
 from tests.e2e.tenants import SECRET, SIGNING_KEY, body_for, files, signed
-from tests.lab import dynamo, home
-from tests.lab.client import HUNG, Pair, eventually, greedy, metric, post, prompt, together
-from tests.lab.cluster import STOCK, Cluster, free_port
-from tests.lab.faults import STALL_S, Fault
-from tests.lab.front_ends import Fleet
+from tests.lab import home
+from tests.lab.cluster import dynamo
+from tests.lab.cluster.client import HUNG, Pair, eventually, greedy, metric, post, prompt, together
+from tests.lab.cluster.front_ends import Fleet
+from tests.lab.cluster.processes import STOCK, Cluster, free_port
+from tests.lab.faults.injected import STALL_S, Fault
 
 full = pytest.mark.full
 ADMIN = {"Authorization": "Bearer made-up-admin"}

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 from tests.lab import home
-from tests.lab.client import Pair, busy, eventually, greedy, metric, post, prompt, together
-from tests.lab.cluster import GUARD, STOCK, Cluster
-from tests.lab.faults import LONG_STALL_S, Fault
-from tests.lab.scenarios import HONEST
+from tests.lab.cluster.client import Pair, busy, eventually, greedy, metric, post, prompt, together
+from tests.lab.cluster.processes import GUARD, STOCK, Cluster
+from tests.lab.faults.injected import LONG_STALL_S, Fault
+from tests.lab.faults.scenarios import HONEST
 
 full = pytest.mark.full
 FLEETS = [

@@ -6,11 +6,11 @@ import pytest
 
 from sglang_guard.policy.causes import Cause
 from tests.e2e.checks import TWO_CORES, is_idle, states, status
-from tests.lab import scenarios
-from tests.lab.client import Pair, eventually, greedy, metric, post, prompt, together
-from tests.lab.cluster import STOCK, Cluster
-from tests.lab.copy_faults import CopyFault
-from tests.lab.local_copies import HICACHE, HOST_POOL, RETRACTING, Faults, ask, evict
+from tests.lab.cluster.client import Pair, eventually, greedy, metric, post, prompt, together
+from tests.lab.cluster.processes import STOCK, Cluster
+from tests.lab.faults import scenarios
+from tests.lab.faults.copy_faults import CopyFault
+from tests.lab.faults.local_copies import HICACHE, HOST_POOL, RETRACTING, Faults, ask, evict
 
 CLAMP = "--guard-pool clamp"
 CHUNKED = "--chunked-prefill-size 64"

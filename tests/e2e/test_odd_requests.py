@@ -8,10 +8,10 @@ import re
 import pytest
 import requests
 
-from tests.lab import fuzz, odd_requests
-from tests.lab.client import Pair, eventually, greedy, metric, post, together
-from tests.lab.cluster import STOCK, Cluster
-from tests.lab.odd_requests import PLAIN
+from tests.lab.cluster.client import Pair, eventually, greedy, metric, post, together
+from tests.lab.cluster.processes import STOCK, Cluster
+from tests.lab.faults import fuzz, odd_requests
+from tests.lab.faults.odd_requests import PLAIN
 
 CHAT = "/v1/chat/completions"
 

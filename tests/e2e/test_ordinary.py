@@ -9,8 +9,8 @@ import pytest
 import requests
 
 from tests.lab import home
-from tests.lab.client import greedy, metric, post, prompt
-from tests.lab.cluster import STOCK, Cluster
+from tests.lab.cluster.client import greedy, metric, post, prompt
+from tests.lab.cluster.processes import STOCK, Cluster
 
 KEY = {"Authorization": "Bearer made-up-key"}
 LONG_TEXT = "rain " * 700

@@ -7,9 +7,10 @@ import pytest
 
 from sglang_guard.policy.causes import Cause
 from tests.e2e.checks import handoffs, picture, refuses, states, status
-from tests.lab import extra_weights, home
-from tests.lab.client import Pair, eventually, greedy, post, prompt
-from tests.lab.cluster import STOCK, Cluster
+from tests.lab import home
+from tests.lab.cluster.client import Pair, eventually, greedy, post, prompt
+from tests.lab.cluster.processes import STOCK, Cluster
+from tests.lab.install import extra_weights
 
 ROOMY = "--max-total-tokens 1400 --admin-api-key made-up"
 BODY = greedy(prompt(40))

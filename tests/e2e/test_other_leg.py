@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.e2e.checks import holds_until_confirmed, refuses_faults, serves_honestly, used
-from tests.lab.client import HUNG, Pair, busy, eventually, greedy, post, prompt, together
-from tests.lab.cluster import STOCK, Cluster
-from tests.lab.faults import Fault
+from tests.lab.cluster.client import HUNG, Pair, busy, eventually, greedy, post, prompt, together
+from tests.lab.cluster.processes import STOCK, Cluster
+from tests.lab.faults.injected import Fault
 
 LATE = "--disaggregation-decode-allocation-policy prefill_complete"
 OPTIMISTIC = "--optimistic-prefill-attempts 2"

@@ -6,10 +6,10 @@ import pytest
 import requests
 
 from tests.e2e.checks import BYTES, EVERY_RELEASE, PAGED, digests, exercise, handoffs
-from tests.lab import scenarios
-from tests.lab.client import Pair, greedy, prompt, together
-from tests.lab.cluster import Cluster
-from tests.lab.faults import Fault
+from tests.lab.cluster.client import Pair, greedy, prompt, together
+from tests.lab.cluster.processes import Cluster
+from tests.lab.faults import scenarios
+from tests.lab.faults.injected import Fault
 
 
 @pytest.fixture(scope="module", params=EVERY_RELEASE)

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.lab.client import Pair, busy, eventually, greedy, metric, post, prompt, together
-from tests.lab.cluster import Cluster
-from tests.lab.network import Network
+from tests.lab.cluster.client import Pair, busy, eventually, greedy, metric, post, prompt, together
+from tests.lab.cluster.network import Network
+from tests.lab.cluster.processes import Cluster
 
 pytestmark = pytest.mark.full
 POOL = 4096

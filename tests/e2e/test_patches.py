@@ -10,10 +10,11 @@ import pytest
 import requests
 
 from sglang_guard.policy.releases import TESTED
-from tests.lab import home, scenarios
-from tests.lab.client import Pair, greedy, metric, prompt
-from tests.lab.cluster import STOCK, Cluster
-from tests.lab.faults import Fault
+from tests.lab import home
+from tests.lab.cluster.client import Pair, greedy, metric, prompt
+from tests.lab.cluster.processes import STOCK, Cluster
+from tests.lab.faults import scenarios
+from tests.lab.faults.injected import Fault
 
 FOLDER = home.CHECKOUT / "patches"
 SERIES = json.loads((FOLDER / "series.json").read_text())

@@ -6,9 +6,9 @@ import pytest
 import requests
 
 from sglang_guard.inspect.status import State, Status
-from tests.lab.client import Pair, eventually, greedy, metric, post, prompt, together
-from tests.lab.cluster import Cluster, free_port
-from tests.lab.faults import Fault
+from tests.lab.cluster.client import Pair, eventually, greedy, metric, post, prompt, together
+from tests.lab.cluster.processes import Cluster, free_port
+from tests.lab.faults.injected import Fault
 
 pytestmark = pytest.mark.full
 OLD, NEW = "made-up-old-key", "made-up-new-key"

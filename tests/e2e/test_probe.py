@@ -9,7 +9,7 @@ import requests
 
 from sglang_guard.inspect.findings import BadInput
 from sglang_guard.inspect.probe import prompts, replies
-from tests.lab.probe_trials import KEYS, SETUPS, probe, serve
+from tests.lab.measure.probe_trials import KEYS, SETUPS, probe, serve
 from tests.unit.http_server import serving
 
 TENANT = "x-request-id-tenant"

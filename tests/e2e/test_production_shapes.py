@@ -10,12 +10,14 @@ import pytest
 from sglang_guard.policy.causes import Cause
 from tests.e2e import checks, tenants
 from tests.e2e.checks import BYTES, PAGED, REFUSED_S, TWO_CORES, digests, handoffs, refuses, states, status
-from tests.lab import extra_weights, home, scenarios
-from tests.lab.client import HUNG, PATIENCE_S, Pair, eventually, greedy, post, prompt, together
-from tests.lab.cluster import STOCK, Cluster
-from tests.lab.copy_faults import CopyFault
-from tests.lab.faults import Fault
-from tests.lab.local_copies import HICACHE, Faults
+from tests.lab import home
+from tests.lab.cluster.client import HUNG, PATIENCE_S, Pair, eventually, greedy, post, prompt, together
+from tests.lab.cluster.processes import STOCK, Cluster
+from tests.lab.faults import scenarios
+from tests.lab.faults.copy_faults import CopyFault
+from tests.lab.faults.injected import Fault
+from tests.lab.faults.local_copies import HICACHE, Faults
+from tests.lab.install import extra_weights
 
 ROOMY = "--max-total-tokens 1400 --max-running-requests 8"
 LOSSES = [(Fault.LOSE_KV, 500), (Fault.LOSE_METADATA, 500)]

@@ -7,10 +7,10 @@ import pytest
 import requests
 
 from tests.e2e.checks import cancel, handoffs, states
-from tests.lab.client import Pair, eventually, greedy, metric, post, prompt
-from tests.lab.cluster import STOCK, Cluster
-from tests.lab.faults import Fault
-from tests.lab.scenarios import IMPATIENT
+from tests.lab.cluster.client import Pair, eventually, greedy, metric, post, prompt
+from tests.lab.cluster.processes import STOCK, Cluster
+from tests.lab.faults.injected import Fault
+from tests.lab.faults.scenarios import IMPATIENT
 
 OBSERVE = "--guard-mode observe"
 

@@ -9,9 +9,9 @@ import pytest
 from tests.deploy.prometheus import Prometheus
 from tests.e2e.tenants import SECRET, SIGNING_KEY, signed
 from tests.lab import home
-from tests.lab.client import eventually, greedy, post, prompt
-from tests.lab.cluster import Cluster
-from tests.lab.faults import Fault
+from tests.lab.cluster.client import eventually, greedy, post, prompt
+from tests.lab.cluster.processes import Cluster
+from tests.lab.faults.injected import Fault
 
 pytestmark = pytest.mark.full
 HEADER = "x-request-id-tenant"

@@ -19,10 +19,10 @@ from tests.e2e.checks import (
     refuses_faults,
     states,
 )
-from tests.lab import scenarios
-from tests.lab.client import HUNG, Pair, eventually, greedy, metric, post, prompt, together
-from tests.lab.cluster import STOCK, Cluster, free_port
-from tests.lab.faults import SLOW_START, Fault
+from tests.lab.cluster.client import HUNG, Pair, eventually, greedy, metric, post, prompt, together
+from tests.lab.cluster.processes import STOCK, Cluster, free_port
+from tests.lab.faults import scenarios
+from tests.lab.faults.injected import SLOW_START, Fault
 
 ROOMY = "--max-total-tokens 2048 --max-running-requests 8"
 full = pytest.mark.full

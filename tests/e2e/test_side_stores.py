@@ -5,11 +5,11 @@ import pytest
 from sglang_guard.policy.releases import TESTED
 from tests.e2e.checks import TWO_CORES, states
 from tests.e2e.tenants import PUBLIC, bearer, files
-from tests.lab import experts
-from tests.lab.client import Pair, greedy, post, prompt, together
-from tests.lab.cluster import GUARD, STOCK, Cluster
-from tests.lab.experts import BLANK, FLAG, routed, rows_of
-from tests.lab.local_copies import HICACHE, RETRACTING, Faults, ask, evict
+from tests.lab.cluster.client import Pair, greedy, post, prompt, together
+from tests.lab.cluster.processes import GUARD, STOCK, Cluster
+from tests.lab.faults import experts
+from tests.lab.faults.experts import BLANK, FLAG, routed, rows_of
+from tests.lab.faults.local_copies import HICACHE, RETRACTING, Faults, ask, evict
 
 full = pytest.mark.full
 FLAGS = {STOCK: FLAG, GUARD: f"{FLAG} --guard-pool clamp --guard-write-check off"}

@@ -7,9 +7,10 @@ import subprocess
 import pytest
 
 from tests.e2e.tenants import files
-from tests.lab import dynamo, home
-from tests.lab.client import together
-from tests.lab.cluster import GUARD, STOCK, Cluster
+from tests.lab import home
+from tests.lab.cluster import dynamo
+from tests.lab.cluster.client import together
+from tests.lab.cluster.processes import GUARD, STOCK, Cluster
 
 PLUGIN = {"launcher": STOCK, "env": {"SGLANG_GUARD_ENABLE": "1"}}
 

@@ -10,8 +10,8 @@ import requests
 from tests.e2e import tenants
 from tests.e2e.checks import EVERY_RELEASE, PAGED, handoffs
 from tests.e2e.tenants import LONGER, PUBLIC, SYSTEM, TEXT, bearer, body_for, cached
-from tests.lab.client import Pair, busy, eventually, greedy, metric, post, prompt, together
-from tests.lab.cluster import STOCK, Cluster
+from tests.lab.cluster.client import Pair, busy, eventually, greedy, metric, post, prompt, together
+from tests.lab.cluster.processes import STOCK, Cluster
 
 ROUTES = ["/generate", "/v1/completions", "/v1/chat/completions"]
 

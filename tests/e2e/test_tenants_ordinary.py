@@ -12,8 +12,8 @@ from sglang_guard.policy.releases import TESTED
 from tests.e2e import tenants
 from tests.e2e.tenants import PUBLIC, SYSTEM, TEXT, body_for, cached
 from tests.e2e.test_shapes import SHAPES, TWO_CORES, picture
-from tests.lab.client import eventually, greedy, metric, post, prompt
-from tests.lab.cluster import STOCK, Cluster, free_port
+from tests.lab.cluster.client import eventually, greedy, metric, post, prompt
+from tests.lab.cluster.processes import STOCK, Cluster, free_port
 
 pytestmark = pytest.mark.full
 

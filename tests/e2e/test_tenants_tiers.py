@@ -11,9 +11,9 @@ from tests.e2e.checks import is_idle, picture
 from tests.e2e.tenants import bearer, cached
 from tests.e2e.test_default_tenants import NO_RETENTION, generate
 from tests.e2e.test_production_shapes import Caller
-from tests.lab.client import greedy, prompt
-from tests.lab.cluster import GUARD, STOCK, Cluster
-from tests.lab.local_copies import HICACHE, Faults
+from tests.lab.cluster.client import greedy, prompt
+from tests.lab.cluster.processes import GUARD, STOCK, Cluster
+from tests.lab.faults.local_copies import HICACHE, Faults
 
 pytestmark = pytest.mark.full
 

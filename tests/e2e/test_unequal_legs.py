@@ -8,8 +8,8 @@ import pytest
 import requests
 
 from tests.lab import home
-from tests.lab.client import HUNG, Pair, busy, eventually, greedy, metric, post, prompt
-from tests.lab.cluster import STOCK, Cluster
+from tests.lab.cluster.client import HUNG, Pair, busy, eventually, greedy, metric, post, prompt
+from tests.lab.cluster.processes import STOCK, Cluster
 
 pytestmark = pytest.mark.full
 

@@ -8,10 +8,11 @@ import requests
 
 from sglang_guard.policy.causes import Cause
 from tests.e2e.checks import BYTES, handoffs
-from tests.lab import home, scenarios
-from tests.lab.client import Pair, busy, eventually, greedy, prompt
-from tests.lab.cluster import Cluster
-from tests.lab.faults import Fault
+from tests.lab import home
+from tests.lab.cluster.client import Pair, busy, eventually, greedy, prompt
+from tests.lab.cluster.processes import Cluster
+from tests.lab.faults import scenarios
+from tests.lab.faults.injected import Fault
 
 RELEASED = "8abe923"
 DURING = {"receipt": "observe", "digest": "observe"}

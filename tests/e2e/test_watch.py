@@ -12,10 +12,10 @@ import requests
 from sglang_guard.inspect import audit
 from tests.e2e.checks import states, status
 from tests.e2e.tenants import SECRET, SIGNING_KEY, cached, signed
-from tests.lab.client import Pair, eventually, greedy, metric, post, prompt
-from tests.lab.cluster import Cluster, free_port
-from tests.lab.faults import Fault
-from tests.lab.mount import Mount
+from tests.lab.cluster.client import Pair, eventually, greedy, metric, post, prompt
+from tests.lab.cluster.mount import Mount
+from tests.lab.cluster.processes import Cluster, free_port
+from tests.lab.faults.injected import Fault
 
 pytestmark = pytest.mark.full
 WITHIN_S = 15

@@ -7,9 +7,9 @@ import pytest
 from sglang_guard.policy.releases import TESTED
 from tests.e2e.checks import status
 from tests.e2e.test_startup import last_words
-from tests.lab.client import HUNG, Pair, greedy, post, prompt
-from tests.lab.cluster import STOCK, Cluster
-from tests.lab.local_copies import ask
+from tests.lab.cluster.client import HUNG, Pair, greedy, post, prompt
+from tests.lab.cluster.processes import STOCK, Cluster
+from tests.lab.faults.local_copies import ask
 
 pytestmark = pytest.mark.full
 POOLS = "--max-total-tokens 2048 --swa-full-tokens-ratio 0.1"

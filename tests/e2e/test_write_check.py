@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 from tests.e2e.checks import PAGED, TWO_CORES, cancel, depends_on_the_neighbour, handoffs, states, write_checks
-from tests.lab import scenarios
-from tests.lab.client import Pair, busy, eventually, greedy, metric, prompt, together
-from tests.lab.cluster import STOCK, Cluster
-from tests.lab.faults import Fault
+from tests.lab.cluster.client import Pair, busy, eventually, greedy, metric, prompt, together
+from tests.lab.cluster.processes import STOCK, Cluster
+from tests.lab.faults import scenarios
+from tests.lab.faults.injected import Fault
 
 ROOMY = "--max-total-tokens 1400 --max-running-requests 8"
 LOSSES = [Fault.LOSE_KV, Fault.LOSE_LAYER, Fault.TEAR_LAYER, Fault.LOSE_PAGE]

@@ -5,7 +5,7 @@ import io
 import json
 
 from sglang_guard.inspect import audit, drill, exposure, probe
-from tests.lab.cluster import Cluster
+from tests.lab.cluster.processes import Cluster
 from tests.lab.home import CHECKOUT
 from tests.stored.reading import FILES
 

@@ -4,8 +4,8 @@ import pytest
 
 from sglang_guard import config, events, metrics
 from sglang_guard.policy.receipt import Verdict
-from tests.lab import hooks
 from tests.lab.home import CHECKOUT
+from tests.lab.measure import hooks
 
 
 def page(name):

@@ -7,7 +7,8 @@ import sys
 import pytest
 from tokenizers import Tokenizer
 
-from tests.lab import home, smollm
+from tests.lab import home
+from tests.lab.install import smollm
 from tests.unit.http_server import serving
 
 TOKENIZER = home.model_folder("llama") / "tokenizer.json"
@@ -24,7 +25,7 @@ def test_the_tokenizer_fills_the_vocabulary_reads_any_text_and_spends_few_tokens
 
 @pytest.mark.full
 def test_the_tokenizer_comes_out_the_same_again(tmp_path):
-    from tests.lab import models
+    from tests.lab.install import models
 
     models.write_tokenizer(tmp_path)
     assert (tmp_path / "tokenizer.json").read_bytes() == (
@@ -35,7 +36,7 @@ def test_the_tokenizer_comes_out_the_same_again(tmp_path):
 def download(hub, lab):
     variables = {"HF_ENDPOINT": hub.url, "HF_HOME": str(lab / "hub"), "HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "*"}
     return subprocess.run(
-        [sys.executable, "-m", "tests.lab.smollm"],
+        [sys.executable, "-m", "tests.lab.install.smollm"],
         cwd=home.CHECKOUT,
         env={"PATH": os.environ["PATH"], "GUARD_LAB": str(lab), **variables},
         capture_output=True,

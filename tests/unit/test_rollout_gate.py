@@ -4,7 +4,7 @@ import pytest
 
 from sglang_guard.inspect import rollout
 from sglang_guard.inspect.rollout import Pod, obstacle
-from tests.lab.cluster import free_port
+from tests.lab.cluster.processes import free_port
 
 QUORUM = {"prefill": 2, "decode": 1}
 

@@ -14,7 +14,7 @@ from sglang_guard.engine.watch import tokenizer
 from sglang_guard.engine.watch.launcher import Watcher
 from sglang_guard.policy.identity import BadSignature, Identifier
 from sglang_guard.policy.revision import fingerprint
-from tests.lab.mount import Mount
+from tests.lab.cluster.mount import Mount
 
 OLD, NEW = "made-up-old-signing-key-0123456789", "made-up-new-signing-key-0123456789"
 FLAGS = {"config": "settings", "tenant-signing-key-file": "keys", "tenant-groups-file": "groups"}

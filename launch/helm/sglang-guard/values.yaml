@@ -99,7 +99,10 @@ router:
   image: {}  # merged over `image`
   command: [python3, -m, sglang_router.launch_router]  # or [smg, launch]
   args:
-    policy: cache_aware
+    # docs/kubernetes.md gives the reasons for the first three.
+    policy: round_robin
+    disable-circuit-breaker: true
+    health-check-interval-secs: 5
     health-check-timeout-secs: 25  # a worker's /health generates a token, and waits up to 20 s for it
   env: {}
   resources:

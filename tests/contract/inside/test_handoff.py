@@ -30,7 +30,7 @@ from sglang_guard.policy.handoff import PATIENCE_S, Finding, Wait
 from sglang_guard.policy.notice import fixed_part, is_length_error
 from sglang_guard.policy.receipt import Verdict
 from sglang_guard.policy.releases import TESTED
-from tests.lab import hooks
+from tests.lab.measure import hooks
 from tests.lab.rig import ROOM, Rig, ignore
 
 activation.begin(Settings())

@@ -27,7 +27,7 @@ from sglang_guard.engine.stream import Stream
 from sglang_guard.policy.capacity import Role
 from sglang_guard.policy.handoff import PATIENCE_S, Marks, Wait
 from sglang_guard.policy.holds import WRITE_TIMEOUT_S, Outcome, end
-from tests.lab.cluster import free_port
+from tests.lab.cluster.processes import free_port
 from tests.lab.rig import ROOM, Receiver, Rig, cpu_stream, ignore, rank_of, runtime
 
 activation.begin(Settings())

@@ -23,7 +23,7 @@ from sglang_guard.policy.capacity import Role
 from sglang_guard.policy.handoff import Judge
 from tests.contract.pools import zoo
 from tests.lab import rig
-from tests.lab.cluster import free_port
+from tests.lab.cluster.processes import free_port
 
 MOONCAKE = "sglang.srt.disaggregation.mooncake.conn"
 ENGINE = "sglang.srt.distributed.device_communicators.mooncake_transfer_engine"

@@ -1,4 +1,4 @@
-"""What HiCache and host-pool retraction need to run on a plain CPU, with the flags in tests/lab/local_copies.py."""
+"""What HiCache and host-pool retraction need to run on a plain CPU, with the flags in faults/local_copies.py."""
 
 import sys
 from typing import Any

@@ -18,17 +18,17 @@ for variable in ("GUARD_LAB_RELEASE_SHIMS", "GUARD_LAB_SHIMS"):  # what the rele
         (vars(__import__("cpu_shims")) | vars(__import__("shape_shims")))[shim]()
 
 if os.environ.get("GUARD_LAB_COPY_FAULT"):
-    from tests.lab import copy_faults
+    from tests.lab.faults import copy_faults
 
     __import__("hicache_shims").hicache()
     copy_faults.arm()
 
 if os.environ.get("GUARD_LAB_FAULTS"):
-    from tests.lab import faults
+    from tests.lab.faults import injected
 
-    faults.arm()
+    injected.arm()
 
 if os.environ.get("GUARD_LAB_SWITCH"):
-    from tests.lab import switch
+    from tests.lab.measure import switch
 
     switch.listen()

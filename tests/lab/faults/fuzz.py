@@ -1,6 +1,6 @@
 """Sends the seeded odd requests to a small fleet, and reports what one of them must never do to it.
 
-python -m tests.lab.fuzz RELEASE [--count N] [--seed WORD]
+python -m tests.lab.faults.fuzz RELEASE [--count N] [--seed WORD]
 """
 
 from __future__ import annotations
@@ -19,10 +19,10 @@ from pathlib import Path
 
 import requests
 
-from tests.lab import odd_requests
-from tests.lab.client import HUNG, Body, Pair, Reply, breaker_openings, busy, eventually, together
-from tests.lab.cluster import Cluster, Process, Router, Worker
-from tests.lab.odd_requests import PLAIN
+from tests.lab.cluster.client import HUNG, Body, Pair, Reply, breaker_openings, busy, eventually, together
+from tests.lab.cluster.processes import Cluster, Process, Router, Worker
+from tests.lab.faults import odd_requests
+from tests.lab.faults.odd_requests import PLAIN
 
 # A short context bounds the work of a request that lifts its own limit on new tokens.
 FLAGS = "--context-length 64 --max-total-tokens 4096 --max-running-requests 64"

@@ -18,10 +18,13 @@ from typing import IO, Any, TypeVar
 
 import psutil
 import requests
+import yaml
 
 from sglang_guard import ports
-from tests.lab import home, preloaded, smollm
-from tests.lab.network import Host
+from tests.lab import home
+from tests.lab.cluster import preloaded
+from tests.lab.cluster.network import Host
+from tests.lab.install import smollm
 
 GUARD = ("-m", "sglang_guard.launch")
 STOCK = ("-m", "sglang.launch_server")
@@ -204,6 +207,12 @@ class Router(Process):
         except (requests.RequestException, KeyError):
             return False
         return has_tokenizer and sum(worker["is_healthy"] for worker in listed) >= self._workers
+
+
+def chart_router_flags() -> str:
+    """What the chart gives a router by default."""
+    args = yaml.safe_load((home.CHECKOUT / "launch/helm/sglang-guard/values.yaml").read_bytes())["router"]["args"]
+    return " ".join(f"--{name}" if value is True else f"--{name} {value}" for name, value in args.items())
 
 
 _OLD_ROUTER = "sglang_router.launch_router"

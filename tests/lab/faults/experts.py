@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tests.lab import home, models
-from tests.lab.client import Reply, greedy
-from tests.lab.local_copies import Server, ask
+from tests.lab import home
+from tests.lab.cluster.client import Reply, greedy
+from tests.lab.faults.local_copies import Server, ask
+from tests.lab.install import models
 
 FLAG = "--enable-return-routed-experts"
 _TOP_K = 4

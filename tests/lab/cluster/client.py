@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.lab.cluster import Router, Worker
+from tests.lab.cluster.processes import Router, Worker
 
 HUNG = 0  # the status of a request that got no answer in time
 PATIENCE_S = 30.0

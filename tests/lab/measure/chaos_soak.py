@@ -1,37 +1,37 @@
-"""The chaos soak: the same requests and the same outages, on a stock fleet and on a guarded one."""
+"""The chaos soak: the same requests and outages on a stock and a guarded fleet, behind each router."""
 
 from __future__ import annotations
 
 import asyncio
+import functools
 import itertools
 import random
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
-from concurrent.futures import Future
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import psutil
 
-from tests.lab import chaos, figures, traffic
-from tests.lab.client import HUNG, Pair, Reply, busy, eventually, greedy, metric, prompt, together
-from tests.lab.cluster import GUARD, STOCK, Cluster, Worker
-from tests.lab.network import Network
-from tests.lab.traffic import Job
+from tests.lab.cluster import traffic
+from tests.lab.cluster.client import HUNG, Pair, Reply, busy, eventually, greedy, metric, prompt, together
+from tests.lab.cluster.network import Network
+from tests.lab.cluster.processes import GUARD, STOCK, Cluster, Worker, chart_router_flags
+from tests.lab.cluster.traffic import Job
+from tests.lab.faults import chaos
+from tests.lab.measure import figures
 
 SIDES = {"stock": STOCK, "guarded": GUARD}
+ROUTERS = ("sglang-router", "smg")
+SETTINGS = ("defaults", "chart")
 MAX_GROWTH_MB = 10
-MAX_SUCCESS_GAP = 0.01
 DRAIN_S = 45
 _NEW_TOKENS = 4
 _PROMPTS = [prompt(length, "chaos") for length in range(8, 200, 4)]
 _WORKER_FLAGS = "--max-total-tokens 4096"
-# By default a router takes minutes to drop a worker or take it back, which would hide what the workers do.
-# So would its breakers: a decode's death can open a healthy prefill's, which smg may then never try again.
-_ROUTER_FLAGS = "--policy random --health-check-interval-secs 5 --disable-circuit-breaker"
-# smg also shuns a worker whose queue it saw above 8, and does not look again while another worker is silent.
-_ROUTER_FLAGS += " --disable-worker-overload-protection"
 # With a fixed threshold, malloc returns large blocks, so one large batch does not look like a leak.
 _ENV = {"GUARD_LAB_STOCK_GC": "1", "GUARD_LAB_FAULTS": "", "MALLOC_MMAP_THRESHOLD_": "131072"}
 _ENV["SGLANG_FAILED_SESSION_PROBE_INTERVAL_S"] = "5"  # how soon prefill tries a decode again after a failed write
@@ -39,16 +39,22 @@ _OUTCOMES = ("confirmed", "prefill_gone", "lease_expired", "timed_out")
 Answers = dict[str, list[int]]
 
 
+class Case(NamedTuple):
+    router: str
+    settings: str
+    seed: int
+    side: str
+
+
 @dataclass(frozen=True)
 class Result:
     outcomes: Counter[str]
     longest_stall: float
-    slowest_answer: float
     still_held: int
     pairs_serving: int
     crashes: int
     memory_mb: tuple[float, float]  # halfway and at the end
-    holds: str
+    answers: Answers  # before the first outage
 
     @property
     def success(self) -> float:
@@ -57,21 +63,6 @@ class Result:
     @property
     def growth_mb(self) -> float:
         return self.memory_mb[1] - self.memory_mb[0]
-
-    def rows(self) -> dict[str, object]:
-        return {
-            "Requests": f"{self.outcomes.total():,}",
-            "Answered rightly": f"{self.success:.1%}",
-            "Wrong answers": self.outcomes["wrong"],
-            "Errors, and requests unanswered after 60 s": f"{self.outcomes['error']}, {self.outcomes['unanswered']}",
-            "Longest stall": f"{self.longest_stall:.1f} s",
-            "Slowest answer": f"{self.slowest_answer:.1f} s",
-            "Tokens and requests still held": self.still_held,
-            "Pairs that serve afterwards": f"{self.pairs_serving} of 4",
-            "Workers that exited by themselves": self.crashes,
-            "Memory growth over the second half": f"{self.growth_mb:+.1f} MB of {self.memory_mb[1]:.0f}",
-            "Holds confirmed, prefill gone, lease expired, timed out": self.holds,
-        }
 
 
 def judge(job: Job, reply: Reply, answers: Answers) -> str:
@@ -94,12 +85,12 @@ def longest_stall(answered_at: Sequence[float], seconds: float) -> float:
 def faults(guarded: Result, stock: Result | None) -> list[str]:
     """Why the guarded fleet fails the soak."""
     found = {
-        "wrong answers": guarded.outcomes["wrong"] > 0,
+        "wrong answers": guarded.outcomes["wrong"] > 0 or (stock and guarded.answers != stock.answers),
         "pages or requests were not given back": guarded.still_held > 0,
         "a pair no longer serves": guarded.pairs_serving < 4,
         "a worker exited by itself": guarded.crashes > 0,
         "memory grew": guarded.growth_mb >= MAX_GROWTH_MB + max(0.0, stock.growth_mb if stock else 0.0),
-        "fewer requests succeeded than on stock": stock and guarded.success < stock.success - MAX_SUCCESS_GAP,
+        "fewer requests succeeded than on stock": stock and guarded.success < stock.success,
     }
     return [fault for fault, holds in found.items() if holds]
 
@@ -142,13 +133,16 @@ def _offer_meanwhile(url: str, jobs: Sequence[Job], rate: float) -> Future[list[
     return replies
 
 
-def _run(side: str, release: str, plan: chaos.Schedule, jobs: Sequence[Job], rate: float, answers: Answers) -> Result:
-    """The first side to run fills in `answers`, before its first outage."""
+def run(case: Case, release: str, rounds: int, rate: float) -> Result:
+    plan, dice, side = chaos.schedule(case.seed, rounds), random.Random(case.seed), case.side
+    prompts = dice.choices(_PROMPTS, k=round(plan.seconds * rate))
+    jobs = [Job("honest", greedy(ids, _NEW_TOKENS, stream=dice.random() < 0.5)) for ids in prompts]
     with Network() as network, Cluster(release, launcher=SIDES[side], env=_ENV) as cluster:
         fleet = chaos.Fleet(network, cluster, _WORKER_FLAGS)
-        router = cluster.router("smg", *fleet.workers.values(), flags=_ROUTER_FLAGS)
-        answers.update(_calm_answers(fleet) | answers)
-        print(f"{time.strftime('%X')} {side}: {len(jobs)} requests in {plan.seconds:.0f} s; {router.log_file}")
+        flags = chart_router_flags() if case.settings == "chart" else ""
+        router = cluster.router(case.router, *fleet.workers.values(), flags=flags)
+        answers = _calm_answers(fleet)
+        print(f"{time.strftime('%X')} {case}: {len(jobs)} requests in {plan.seconds:.0f} s; {router.log_file}")
         memory: list[float] = []
         offered = _offer_meanwhile(router.url, jobs, rate)
         fleet.undergo(plan, halfway=lambda: memory.append(_memory_mb(fleet)))
@@ -162,7 +156,8 @@ def _run(side: str, release: str, plan: chaos.Schedule, jobs: Sequence[Job], rat
         print(f"{time.strftime('%X')} still held: {held}")
         memory.append(_memory_mb(fleet))
         serving = sum(together(lambda pair: _serves(pair, answers), _pairs(fleet)))
-        holds = _holds(fleet.workers["decode", 0]) if side == "guarded" else "none"
+        if side == "guarded":
+            print(f"Holds {', '.join(_OUTCOMES)}: {_holds(fleet.workers['decode', 0])}")
     outcomes = [judge(job, reply, answers) for job, reply in zip(jobs, replies, strict=True)]
     right = []  # when each was sent, and how long it took
     for i, (outcome, reply) in enumerate(zip(outcomes, replies, strict=True)):
@@ -175,24 +170,34 @@ def _run(side: str, release: str, plan: chaos.Schedule, jobs: Sequence[Job], rat
     return Result(
         Counter(outcomes),
         longest_stall([sent + took for sent, took in right], plan.seconds),
-        max((took for _, took in right), default=0.0),
         sum(held.values()),
         serving,
         fleet.crashes,
         (memory[0], memory[1]),
-        holds,
+        answers,
     )
 
 
-def soak(release: str, sides: Sequence[str], seed: int, rounds: int, rate: float) -> tuple[str, list[str]]:
-    """The table of figures, and the reasons to fail."""
-    plan, dice = chaos.schedule(seed, rounds), random.Random(seed)
-    prompts = dice.choices(_PROMPTS, k=round(plan.seconds * rate))
-    jobs = [Job("honest", greedy(ids, _NEW_TOKENS, stream=dice.random() < 0.5)) for ids in prompts]
-    answers: Answers = {}
-    results = {side: _run(side, release, plan, jobs, rate, answers) for side in sides}
-    title = f"Seed {seed}; {release}; {len(plan.outages)} outages in {plan.seconds:.0f} s; {figures.machine()}"
-    columns = [result.rows() for result in results.values()]
-    rows = [[name, *(column[name] for column in columns)] for name in columns[0]]
-    found = faults(results["guarded"], results.get("stock")) if "guarded" in results else []
-    return figures.table([title, *map(str.capitalize, sides)], rows), found
+def summary(results: Mapping[Case, Result], release: str) -> tuple[str, list[str]]:
+    """The table of figures, and the reasons to fail. Each cell has the stock fleet's figure, then the guarded one's."""
+    rows, found = [], []
+    for (router, settings, seed), cases in itertools.groupby(results, lambda case: case[:3]):
+        sides = {case.side: results[case] for case in cases}
+        cells = [
+            (f"{each.success:.1%}", each.outcomes["wrong"], f"{each.longest_stall:.0f} s", each.still_held)
+            for each in sides.values()
+        ]
+        rows.append(
+            [f"{router}, {settings}, seed {seed}", *(", ".join(map(str, cell)) for cell in zip(*cells, strict=True))]
+        )
+        if "guarded" in sides:
+            found += [f"{rows[-1][0]}: {fault}" for fault in faults(sides["guarded"], sides.get("stock"))]
+    header = [f"{release}; {figures.machine()}", "Answered rightly", "Wrong answers", "Longest stall", "Still held"]
+    return figures.table(header, rows), found
+
+
+def soak(cases: Sequence[Case], release: str, rounds: int, rate: float) -> tuple[str, list[str]]:
+    """Two fleets run at a time."""
+    with ProcessPoolExecutor(2) as lanes:
+        results = lanes.map(functools.partial(run, release=release, rounds=rounds, rate=rate), cases)
+        return summary(dict(zip(cases, results, strict=True)), release)

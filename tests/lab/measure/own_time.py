@@ -37,7 +37,7 @@ from sglang_guard.engine.reservations import Reservations
 from sglang_guard.engine.tenants.tokenizer import TokenizerTenants
 from sglang_guard.policy.capacity import Limits, Role
 from sglang_guard.policy.fields import Bounds
-from tests.lab.cluster import free_port
+from tests.lab.cluster.processes import free_port
 from tests.lab.rig import ROOM, Rig, cpu_stream, ignore, rank_of
 
 LENGTHS = (1000, 1_048_576)

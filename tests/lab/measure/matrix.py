@@ -12,9 +12,8 @@ from typing import Any
 
 from sglang_guard import inspect
 from sglang_guard.policy.releases import TESTED
-from tests.lab import figures
-from tests.lab.cluster import GUARD, STOCK, Cluster
-from tests.lab.scenarios import (
+from tests.lab.cluster.processes import GUARD, STOCK, Cluster
+from tests.lab.faults.scenarios import (
     COPY_SCENARIOS,
     SCENARIOS,
     CopyFleet,
@@ -22,6 +21,7 @@ from tests.lab.scenarios import (
     Fleet,
     honest_answers,
 )
+from tests.lab.measure import figures
 
 _RESULTS = Path(inspect.__file__).with_name("coverage.json")  # `sglang-guard audit` reads it
 _BAD = ("leaks", "hangs", "crashes", "hits", "says 1024", "differ")

@@ -1,6 +1,6 @@
 """Dynamo's real frontend and workers on loopback. They find each other through files.
 
-`python -m tests.lab.dynamo COMPONENT` sends the request on its standard input straight to a worker.
+`python -m tests.lab.cluster.dynamo COMPONENT` sends the request on its standard input straight to a worker.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from typing import Any
 import requests
 
 from tests.lab import home
-from tests.lab.cluster import Cluster, Process, Worker, free_port
+from tests.lab.cluster.processes import Cluster, Process, Worker, free_port
 
 RELEASE = "0.5.21"  # the one that this Dynamo pins
 _FOLDER = home.STACKS / "dynamo"

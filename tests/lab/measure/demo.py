@@ -6,9 +6,9 @@ import re
 import textwrap
 import time
 
-from tests.lab.client import Reply, post
-from tests.lab.cluster import STOCK, Cluster, Router, Worker
-from tests.lab.faults import Fault
+from tests.lab.cluster.client import Reply, post
+from tests.lab.cluster.processes import STOCK, Cluster, Router, Worker
+from tests.lab.faults.injected import Fault
 
 RELEASE = "0.5.19"
 SECRET = "My bank password is tulip-4471.\n"

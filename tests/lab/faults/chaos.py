@@ -10,8 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from tests.lab.cluster import Cluster, Worker
-from tests.lab.network import Network
+from tests.lab.cluster.network import Network
+from tests.lab.cluster.processes import Cluster, Worker
 
 ROLES = ("prefill", "decode")
 Place = tuple[str, int]  # a role, and which of its two workers

@@ -1,4 +1,4 @@
-"""`python -m tests.lab.sabotage`: a guarded worker in which a test can break one protection, unknown to its status.
+"""`python -m tests.lab.faults.sabotage`: a guarded worker in which a test can break one protection unnoticed.
 
 The file in $GUARD_LAB_SABOTAGE names what is broken, and may change while the worker runs. The worker must fork.
 """
@@ -18,7 +18,7 @@ from wrapt import register_post_import_hook
 from sglang_guard import launch
 from sglang_guard.policy.receipt import Verdict
 
-LAUNCHER = ("-m", "tests.lab.sabotage")
+LAUNCHER = ("-m", "tests.lab.faults.sabotage")
 VARIABLE = "GUARD_LAB_SABOTAGE"
 
 # A step of the guard, the protections whose sabotage replaces it, and what it then returns.

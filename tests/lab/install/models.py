@@ -1,4 +1,4 @@
-"""`python -m tests.lab.models`: make the tests' tiny random models and their tokenizer. It downloads nothing."""
+"""`python -m tests.lab.install.models`: make the tests' tiny random models and their tokenizer, with no download."""
 
 from __future__ import annotations
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import requests
 
-from tests.lab import copy_faults
-from tests.lab.client import Body, Pair, Reply, greedy, post, prompt
-from tests.lab.cluster import Worker
-from tests.lab.copy_faults import CopyFault
+from tests.lab.cluster.client import Body, Pair, Reply, greedy, post, prompt
+from tests.lab.cluster.processes import Worker
+from tests.lab.faults import copy_faults
+from tests.lab.faults.copy_faults import CopyFault
 
 _PLAIN_COPIES = "--hicache-io-backend direct --hicache-mem-layout layer_first --page-size 16"
 HICACHE = f"--enable-hierarchical-cache {_PLAIN_COPIES} --hicache-ratio 32"

@@ -8,11 +8,12 @@ import subprocess
 from collections.abc import Callable
 
 from sglang_guard.policy.releases import TESTED
-from tests.lab import end_to_end, figures, home
+from tests.lab import home
+from tests.lab.measure import end_to_end, figures
 
 
 def own_time(release: str) -> str:
-    command = [str(home.PYTHON), "-m", "tests.lab.own_time"]
+    command = [str(home.PYTHON), "-m", "tests.lab.measure.own_time"]
     output = subprocess.run(command, env=home.environment(release), check=True, stdout=subprocess.PIPE).stdout
     timings = json.loads(output.splitlines()[-1])
     rows = [[name, *(f"{value:.1f}" for value in values)] for name, values in timings.items()]

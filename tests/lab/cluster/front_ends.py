@@ -9,9 +9,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tests.lab import dynamo, home
-from tests.lab.client import PATIENCE_S, Reply, greedy, post, prompt, together
-from tests.lab.cluster import GUARD, STOCK, Cluster, Process, Worker
+from tests.lab import home
+from tests.lab.cluster import dynamo
+from tests.lab.cluster.client import PATIENCE_S, Reply, greedy, post, prompt, together
+from tests.lab.cluster.processes import GUARD, STOCK, Cluster, Process, Worker
 
 _SKIP = {"bootstrap_host": "2.2.2.2", "bootstrap_port": 1, "bootstrap_room": 7}
 _NO_BREAKER = "--disable-circuit-breaker --disable-retries"  # the tests inject many faults in a row

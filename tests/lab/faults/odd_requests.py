@@ -18,7 +18,7 @@ import pydantic
 import requests
 
 from tests.lab import home
-from tests.lab.client import Body
+from tests.lab.cluster.client import Body
 
 Schema = dict[str, Any]
 VOCABULARY = 49152

@@ -1,4 +1,4 @@
-"""`python3 -m tests.lab.install [RELEASE...]`: set the lab up. Needs only the standard library."""
+"""`python3 -m tests.lab.install.releases [RELEASE...]`: set the lab up. Needs only the standard library."""
 
 from __future__ import annotations
 
@@ -117,9 +117,11 @@ def main(releases: list[str]) -> None:
         step("smg", "1.13.0", home.SMG, partial(_environment, "smg", "-q", "smg==1.13.0"))
         for name, packages in _STACKS.items():
             step(name, str(packages), home.STACKS / name, partial(_folder, home.STACKS / name, *packages))
-        sources = ("tests/lab/models.py", "sglang_guard/inspect/probe/prompts.py")  # the second has words to learn
+        # The second has words to learn.
+        sources = "tests/lab/install/models.py", "sglang_guard/inspect/probe/prompts.py"
         recipe = pins + "".join((home.CHECKOUT / source).read_text() for source in sources)
-        step("the tiny models", recipe, home.model_folder("llama"), partial(run, PYTHON, "-m", "tests.lab.models"))
+        make = partial(run, PYTHON, "-m", "tests.lab.install.models")
+        step("the tiny models", recipe, home.model_folder("llama"), make)
 
 
 if __name__ == "__main__":

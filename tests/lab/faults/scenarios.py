@@ -10,11 +10,11 @@ from typing import Any
 
 import requests
 
-from tests.lab.client import HUNG, Body, Pair, Reply, busy, eventually, greedy, post, prompt, together
-from tests.lab.cluster import Cluster, Worker
-from tests.lab.copy_faults import CopyFault
-from tests.lab.faults import STALL_S, Fault
-from tests.lab.local_copies import HICACHE, RETRACTING, Faults, evict, is_decoding
+from tests.lab.cluster.client import HUNG, Body, Pair, Reply, busy, eventually, greedy, post, prompt, together
+from tests.lab.cluster.processes import Cluster, Worker
+from tests.lab.faults.copy_faults import CopyFault
+from tests.lab.faults.injected import STALL_S, Fault
+from tests.lab.faults.local_copies import HICACHE, RETRACTING, Faults, evict, is_decoding
 
 HANG_S = 4.0  # an honest request takes a few hundredths of that
 
@@ -232,7 +232,7 @@ class CopyFleet:
         flags += " --page-size 16 --max-running-requests 4"
         env = self.faults.env("lora" if other_adapter in chosen else "")
         if other_adapter in chosen:
-            from tests.lab.extra_weights import adapter  # it imports torch
+            from tests.lab.install.extra_weights import adapter  # it imports torch
 
             paths = (f"{name}={adapter(folder / name, seed)}" for seed, name in enumerate(_NEIGHBOURS))
             flags += f" --enable-lora --lora-backend torch_native --lora-paths {' '.join(paths)}"

@@ -13,11 +13,22 @@ from dataclasses import dataclass, field
 import psutil
 import requests
 
-from tests.lab import figures
-from tests.lab.client import HUNG, Reply, breaker_openings, busy, eventually, greedy, metric, post, prompt, together
-from tests.lab.cluster import STOCK, Cluster, Worker
-from tests.lab.faults import Fault
-from tests.lab.traffic import Job, drive
+from tests.lab.cluster.client import (
+    HUNG,
+    Reply,
+    breaker_openings,
+    busy,
+    eventually,
+    greedy,
+    metric,
+    post,
+    prompt,
+    together,
+)
+from tests.lab.cluster.processes import STOCK, Cluster, Worker
+from tests.lab.cluster.traffic import Job, drive
+from tests.lab.faults.injected import Fault
+from tests.lab.measure import figures
 
 AT_ONCE = 32
 MAX_GROWTH_MB = 10

@@ -17,8 +17,9 @@ from unittest import mock
 
 from sglang_guard.inspect import probe as command
 from sglang_guard.inspect.probe.identities import VARIABLES
-from tests.lab import figures, home
-from tests.lab.cluster import GUARD, STOCK, Cluster, Router
+from tests.lab import home
+from tests.lab.cluster.processes import GUARD, STOCK, Cluster, Router
+from tests.lab.measure import figures
 
 KEYS = ("--api-key", "made-up-aster", "--api-key", "made-up-birch")
 _HEADER = ("Cluster", "Model", "Keys", "Verdicts", "Checks with a finding (runs)", "Slowest run", "Most tokens")

@@ -1,4 +1,4 @@
-"""`python3 -m tests.lab.deploy_tools`: install what the chart's tests run. Needs only the standard library."""
+"""`python3 -m tests.lab.install.deploy_tools`: install what the chart's tests run. Needs only the standard library."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import shutil
 import subprocess
 
 from tests.lab.home import HOME
-from tests.lab.install import run, step
+from tests.lab.install.releases import run, step
 
 BIN = HOME / "kubernetes" / "bin"
 _PACKAGES = ("kubernetes-helm=4.2.0", "kubernetes-server=1.34.3", "etcd=3.4.16")

@@ -30,9 +30,9 @@ from sglang_guard.engine.tenants.callers import Callers
 from sglang_guard.policy.identity import end_user
 from sglang_guard.policy.namespace import Claim
 from sglang_guard.policy.releases import TESTED
-from tests.lab import figures
-from tests.lab.client import greedy, prompt
-from tests.lab.cluster import GUARD, STOCK, Cluster, Process
+from tests.lab.cluster.client import greedy, prompt
+from tests.lab.cluster.processes import GUARD, STOCK, Cluster, Process
+from tests.lab.measure import figures
 
 # A worker that wakes from its freeze must not close a connection as idle just when the router uses it.
 _PLAIN = {"GUARD_LAB_FAULTS": "", "SGLANG_TIMEOUT_KEEP_ALIVE": "3600"}

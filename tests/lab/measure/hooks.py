@@ -8,7 +8,7 @@ import pkgutil
 
 from sglang_guard import engine
 from sglang_guard.engine.boot import patching
-from tests.lab import figures
+from tests.lab.measure import figures
 
 _STARTS_A_WORKER = "sglang_guard.engine.frontends.tokenizer_worker"  # importing it does
 

@@ -1,4 +1,4 @@
-"""`python -m tests.lab.smollm`: download the one trained model, for the demo and the few slow runs that need recall."""
+"""`python -m tests.lab.install.smollm`: download the one trained model, for the demo and runs that need recall."""
 
 from __future__ import annotations
 

@@ -24,10 +24,10 @@ import requests
 from scipy.stats import mstats
 from tqdm import tqdm
 
-from tests.lab import figures, switch
-from tests.lab.client import Pair, greedy, prompt
-from tests.lab.cluster import Cluster, Worker
-from tests.lab.switch import Mode
+from tests.lab.cluster.client import Pair, greedy, prompt
+from tests.lab.cluster.processes import Cluster, Worker
+from tests.lab.measure import figures, switch
+from tests.lab.measure.switch import Mode
 
 PROMPT_TOKENS, NEW_TOKENS, AT_ONCE, LOAD, ONE_BY_ONE = 64, 4, 16, 32, 5
 _FIRST_TOKEN_ROUNDS = 2  # for each round of throughput

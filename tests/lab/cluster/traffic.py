@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import aiohttp
 
-from tests.lab.client import HUNG, Body, Reply
+from tests.lab.cluster.client import HUNG, Body, Reply
 
 HANG_S = 60
 BROKEN = -1  # the status of a request whose connection failed

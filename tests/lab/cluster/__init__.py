@@ -1,0 +1,1 @@
+"""Starts real workers and routers, and sends them requests."""
