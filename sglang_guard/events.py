@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, field
 from typing import NamedTuple
 
 from sglang_guard import drill_rooms, metrics
-from sglang_guard.policy.causes import Cause
+from sglang_guard.policy.refusal import Cause
 
 logger = logging.getLogger("sglang_guard")
 

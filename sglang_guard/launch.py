@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Sequence
 
 from sglang_guard import config
-from sglang_guard.engine.boot import activation
+from sglang_guard.engine.processes import activation
 
 
 def main(argv: Sequence[str] | None = None) -> None:

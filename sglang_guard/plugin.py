@@ -16,7 +16,7 @@ def register() -> None:
         from sglang_guard import config
 
         if config.plugin_enabled(os.environ):
-            from sglang_guard.engine.boot import activation
+            from sglang_guard.engine.processes import activation
 
             if not activation.resume():
                 environ = dict(os.environ)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from sglang_guard import small_files
 from sglang_guard.config import Settings
-from sglang_guard.engine.boot.patching import StartupRefused
+from sglang_guard.engine.hooks.patching import StartupRefused
 from sglang_guard.engine.tenants import setup
 from sglang_guard.inspect.findings import BadInput
 

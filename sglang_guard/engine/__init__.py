@@ -1,1 +1,1 @@
-"""The only code that touches SGLang. A folder is a protection, and a file in it is the process that it runs in."""
+"""The only code that touches SGLang. docs/internals.md says which folder does what, and which may import which."""

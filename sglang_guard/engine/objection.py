@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from sglang_guard import events
 from sglang_guard.config import Settings
-from sglang_guard.engine import tracing
 from sglang_guard.engine.compat.protocols import ApiRequest
+from sglang_guard.engine.hooks import tracing
 from sglang_guard.events import Trace
-from sglang_guard.policy.causes import Cause
+from sglang_guard.policy.refusal import Cause
 
 
 class Objection(NamedTuple):

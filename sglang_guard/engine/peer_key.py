@@ -11,7 +11,7 @@ import hmac
 import json
 from collections.abc import Mapping
 
-from sglang_guard.engine.boot import run
+from sglang_guard.engine.hooks import run
 
 _SCHEME = "SGLang-Guard"
 CHALLENGE = {"WWW-Authenticate": _SCHEME}  # tells this 401 from that of a server which lacks the route

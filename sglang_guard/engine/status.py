@@ -10,8 +10,8 @@ from dataclasses import asdict
 from sglang_guard import __version__, events, metrics
 from sglang_guard.config import CHECKS, Settings
 from sglang_guard.engine import compat
-from sglang_guard.engine.boot import run
-from sglang_guard.engine.boot.patching import on_error
+from sglang_guard.engine.hooks import run
+from sglang_guard.engine.hooks.patching import on_error
 from sglang_guard.engine.tenants.public_prefixes import lengths_in_effect
 from sglang_guard.events import logger
 from sglang_guard.policy.capacity import Role

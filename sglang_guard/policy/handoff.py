@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from sglang_guard.config import Settings
 from sglang_guard.policy import receipt
-from sglang_guard.policy.causes import Cause
 from sglang_guard.policy.receipt import Bytes, Receipt, Verdict
+from sglang_guard.policy.refusal import Cause
 from sglang_guard.policy.table import Clock
 
 CAUSES = {

@@ -5,8 +5,8 @@ from __future__ import annotations
 import enum
 from collections.abc import Sequence
 
-from sglang_guard.policy.causes import Cause
 from sglang_guard.policy.protections import Protection, State, unavailable
+from sglang_guard.policy.refusal import Cause
 
 
 class Copy(enum.Enum):

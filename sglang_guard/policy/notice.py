@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sglang_guard.policy.causes import MESSAGES
+from sglang_guard.policy.refusal import MESSAGES
 from sglang_guard.policy.table import BoundedTable, Clock
 
 LIFETIME_S = 30.0

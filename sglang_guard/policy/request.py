@@ -6,8 +6,8 @@ import enum
 import time
 from typing import NamedTuple
 
-from sglang_guard.policy.causes import MESSAGES, VERDICT_MESSAGES, Cause
 from sglang_guard.policy.notice import Notice
+from sglang_guard.policy.refusal import MESSAGES, VERDICT_MESSAGES, Cause
 from sglang_guard.policy.table import Clock
 
 # Most notices give no reason, because it may quote the request. If the request is at fault, this leg will find the same

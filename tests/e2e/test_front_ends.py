@@ -9,7 +9,7 @@ import time
 import pytest
 import requests
 
-from sglang_guard.policy.causes import Cause
+from sglang_guard.policy.refusal import Cause
 from tests.e2e.tenants import SECRET, SIGNING_KEY, body_for, files, signed
 from tests.lab import home
 from tests.lab.cluster import dynamo

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from sglang_guard.policy.causes import Cause
+from sglang_guard.policy.refusal import Cause
 from tests.e2e.checks import TWO_CORES, is_idle, states, status
 from tests.lab.cluster.client import Pair, eventually, greedy, metric, post, prompt, together
 from tests.lab.cluster.processes import STOCK, Cluster

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sglang_guard.policy.causes import Cause
+from sglang_guard.policy.refusal import Cause
 from tests.e2e.checks import handoffs, picture, refuses, states, status
 from tests.lab import home
 from tests.lab.cluster.client import Pair, eventually, greedy, post, prompt

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from sglang_guard.policy.causes import Cause
+from sglang_guard.policy.refusal import Cause
 from tests.e2e import checks, tenants
 from tests.e2e.checks import BYTES, PAGED, REFUSED_S, TWO_CORES, digests, handoffs, refuses, states, status
 from tests.lab import home

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import pytest
 import requests
 
-from sglang_guard.policy.causes import Cause
+from sglang_guard.policy.refusal import Cause
 from tests.e2e.checks import (
     BYTES,
     PAGED,

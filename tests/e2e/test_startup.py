@@ -180,7 +180,7 @@ def test_the_offline_engine_is_guarded_by_the_plugin(tmp_path):
 LOADED = """
 import sys
 from sglang_guard.config import Settings
-from sglang_guard.engine.boot import activation
+from sglang_guard.engine.processes import activation
 
 activation.begin(Settings())
 import sglang.srt.entrypoints.http_server
@@ -191,5 +191,5 @@ print(*(name for name in sys.modules if name.startswith("sglang_guard")))
 
 def test_a_default_worker_imports_no_kernel_until_a_scheduler_needs_it():
     loaded = command(["-c", LOADED]).stdout.split()
-    assert "sglang_guard.engine.receipt.decode" in loaded
+    assert "sglang_guard.engine.copies.receipt.decode" in loaded
     assert [name for name in loaded if re.search(r"\.kv", name)] == []

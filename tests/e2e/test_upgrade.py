@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import requests
 
-from sglang_guard.policy.causes import Cause
+from sglang_guard.policy.refusal import Cause
 from tests.e2e.checks import BYTES, handoffs
 from tests.lab import home
 from tests.lab.cluster.client import Pair, busy, eventually, greedy, prompt

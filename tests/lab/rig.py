@@ -13,12 +13,12 @@ from typing import Any
 
 from sglang_guard.config import Settings
 from sglang_guard.engine import compat
-from sglang_guard.engine.boot import patching
-from sglang_guard.engine.rank import Rank
-from sglang_guard.engine.receipt.decode import DecodeReceipts
-from sglang_guard.engine.receipt.prefill import PrefillReceipts
-from sglang_guard.engine.reservations import Reservations
-from sglang_guard.engine.stream import Stream
+from sglang_guard.engine.copies.receipt.decode import DecodeReceipts
+from sglang_guard.engine.copies.receipt.prefill import PrefillReceipts
+from sglang_guard.engine.copies.reservations import Reservations
+from sglang_guard.engine.hooks import patching
+from sglang_guard.engine.hooks.rank import Rank
+from sglang_guard.engine.hooks.stream import Stream
 from sglang_guard.policy.capacity import Limits, Role
 from sglang_guard.policy.handoff import Finding
 from tests.lab import home

@@ -1,8 +1,8 @@
 import pytest
 
-from sglang_guard.policy.causes import Cause
 from sglang_guard.policy.local_copies import Copy, Found, cause_of, scrub_state
 from sglang_guard.policy.protections import State, active, off, unavailable
+from sglang_guard.policy.refusal import Cause
 
 
 @pytest.mark.parametrize(

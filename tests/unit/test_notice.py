@@ -3,8 +3,8 @@ from dataclasses import asdict
 
 import pytest
 
-from sglang_guard.policy.causes import Cause
 from sglang_guard.policy.notice import Notice, differences, is_room, notices
+from sglang_guard.policy.refusal import Cause
 
 TOO_LONG = "Input length (700 tokens) exceeds the maximum allowed length (506 tokens)."
 

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from sglang_guard.engine.boot import patching
-from sglang_guard.engine.boot.patching import StartupRefused, hook
+from sglang_guard.engine.hooks import patching
+from sglang_guard.engine.hooks.patching import StartupRefused, hook
 
 SOURCE = """
 class Thing:

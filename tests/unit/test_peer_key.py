@@ -4,7 +4,7 @@ import pytest
 
 from sglang_guard.config import Settings
 from sglang_guard.engine import peer_key
-from sglang_guard.engine.boot import run
+from sglang_guard.engine.hooks import run
 from sglang_guard.engine.peer_routes import Route
 
 KEY = "made-up-key"

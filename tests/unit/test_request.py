@@ -3,8 +3,8 @@
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, precondition, rule
 
-from sglang_guard.policy.causes import Cause
 from sglang_guard.policy.notice import LIFETIME_S, Inbox, Notice, NoticeLog
+from sglang_guard.policy.refusal import Cause
 from sglang_guard.policy.request import ABORTED, OWN_WORDS_S, Failure, HangUp, Leg
 from tests.unit.clock import Timed, case
 

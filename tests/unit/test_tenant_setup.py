@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from sglang_guard.config import Settings
-from sglang_guard.engine.boot import preflight
-from sglang_guard.engine.boot.patching import StartupRefused
+from sglang_guard.engine.hooks.patching import StartupRefused
+from sglang_guard.engine.processes import preflight
 from sglang_guard.engine.tenants import setup
 from tests.lab.home import CHECKOUT
 

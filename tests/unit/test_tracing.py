@@ -7,7 +7,7 @@ import pytest
 
 from sglang_guard import events, pseudonym
 from sglang_guard.config import Settings
-from sglang_guard.engine import tracing
+from sglang_guard.engine.hooks import tracing
 from sglang_guard.engine.tenants import setup
 from sglang_guard.inspect.findings import BadInput
 from sglang_guard.policy.identity import Revoked

@@ -7,11 +7,10 @@ from types import SimpleNamespace
 import pytest
 
 from sglang_guard import config
-from sglang_guard.engine import commands
-from sglang_guard.engine.boot import run
+from sglang_guard.engine.frontends import revisions as tokenizer
+from sglang_guard.engine.hooks import commands, run
+from sglang_guard.engine.processes.watcher import Watcher
 from sglang_guard.engine.tenants import setup
-from sglang_guard.engine.watch import tokenizer
-from sglang_guard.engine.watch.launcher import Watcher
 from sglang_guard.policy.identity import BadSignature, Identifier
 from sglang_guard.policy.revision import fingerprint
 from tests.lab.cluster.mount import Mount

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from sglang_guard.engine.receipt import checkpoints, inputs
+from sglang_guard.engine.copies.receipt import checkpoints, inputs
 from sglang_guard.policy import receipt, weights
 
 

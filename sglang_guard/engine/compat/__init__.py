@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
-from sglang_guard.engine.boot.patching import source_of
 from sglang_guard.engine.compat.protocols import Finish, Queue, Req, Scheduler, ServerArgs, TokenizerManager
+from sglang_guard.engine.hooks.patching import source_of
 from sglang_guard.policy.capacity import Limits, Role
 from sglang_guard.policy.request import Failure
 

@@ -9,8 +9,8 @@ import sys
 from typing import Any
 
 from sglang_guard.engine import compat
-from sglang_guard.engine.boot.run import FrontEnd
 from sglang_guard.engine.compat.protocols import ServerArgs
+from sglang_guard.engine.hooks.run import FrontEnd
 
 RUST = "sglang.srt.rust_server.server"
 RUST_WARMUPS = "sglang.srt.rust_server.warmups"

@@ -6,7 +6,7 @@ import functools
 from typing import Any
 
 from sglang_guard.engine import compat
-from sglang_guard.engine.boot.patching import source_of
+from sglang_guard.engine.hooks.patching import source_of
 
 CAPTURE = "sglang.srt.state_capturer.base"
 BATCHES = "sglang.srt.model_executor.forward_batch_info"

@@ -8,9 +8,9 @@ from typing import Protocol
 from aiohttp import web
 
 from sglang_guard.engine import compat
-from sglang_guard.engine.boot import run
-from sglang_guard.engine.boot.patching import Function, hook
 from sglang_guard.engine.compat import transfer
+from sglang_guard.engine.hooks import run
+from sglang_guard.engine.hooks.patching import Function, hook
 from sglang_guard.engine.late_writes.server import FenceServer
 from sglang_guard.engine.peer_abort.server import NoticeServer
 from sglang_guard.engine.peer_routes import Route

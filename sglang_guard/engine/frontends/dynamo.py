@@ -8,15 +8,15 @@ from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
 from sglang_guard.engine import compat
-from sglang_guard.engine.admission.internal_requests import is_internal
-from sglang_guard.engine.boot import run
-from sglang_guard.engine.boot.patching import Function, hook
 from sglang_guard.engine.compat.front_ends import DYNAMO
+from sglang_guard.engine.frontends.warmups import is_internal
+from sglang_guard.engine.hooks import run
+from sglang_guard.engine.hooks.patching import Function, hook
 from sglang_guard.engine.objection import Refused
 
 _HANDLERS = f"{DYNAMO}.request_handlers.llm"
 _TOKEN = "sglang_guard_token"
-_GATEWAY_WORKER = "sglang_guard.engine.frontends.dynamo_gateway"
+_GATEWAY_WORKER = "sglang_guard.engine.processes.dynamo_gateway"
 
 
 @contextlib.contextmanager

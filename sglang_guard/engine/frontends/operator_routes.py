@@ -8,8 +8,8 @@ from fastapi import FastAPI, HTTPException
 
 from sglang_guard import drill_rooms
 from sglang_guard.engine import compat, status
-from sglang_guard.engine.boot import run
-from sglang_guard.engine.commands import Command
+from sglang_guard.engine.hooks import run
+from sglang_guard.engine.hooks.commands import Command
 from sglang_guard.policy.capacity import Role
 
 

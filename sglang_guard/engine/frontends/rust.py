@@ -16,18 +16,18 @@ import requests
 from yarl import URL
 
 from sglang_guard import http
-from sglang_guard.engine import commands, compat, peer_port, tracing
-from sglang_guard.engine.boot import patching, run
-from sglang_guard.engine.boot.patching import Function, hook, on_error
+from sglang_guard.engine import compat, peer_port
 from sglang_guard.engine.compat import front_ends
 from sglang_guard.engine.compat.front_ends import RUST, RUST_WARMUPS
+from sglang_guard.engine.hooks import commands, patching, run, tracing
+from sglang_guard.engine.hooks.patching import Function, hook, on_error
+from sglang_guard.engine.hooks.rank import Rank
 from sglang_guard.engine.objection import Objection, Refused, refuse
 from sglang_guard.engine.peer_abort.rust import RustAborts
-from sglang_guard.engine.rank import Rank
 from sglang_guard.engine.tenants.tokenizer import Tenants
 from sglang_guard.events import NO_TRACE
 from sglang_guard.policy.capacity import Role
-from sglang_guard.policy.causes import Cause
+from sglang_guard.policy.refusal import Cause
 
 _SERVER = f"{RUST}:RustServer"
 _ANNOUNCE_EVERY_S = 10.0

@@ -13,18 +13,18 @@ from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sglang_guard.config import CHECKS
-from sglang_guard.engine import commands, compat, status, tracing
-from sglang_guard.engine.admission.bad_values import OpenAIRequests, objection_to_body
-from sglang_guard.engine.admission.internal_requests import Warmups, is_internal, is_signed
-from sglang_guard.engine.boot import patching, run
-from sglang_guard.engine.boot.launcher import WORKER_APP
-from sglang_guard.engine.boot.patching import Function, hook
-from sglang_guard.engine.boot.tokenizer import TokenizerGuard
+from sglang_guard.engine import compat, status
 from sglang_guard.engine.frontends import held_response, operator_routes
 from sglang_guard.engine.frontends.held_response import HeldResponse
+from sglang_guard.engine.frontends.warmups import Warmups, is_internal, is_signed
+from sglang_guard.engine.hooks import commands, patching, run, tracing
+from sglang_guard.engine.hooks.patching import Function, hook
 from sglang_guard.engine.objection import Refused, refuse
+from sglang_guard.engine.processes.launcher import WORKER_APP
+from sglang_guard.engine.processes.tokenizer import TokenizerGuard
 from sglang_guard.engine.tenants import callers, keys
 from sglang_guard.engine.tenants.warmup import OrdinaryWarmup
+from sglang_guard.engine.upstream_fixes.bad_values import OpenAIRequests, objection_to_body
 from sglang_guard.policy.request import Failure
 
 _HEALTH = ("/health", "/health_generate")

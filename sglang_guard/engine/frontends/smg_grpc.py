@@ -9,16 +9,16 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from sglang_guard.config import Settings
-from sglang_guard.engine import commands, tracing
-from sglang_guard.engine.admission.internal_requests import HEADER, is_internal, is_signed
-from sglang_guard.engine.admission.pairing import Pairing
-from sglang_guard.engine.boot import launcher, patching, run
-from sglang_guard.engine.boot.patching import Function, StartupRefused, hook
 from sglang_guard.engine.compat.front_ends import GRPC, GRPC_SERVER, grpc_reports_refusals
 from sglang_guard.engine.compat.protocols import ServerArgs
 from sglang_guard.engine.frontends.bootstrap_server import BootstrapServer
+from sglang_guard.engine.frontends.intake import Pairing
+from sglang_guard.engine.frontends.warmups import HEADER, is_internal, is_signed
+from sglang_guard.engine.hooks import commands, patching, run, tracing
+from sglang_guard.engine.hooks.patching import Function, StartupRefused, hook
 from sglang_guard.engine.objection import Refused, refuse
 from sglang_guard.engine.peer_abort.requests import Aborts, Output
+from sglang_guard.engine.processes import launcher
 from sglang_guard.engine.tenants import callers
 from sglang_guard.engine.tenants.tokenizer import Tenants
 

@@ -12,12 +12,12 @@ from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from sglang_guard import metrics, ports
-from sglang_guard.engine import commands, status
-from sglang_guard.engine.boot import run
-from sglang_guard.engine.boot.patching import StartupRefused
+from sglang_guard.engine import status
 from sglang_guard.engine.compat import front_ends
 from sglang_guard.engine.compat.protocols import ServerArgs
 from sglang_guard.engine.frontends import bootstrap_server, operator_routes
+from sglang_guard.engine.hooks import commands, run
+from sglang_guard.engine.hooks.patching import StartupRefused
 from sglang_guard.engine.peer_routes import Route
 from sglang_guard.events import logger
 

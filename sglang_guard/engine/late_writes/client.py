@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from sglang_guard import http
 from sglang_guard.engine import peer_key
-from sglang_guard.engine.boot.patching import on_error
+from sglang_guard.engine.hooks.patching import on_error
 from sglang_guard.engine.late_writes.server import PATH, WAIT_S
 from sglang_guard.engine.peer_port import PeerRoute
 from sglang_guard.policy.holds import Answer, PrefillHolds

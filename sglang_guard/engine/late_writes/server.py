@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field
 
-from sglang_guard.engine.boot import run
+from sglang_guard.engine.hooks import run
 from sglang_guard.engine.peer_routes import Changes, Json, NotReady, Route
 from sglang_guard.policy.fences import FenceRegistry, Progress
 from sglang_guard.policy.notice import MAX_ROOMS

@@ -12,15 +12,16 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
 from typing import Any
 
 from sglang_guard.config import Settings
-from sglang_guard.engine import commands, compat, tracing
-from sglang_guard.engine.boot.patching import on_error
+from sglang_guard.engine import compat
 from sglang_guard.engine.compat.protocols import ApiRequest, ServerArgs
 from sglang_guard.engine.frontends import held_response
+from sglang_guard.engine.hooks import commands, tracing
+from sglang_guard.engine.hooks.patching import on_error
 from sglang_guard.engine.objection import Refused, each, report
 from sglang_guard.engine.peer_abort.client import NoticeClient, Prefill
 from sglang_guard.policy.capacity import Role
-from sglang_guard.policy.causes import Cause
 from sglang_guard.policy.notice import LIFETIME_S, Notice, is_room
+from sglang_guard.policy.refusal import Cause
 from sglang_guard.policy.request import ABORTED, HUNG_UP, NOTICE_LAG_S, WITHDRAW_EVERY_S, Failure, HangUp, Leg
 
 Output = dict[str, Any]

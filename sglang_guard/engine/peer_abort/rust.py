@@ -14,16 +14,17 @@ from typing import Any
 
 from yarl import URL
 
-from sglang_guard.engine import commands, compat, tracing
+from sglang_guard.engine import compat
 from sglang_guard.engine.compat import transfer
 from sglang_guard.engine.compat.protocols import AbortReq, ApiRequest
+from sglang_guard.engine.hooks import commands, tracing
+from sglang_guard.engine.hooks.rank import Rank
 from sglang_guard.engine.objection import Refused, report
 from sglang_guard.engine.peer_abort.client import NoticeClient, Prefill
-from sglang_guard.engine.rank import Rank
 from sglang_guard.events import NO_TRACE, Trace
 from sglang_guard.policy.capacity import Role
-from sglang_guard.policy.causes import Cause
 from sglang_guard.policy.notice import Notice, is_room
+from sglang_guard.policy.refusal import Cause
 from sglang_guard.policy.request import ABORTED, HUNG_UP, Failure, Leg
 
 Finish = dict[str, Any]

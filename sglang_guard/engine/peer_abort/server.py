@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from dataclasses import asdict
 
-from sglang_guard.engine.boot import run
+from sglang_guard.engine.hooks import run
 from sglang_guard.engine.peer_routes import LONG_POLL_S, Changes, Json, NotReady, Route
 from sglang_guard.policy.notice import Notice, NoticeLog
 from sglang_guard.policy.releases import FORMAT

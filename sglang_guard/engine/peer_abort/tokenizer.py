@@ -6,12 +6,12 @@ from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
 from sglang_guard.config import Settings
-from sglang_guard.engine import commands, compat
-from sglang_guard.engine.boot import run
-from sglang_guard.engine.boot.patching import Function, hook
+from sglang_guard.engine import compat
 from sglang_guard.engine.compat.protocols import ApiRequest, TokenizerManager
+from sglang_guard.engine.hooks import commands, run
+from sglang_guard.engine.hooks.patching import Function, hook
+from sglang_guard.engine.hooks.records import record
 from sglang_guard.engine.peer_abort.requests import Aborts, Output
-from sglang_guard.engine.records import record
 from sglang_guard.engine.tenants import callers
 from sglang_guard.engine.tenants.callers import Caller
 from sglang_guard.engine.tenants.tokenizer import Tenancy

@@ -6,13 +6,13 @@ import contextvars
 import hmac
 from dataclasses import dataclass
 
-from sglang_guard.engine.boot.patching import on_error
 from sglang_guard.engine.compat.protocols import ServerArgs
+from sglang_guard.engine.hooks.patching import on_error
 from sglang_guard.engine.objection import Objection
 from sglang_guard.engine.tenants import setup
 from sglang_guard.policy import identity, keys, namespace
-from sglang_guard.policy.causes import Cause
 from sglang_guard.policy.identity import NOBODY, Headers, Identifier
+from sglang_guard.policy.refusal import Cause
 
 _FAILED = Objection(Cause.ADMISSION_ERROR)
 

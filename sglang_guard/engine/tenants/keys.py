@@ -8,8 +8,8 @@ from typing import Any
 from starlette.types import Message, Send
 
 from sglang_guard.engine import compat
-from sglang_guard.engine.boot.patching import Function, hook
 from sglang_guard.engine.compat.messages import OPENAI
+from sglang_guard.engine.hooks.patching import Function, hook
 from sglang_guard.engine.tenants import callers, retention
 from sglang_guard.engine.tenants.callers import Caller
 from sglang_guard.policy import identity

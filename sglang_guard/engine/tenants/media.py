@@ -10,8 +10,8 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
-from sglang_guard.engine.boot.patching import Function, hook
-from sglang_guard.engine.receipt.inputs import media_fields
+from sglang_guard.engine.copies.receipt.inputs import media_fields
+from sglang_guard.engine.hooks.patching import Function, hook
 
 BATCH = "sglang.srt.managers.schedule_batch"
 _SHAPES = ("grid_thw", "grid_hws", "_sizes", "_shapes", "second_per_grid_ts")  # the ends of the processors' names

@@ -6,9 +6,9 @@ import copy
 
 from sglang_guard import metrics
 from sglang_guard.engine import compat
-from sglang_guard.engine.boot import run
 from sglang_guard.engine.compat import cache
 from sglang_guard.engine.compat.protocols import TemplateManager, TokenizerManager
+from sglang_guard.engine.hooks import run
 from sglang_guard.engine.tenants import setup
 from sglang_guard.events import logger
 from sglang_guard.policy import prefixes

@@ -9,9 +9,9 @@ from __future__ import annotations
 from typing import Any
 
 from sglang_guard.engine import compat
-from sglang_guard.engine.boot.patching import Function, hook
 from sglang_guard.engine.compat.protocols import Req
-from sglang_guard.engine.records import RequestRecord, record
+from sglang_guard.engine.hooks.patching import Function, hook
+from sglang_guard.engine.hooks.records import RequestRecord, record
 from sglang_guard.engine.tenants.callers import Caller
 from sglang_guard.policy.identity import NO_RETENTION_SUFFIX
 

@@ -15,12 +15,12 @@ from typing import Any
 
 from sglang_guard.config import Settings
 from sglang_guard.engine import compat
-from sglang_guard.engine.boot import patching, run
-from sglang_guard.engine.boot.patching import Function, hook, on_error
 from sglang_guard.engine.compat import cache
 from sglang_guard.engine.compat.protocols import Req, Scheduler
-from sglang_guard.engine.rank import Rank
-from sglang_guard.engine.records import RequestRecord, record
+from sglang_guard.engine.hooks import patching, run
+from sglang_guard.engine.hooks.patching import Function, hook, on_error
+from sglang_guard.engine.hooks.rank import Rank
+from sglang_guard.engine.hooks.records import RequestRecord, record
 from sglang_guard.engine.tenants import setup
 from sglang_guard.engine.tenants.retention import NoRetention
 from sglang_guard.events import logger

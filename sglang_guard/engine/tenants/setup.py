@@ -11,10 +11,10 @@ from typing import TypeVar
 from sglang_guard import small_files
 from sglang_guard.config import Settings
 from sglang_guard.engine import compat
-from sglang_guard.engine.boot import run
-from sglang_guard.engine.boot.patching import StartupRefused
 from sglang_guard.engine.compat import cache
 from sglang_guard.engine.compat.protocols import ServerArgs
+from sglang_guard.engine.hooks import run
+from sglang_guard.engine.hooks.patching import StartupRefused
 from sglang_guard.policy import identity, prefixes
 from sglang_guard.policy.namespace import LaunchKey, Secret
 

@@ -13,23 +13,23 @@ from typing import Any
 
 from sglang_guard import drill_rooms, events, metrics
 from sglang_guard.config import Settings
-from sglang_guard.engine import compat, tracing
-from sglang_guard.engine.admission.internal_requests import is_internal
-from sglang_guard.engine.boot import run
-from sglang_guard.engine.boot.patching import Function, hook, on_error
+from sglang_guard.engine import compat
 from sglang_guard.engine.compat import cache
 from sglang_guard.engine.compat.protocols import ApiRequest, TemplateManager, TokenizerManager
+from sglang_guard.engine.frontends.warmups import is_internal
+from sglang_guard.engine.hooks import run, tracing
+from sglang_guard.engine.hooks.patching import Function, hook, on_error
+from sglang_guard.engine.hooks.records import attach_guard, record
 from sglang_guard.engine.objection import Objection, each, refuse
-from sglang_guard.engine.records import attach_guard, record
 from sglang_guard.engine.tenants import callers, media, public_prefixes, retention, setup
 from sglang_guard.engine.tenants.callers import Caller, Callers
 from sglang_guard.engine.tenants.scheduler import STAMP
 from sglang_guard.policy import identity, namespace
 from sglang_guard.policy.capacity import Role
-from sglang_guard.policy.causes import Cause
 from sglang_guard.policy.identity import NOBODY, TENANT_HEADER, UNGUESSABLE_SALT
 from sglang_guard.policy.namespace import Claim
 from sglang_guard.policy.prefixes import Boundaries
+from sglang_guard.policy.refusal import Cause
 from sglang_guard.policy.revision import fingerprint
 from sglang_guard.policy.sightings import Sightings
 

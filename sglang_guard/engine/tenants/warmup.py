@@ -6,10 +6,10 @@ import contextvars
 from typing import Any
 
 from sglang_guard.engine import compat
-from sglang_guard.engine.admission.internal_requests import HEADER
-from sglang_guard.engine.boot import run
-from sglang_guard.engine.boot.patching import Function, hook
 from sglang_guard.engine.compat.protocols import ServerArgs
+from sglang_guard.engine.frontends.warmups import HEADER
+from sglang_guard.engine.hooks import run
+from sglang_guard.engine.hooks.patching import Function, hook
 
 _warming = contextvars.ContextVar("guard_warming", default="")  # this server's URL, in the warm-up's thread
 

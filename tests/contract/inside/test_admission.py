@@ -10,13 +10,13 @@ import xgrammar
 
 from sglang_guard.config import Settings
 from sglang_guard.engine import compat
-from sglang_guard.engine.admission import dead_ends
-from sglang_guard.engine.admission.scheduler import SchedulerAdmission
-from sglang_guard.engine.boot import activation
+from sglang_guard.engine.capacity.admission import SchedulerAdmission
 from sglang_guard.engine.compat import windows
-from sglang_guard.engine.records import attach_guard
+from sglang_guard.engine.hooks.records import attach_guard
+from sglang_guard.engine.processes import activation
+from sglang_guard.engine.upstream_fixes import dead_ends
 from sglang_guard.policy.capacity import Role
-from sglang_guard.policy.causes import Cause
+from sglang_guard.policy.refusal import Cause
 from tests.lab.rig import rank_of, runtime
 
 activation.begin(Settings())

@@ -15,8 +15,8 @@ import pytest
 
 from sglang_guard.config import Settings
 from sglang_guard.engine import compat
-from sglang_guard.engine.boot import patching, run
 from sglang_guard.engine.compat import cache
+from sglang_guard.engine.hooks import patching, run
 from sglang_guard.engine.tenants import scheduler as tenants
 from sglang_guard.engine.tenants import setup
 from sglang_guard.policy import namespace

@@ -10,9 +10,9 @@ import pytest
 
 from sglang_guard.config import Settings
 from sglang_guard.engine import compat
-from sglang_guard.engine.admission import bad_values, fields
 from sglang_guard.engine.compat import messages
 from sglang_guard.engine.objection import Refused
+from sglang_guard.engine.upstream_fixes import bad_values, fields
 from sglang_guard.policy.fields import Bounds
 
 BOUNDS = Bounds(vocabulary=100, prompt_vocabulary=100, hidden_size=2, top_logprobs=8, sampling_mask=4, seeded=True)

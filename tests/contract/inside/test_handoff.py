@@ -14,16 +14,17 @@ import torch
 
 from sglang_guard.config import Settings
 from sglang_guard.engine import compat
-from sglang_guard.engine.admission.internal_requests import is_internal
-from sglang_guard.engine.boot import activation, patching
-from sglang_guard.engine.boot.preflight import NoRay
 from sglang_guard.engine.compat import transfer
+from sglang_guard.engine.copies.kv_bytes.storage_reads import StorageReads
+from sglang_guard.engine.copies.receipt import first_token
+from sglang_guard.engine.copies.receipt.decode import DecodeReceipts
 from sglang_guard.engine.frontends import dynamo, rust, smg_grpc
-from sglang_guard.engine.kv_bytes.storage_reads import StorageReads
-from sglang_guard.engine.late_writes.prefill import PrefillFences
-from sglang_guard.engine.receipt import first_token
-from sglang_guard.engine.receipt.decode import DecodeReceipts
-from sglang_guard.engine.records import RequestRecord
+from sglang_guard.engine.frontends.warmups import is_internal
+from sglang_guard.engine.hooks import patching
+from sglang_guard.engine.hooks.records import RequestRecord
+from sglang_guard.engine.peers.fences import PrefillFences
+from sglang_guard.engine.processes import activation
+from sglang_guard.engine.processes.preflight import NoRay
 from sglang_guard.policy import receipt
 from sglang_guard.policy.fences import Progress, RankFences
 from sglang_guard.policy.handoff import PATIENCE_S, Finding, Wait

@@ -14,8 +14,8 @@ import msgspec
 import pydantic
 
 from sglang_guard.engine import compat
-from sglang_guard.engine.boot import patching
 from sglang_guard.engine.compat import messages
+from sglang_guard.engine.hooks import patching
 from sglang_guard.engine.tenants import keys, media, retention
 
 

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from sglang_guard.engine import compat
-from sglang_guard.engine.boot import patching
 from sglang_guard.engine.compat import cache, local_copies
 from sglang_guard.engine.compat.pools import Kind
-from sglang_guard.engine.kv_bytes.loads import Loads
-from sglang_guard.engine.kv_bytes.restores import Restores
-from sglang_guard.engine.kv_bytes.storage_reads import StorageReads, UncheckedReads
+from sglang_guard.engine.copies.kv_bytes.loads import Loads
+from sglang_guard.engine.copies.kv_bytes.restores import Restores
+from sglang_guard.engine.copies.kv_bytes.storage_reads import StorageReads, UncheckedReads
+from sglang_guard.engine.hooks import patching
 
 PAGE = 16
 

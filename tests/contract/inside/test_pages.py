@@ -12,18 +12,19 @@ import torch
 
 from sglang_guard.config import Settings
 from sglang_guard.engine import compat
-from sglang_guard.engine.boot import activation, patching
-from sglang_guard.engine.boot.patching import source_of
 from sglang_guard.engine.compat import handoff, transfer
-from sglang_guard.engine.kv_bytes.digest import Digest
-from sglang_guard.engine.kv_bytes.looks import Looks
-from sglang_guard.engine.kv_bytes.staging import Staging
+from sglang_guard.engine.copies.kv_bytes.digest import Digest
+from sglang_guard.engine.copies.kv_bytes.looks import Looks
+from sglang_guard.engine.copies.kv_bytes.staging import Staging
+from sglang_guard.engine.copies.reservations import Reservations
+from sglang_guard.engine.hooks import patching
+from sglang_guard.engine.hooks.patching import source_of
+from sglang_guard.engine.hooks.records import Part, ReceiverRecord, record
+from sglang_guard.engine.hooks.stream import Stream
 from sglang_guard.engine.late_writes.client import FenceClient
-from sglang_guard.engine.late_writes.decode import HELD, DecodeHolds
-from sglang_guard.engine.late_writes.last_in_line import LastInLine
-from sglang_guard.engine.records import Part, ReceiverRecord, record
-from sglang_guard.engine.reservations import Reservations
-from sglang_guard.engine.stream import Stream
+from sglang_guard.engine.peers.holds import HELD, DecodeHolds
+from sglang_guard.engine.peers.last_in_line import LastInLine
+from sglang_guard.engine.processes import activation
 from sglang_guard.policy.capacity import Role
 from sglang_guard.policy.handoff import PATIENCE_S, Marks, Wait
 from sglang_guard.policy.holds import WRITE_TIMEOUT_S, Outcome, end

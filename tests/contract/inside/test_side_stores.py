@@ -13,10 +13,10 @@ import sglang
 import torch
 
 from sglang_guard.engine import compat
-from sglang_guard.engine.boot import patching
 from sglang_guard.engine.compat import side_stores
 from sglang_guard.engine.compat.side_stores import BATCHES, CAPTURE, RESULTS, RUNNER
-from sglang_guard.engine.side_stores import SideStores, _Stamper
+from sglang_guard.engine.hooks import patching
+from sglang_guard.engine.ownership.side_stores import SideStores, _Stamper
 from tests.lab.rig import runtime
 
 # A store is written at an index that is named like a slot, or is sized like the pool, with its page of padding.

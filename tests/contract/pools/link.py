@@ -14,11 +14,11 @@ import torch
 
 from sglang_guard.config import Settings
 from sglang_guard.engine import compat
-from sglang_guard.engine.boot import patching
 from sglang_guard.engine.compat import transfer
-from sglang_guard.engine.kv_bytes.write_check import WriteCheck
-from sglang_guard.engine.records import ReceiverRecord, record
-from sglang_guard.engine.reservations import Reservations
+from sglang_guard.engine.copies.kv_bytes.write_check import WriteCheck
+from sglang_guard.engine.copies.reservations import Reservations
+from sglang_guard.engine.hooks import patching
+from sglang_guard.engine.hooks.records import ReceiverRecord, record
 from sglang_guard.policy.capacity import Role
 from sglang_guard.policy.handoff import Judge
 from tests.contract.pools import zoo

@@ -8,9 +8,9 @@ import torch
 
 from sglang_guard.config import Settings
 from sglang_guard.engine import compat
-from sglang_guard.engine.boot.patching import StartupRefused
 from sglang_guard.engine.compat import pools
-from sglang_guard.engine.kv_bytes import buffers
+from sglang_guard.engine.copies.kv_bytes import buffers
+from sglang_guard.engine.hooks.patching import StartupRefused
 from sglang_guard.kv.cpu import CpuPath
 from sglang_guard.policy.handoff import Marks
 from sglang_guard.policy.protections import State

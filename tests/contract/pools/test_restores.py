@@ -9,7 +9,7 @@ import torch
 
 from sglang_guard.config import Settings
 from sglang_guard.engine.compat import local_copies
-from sglang_guard.engine.kv_bytes import local_setup
+from sglang_guard.engine.copies.kv_bytes import local_setup
 from sglang_guard.policy.capacity import Role
 from sglang_guard.policy.local_copies import Copy, Found
 from sglang_guard.policy.protections import State

@@ -7,10 +7,10 @@ import inspect
 import pkgutil
 
 from sglang_guard import engine
-from sglang_guard.engine.boot import patching
+from sglang_guard.engine.hooks import patching
 from tests.lab.measure import figures
 
-_STARTS_A_WORKER = "sglang_guard.engine.frontends.tokenizer_worker"  # importing it does
+_STARTS_A_WORKER = "sglang_guard.engine.processes.tokenizer_worker"  # importing it does
 
 
 def protections() -> list[type]:

@@ -22,19 +22,20 @@ import msgspec
 
 from sglang_guard.config import Settings
 from sglang_guard.engine import compat
-from sglang_guard.engine.admission.bad_values import OpenAIRequests
-from sglang_guard.engine.admission.scheduler import SchedulerAdmission
-from sglang_guard.engine.admission.tokenizer import TokenizerAdmission
-from sglang_guard.engine.boot import activation, patching, run
+from sglang_guard.engine.capacity.admission import SchedulerAdmission
 from sglang_guard.engine.compat import messages
+from sglang_guard.engine.copies.reservations import Reservations
 from sglang_guard.engine.frontends.sglang_http import GuardMiddleware
-from sglang_guard.engine.late_writes.decode import DecodeHolds
-from sglang_guard.engine.late_writes.prefill import PrefillFences
-from sglang_guard.engine.peer_abort.scheduler import SchedulerAborts
+from sglang_guard.engine.frontends.tokenizer import TokenizerAdmission
+from sglang_guard.engine.hooks import patching, run
+from sglang_guard.engine.hooks.records import ReceiverRecord, record
 from sglang_guard.engine.peer_abort.tokenizer import TokenizerAborts
-from sglang_guard.engine.records import ReceiverRecord, record
-from sglang_guard.engine.reservations import Reservations
+from sglang_guard.engine.peers.endings import SchedulerAborts
+from sglang_guard.engine.peers.fences import PrefillFences
+from sglang_guard.engine.peers.holds import DecodeHolds
+from sglang_guard.engine.processes import activation
 from sglang_guard.engine.tenants.tokenizer import TokenizerTenants
+from sglang_guard.engine.upstream_fixes.bad_values import OpenAIRequests
 from sglang_guard.policy.capacity import Limits, Role
 from sglang_guard.policy.fields import Bounds
 from tests.lab.cluster.processes import free_port

@@ -63,7 +63,7 @@ def _still_called(*_: Any, **__: Any) -> None:
 
 
 def _set_hooks(on: bool) -> None:
-    from sglang_guard.engine.boot import patching
+    from sglang_guard.engine.hooks import patching
 
     for (owner, attribute), wrapper in patching.wrappers.items():
         kind = classmethod if isinstance(inspect.getattr_static(owner, attribute), classmethod) else lambda f: f

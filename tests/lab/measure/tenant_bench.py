@@ -24,7 +24,7 @@ import requests
 from scipy import stats
 
 from sglang_guard.config import Settings
-from sglang_guard.engine.boot import run
+from sglang_guard.engine.hooks import run
 from sglang_guard.engine.tenants import setup
 from sglang_guard.engine.tenants.callers import Callers
 from sglang_guard.policy.identity import end_user

@@ -124,7 +124,7 @@ def deferred_publish(decode: Any) -> None:
     wrap_function_wrapper(decode, "DecodePreallocQueue.publish_pending_destinations", publish)
 
 
-@_on_import("sglang_guard.engine.stream")
+@_on_import("sglang_guard.engine.hooks.stream")
 def late_events(streams: Any) -> None:
     """A device's events fire some time after the work was queued, and at another time on each rank."""
 

@@ -1,1 +1,0 @@
-"""Admission: a request that is too long, rejected or without a proper peer never enters the hand-off."""

@@ -1,0 +1,1 @@
+"""A copy counts only if its receipt matches and its pages were filled."""

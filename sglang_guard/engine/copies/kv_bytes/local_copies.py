@@ -1,0 +1,76 @@
+"""What restores and loads share: marking or zeroing a destination, and the ranks' verdict on the copy."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+from sglang_guard import events, metrics
+from sglang_guard.engine.compat import local_copies as sglang
+from sglang_guard.engine.compat.local_copies import Span
+from sglang_guard.engine.compat.pools import Kind
+from sglang_guard.engine.compat.protocols import Indices, Req
+from sglang_guard.engine.copies.kv_bytes.coverage import Group
+from sglang_guard.engine.hooks.patching import on_error
+from sglang_guard.engine.hooks.rank import Rank
+from sglang_guard.kv.pool import Marked
+from sglang_guard.policy.local_copies import COUNTED, Copy, Found, cause_of
+from sglang_guard.policy.refusal import Cause
+
+
+class LocalCopies:
+    """One kind of copy on one rank."""
+
+    def __init__(self, rank: Rank, copy: Copy, groups: Sequence[Group]) -> None:
+        self.rank, self._copy, self._groups = rank, copy, groups
+        self.checks = any(group.marks for group in groups)  # if not, it only zeroes
+        for found in COUNTED if self.checks else ():
+            self._count(found, 0)  # or increase() would miss the first of each
+
+    def prepare(self, spans: Sequence[Span]) -> list[Marked]:
+        """Mark or zero the destination of a copy that has not started."""
+        sglang.follow_forward(self.rank.scheduler)
+        marked = []
+        for group in self._groups:
+            for kind, slots in spans:
+                if kind is group.component.kind and len(slots):
+                    marked += self.prepare_group(group, slots)
+        return marked
+
+    def prepare_group(self, group: Group, slots: Indices) -> list[Marked]:
+        began, component = time.perf_counter(), group.component
+        page_tokens = component.page_tokens if component.kind in (Kind.PAGES, Kind.WINDOW) else 1
+        span = sglang.pages(slots, page_tokens), len(slots) if len(slots) % page_tokens else None
+        (marked,) = group.prepare([span], self.rank.settings.scrub)
+        if self.rank.settings.scrub:
+            events.time_step("scrub", began)
+        return [] if marked is None else [marked]
+
+    @on_error("look for marks after a copy", Found.ERROR)
+    def inspect(self, marked: Sequence[Marked] | None) -> Found:
+        """What this rank finds once the copy has ended. None means that its destination could not be prepared."""
+        if marked is None:
+            return Found.ERROR
+        began = time.perf_counter()
+        results = [span.pool.queue_check([span]) for span in marked]
+        for span in marked[-1:]:
+            span.pool.wait()
+        events.time_step("write", began)
+        return Found.UNWRITTEN if any(read()[0] for read in results) else Found.WRITTEN if marked else Found.NO_COPY
+
+    def judge(self, reqs: Sequence[Req], found: Sequence[Found]) -> list[Cause | None]:
+        """Agree with the other ranks, report, and return for each request the cause to refuse it with, if any."""
+        agreed = sglang.largest(self.rank.scheduler, found)
+        return [self._refusal(req, Found(worst)) for req, worst in zip(reqs, agreed, strict=True)]
+
+    def _refusal(self, req: Req, found: Found) -> Cause | None:
+        self._count(found, 1)
+        if (cause := cause_of(self._copy, found)) is None:
+            return None
+        self.rank.report(req, cause, enforced := self.rank.settings.enforces(cause.check), None)
+        return cause if enforced else None
+
+    @on_error("count a write check", None)
+    def _count(self, found: Found, amount: int) -> None:
+        if self.rank.speaks and found in COUNTED:
+            metrics.WRITE_CHECKS.add(self._copy.value, COUNTED[found], amount=amount)

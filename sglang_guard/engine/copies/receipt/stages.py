@@ -1,0 +1,39 @@
+"""Agreement between decode's pipeline stages, each of which receives its own layers and its own metadata row.
+
+SGLang's all-reduce spans one stage, and a collective across stages would block the pipeline. So each rank leaves its
+finding in torch's store, and has none to report until its counterparts in the other stages have left theirs.
+"""
+
+from __future__ import annotations
+
+from sglang_guard.engine.compat.protocols import Req
+from sglang_guard.engine.hooks.patching import on_error
+from sglang_guard.engine.hooks.records import ReceiverRecord
+
+
+class Stages:
+    def __init__(self, ranks: list[int]) -> None:
+        import torch.distributed as dist
+
+        self._store, self._ranks, self._own = dist.distributed_c10d._get_default_store(), ranks, dist.get_rank()
+
+    @on_error("compare findings between pipeline stages", 0)  # the code of a hand-off that was not checked
+    def worst(self, req: Req, known: ReceiverRecord, code: int) -> int | None:
+        """The lowest of the stages' codes, or None until each has one."""
+        if not known.published:
+            self._store.set(_key(req, self._own), str(code))
+            known.published = True
+        if known.of_all_stages is None and self._store.check(keys := [_key(req, rank) for rank in self._ranks]):
+            known.of_all_stages = min(map(int, self._store.multi_get(keys)))
+        return known.of_all_stages
+
+    @on_error("forget a request's findings", None)
+    def forget(self, req: Req, known: ReceiverRecord, failed: bool) -> None:
+        """Stages commit a request in order, so the last one is the last to read."""
+        if known.published and (failed or self._own == self._ranks[-1]):
+            for rank in [self._own] if failed else self._ranks:
+                self._store.delete_key(_key(req, rank))
+
+
+def _key(req: Req, rank: int) -> str:
+    return f"sglang_guard/finding/{req.bootstrap_room}/{rank}"

@@ -1,0 +1,260 @@
+"""Decode's side of held pages: a failed transfer counts as running until prefill can no longer write.
+
+The request stays in SGLang's transfer queue, so it keeps its pages, state slots and metadata row, and SGLang's own
+failure branch frees them afterwards. Ranks agree through SGLang's minimum of their poll states. A rank that holds a
+request reports HELD, so all learn of the hold in the same step. A hold ends for all ranks when it ends on one, since
+prefill fences a room on all of its ranks at once.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from http import HTTPStatus
+from typing import Any
+
+from sglang_guard import events, metrics
+from sglang_guard.engine import compat
+from sglang_guard.engine.compat import BOOTSTRAPPING, FAILED, SUCCESS, WAITING, transfer
+from sglang_guard.engine.compat.protocols import DecodeRequest, KVManager, Queue, Receiver, Req, Scheduler
+from sglang_guard.engine.hooks.patching import Function, hook, on_error
+from sglang_guard.engine.hooks.rank import Rank
+from sglang_guard.engine.hooks.records import Part, ReceiverRecord, RequestRecord, record
+from sglang_guard.engine.late_writes.client import FenceClient
+from sglang_guard.engine.peers.last_in_line import LastInLine
+from sglang_guard.events import logger
+from sglang_guard.policy.holds import OVERDUE_S, WRITE_TIMEOUT_S, Bound, Hold, Outcome, PrefillHolds, end, protection
+from sglang_guard.policy.protections import Protection
+from sglang_guard.policy.refusal import Cause
+from sglang_guard.policy.table import BoundedTable
+
+HELD = BOOTSTRAPPING  # the lowest state above FAILED, and one that a request in the transfer queue has left behind
+_CLIENT_PATIENCE_S = 0.5
+_MAX_ENDED = 4096
+_MAX_PREFILLS = 1024
+
+
+class DecodeHolds:
+    def __init__(self, rank: Rank, report: Callable[[], None] = lambda: None) -> None:
+        """`report` is called, on any thread, when `state` may have changed."""
+        self._rank, self._report = rank, report
+        self.last_in_line = LastInLine(rank.scheduler)
+        self.prefills: dict[str, FenceClient] = {}  # by address
+        self._agreed: set[int] = set()  # the id() of each receiver that all ranks know to be held
+        self._ended: BoundedTable[int, None] = BoundedTable(_MAX_ENDED)  # recent rooms that nobody writes for
+        self._timeout = transfer.release_timeout(rank.scheduler)
+        self._one_stage = transfer.manager(rank.scheduler).pp_size == 1
+        pages = rank.limits.pool // rank.limits.page_size
+        self._bound = Bound([pages, *transfer.other_capacities(rank.scheduler)], rank.settings.held_percent)
+        self._show()
+        metrics.HELD_LIMIT.set(self._bound.limits[0])
+        for outcome in Outcome:
+            metrics.HOLDS.add(outcome.value, amount=0)
+
+    def polled(self, receiver: Receiver, state: int) -> int:
+        """Keep a failed transfer's pages, and bound how many are kept; keep its prefill's lease renewed."""
+        if state == FAILED:
+            return HELD if self._keeps(receiver) else FAILED
+        return self._while_waiting(receiver, state) if WAITING <= state < SUCCESS else state
+
+    def freed(self, receiver: Receiver) -> None:
+        known = record(receiver, ReceiverRecord)
+        if (hold := known.hold) is not None:
+            if known.unconfirmed and known.reserved is not None:
+                self.last_in_line.add(known.reserved)
+            known.hold = known.reserved = None
+            holds = self.prefills[receiver.bootstrap_addr].holds
+            holds.remove(hold)
+            self._bound.count(hold, -1)
+            self._note_ended(receiver)
+            self._show()
+            self._rank.count(metrics.HOLDS, holds.outcome_of(hold).value)
+
+    @hook(f"{compat.DECODE}:DecodePreallocQueue._active_req_count", called_in=compat.DECODE)
+    def active_req_count(self, original: Function, queue: Queue, *args: Any, **kwargs: Any) -> int:
+        """Reserve no decode tokens for a held request, which will never be decoded."""
+        # Pipeline stages hear of a hold in different steps, and must still admit the same requests.
+        return int(original(queue, *args, **kwargs)) - (len(self._agreed) if self._one_stage else 0)
+
+    @hook(f"{compat.DECODE}:DecodePreallocQueue._update_handshake_waiters", called_in=compat.DECODE)
+    def update_handshake_waiters(self, original: Function, queue: Queue, *args: Any, **kwargs: Any) -> object:
+        """While pages are held, poll again the requests that wait for pages, so that failed ones get none."""
+        # SGLang would give them the pages that a hold has just freed, and they would be held in their turn.
+        for entry in compat.entries(queue) if self._agreed and self._one_stage else ():
+            entry.waiting_for_input = False
+        return original(queue, *args, **kwargs)
+
+    @hook(f"{compat.SCHEDULER}:Scheduler.flush_cache")
+    def flush_cache(self, original: Function, scheduler: Scheduler, *args: Any, **kwargs: Any) -> object:
+        """Let a flush or a weight update succeed when only holds keep the worker from being idle."""
+        if self._has_only_holds() and scheduler.tree_cache.disable:
+            return True  # nothing is cached, and resetting the pool would free the held pages
+        self._wait_for_holds()
+        return original(scheduler, *args, **kwargs)
+
+    @hook(f"{compat.WEIGHTS}:SchedulerWeightUpdaterManager.release_memory_occupation")
+    def release_memory_occupation(self, original: Function, *args: Any, **kwargs: Any) -> object:
+        """Wait for the holds to end before the pool is given up."""
+        self._wait_for_holds()
+        return original(*args, **kwargs)
+
+    @hook(f"{compat.CONN}:CommonKVManager.is_abort_release_safe", optional=True)
+    def is_abort_release_safe(
+        self, original: Function, manager: KVManager, bootstrap_room: int, *args: Any, **kwargs: Any
+    ) -> bool:
+        """Spare a request whose hold has ended a second wait, in SGLang's own deferred release (from 0.5.19)."""
+        return bootstrap_room in self._ended or bool(original(manager, bootstrap_room, *args, **kwargs))
+
+    def lets_pages_move(self, receiver: Receiver, hold: Hold) -> bool:
+        """Unified memory waits for a hold, but for a silent prefill no longer than it would without the guard."""
+        # The scheduler does nothing else meanwhile, so no /guard/release could end a hold that has no limit.
+        if time.monotonic() - hold.since >= max(self._timeout, WRITE_TIMEOUT_S):
+            self._prefill(receiver).holds.give_up(hold)
+        return hold.outcome is not None
+
+    def before_agreement(self, polls: list[int], entries: Sequence[DecodeRequest]) -> None:
+        """See that HELD means a hold, and hold what something other than its receiver has failed, such as staging."""
+        for i, entry in enumerate(entries):
+            if polls[i] == FAILED and entry.kv_receiver.poll() != FAILED:
+                entry.kv_receiver.abort()
+                polls[i] = int(entry.kv_receiver.poll())
+            elif polls[i] == HELD and record(entry.kv_receiver, ReceiverRecord).hold is None:
+                polls[i] = WAITING
+
+    def after_agreement(self, entry: DecodeRequest, state: int) -> None:
+        """Called on every rank in the same step, with FAILED or HELD."""
+        receiver = entry.kv_receiver
+        if state == FAILED:
+            if id(receiver) in self._agreed:
+                self._agree_on_outcome(receiver)
+            self._note_ended(receiver)
+        elif id(receiver) not in self._agreed:
+            self._agreed.add(id(receiver))
+            if receiver.poll() not in (HELD, FAILED):  # it failed on another rank
+                receiver.abort()
+                receiver.poll()
+
+    def state(self) -> Protection:
+        unfenced = {address: each for address, each in self.prefills.copy().items() if not each.holds.has_fences}
+        return protection(unfenced, [address for address, each in unfenced.items() if each.has_other_key])
+
+    def release(self, address: str) -> None:
+        if address in self.prefills:
+            logger.warning("sglang-guard: an operator released the pages held for %r", address)
+            end(self.prefills[address].holds.open(), Outcome.RELEASED)
+
+    def _agree_on_outcome(self, receiver: Receiver) -> None:
+        """All ranks must reorder their free pages alike. One that has yet to hear of the end has no say."""
+        known = record(receiver, ReceiverRecord)
+        unconfirmed = known.hold is not None and known.hold.outcome not in (None, Outcome.CONFIRMED)
+        known.unconfirmed = transfer.on_any_rank(self._rank.scheduler, unconfirmed)
+
+    def _note_ended(self, receiver: Receiver) -> None:
+        self._agreed.discard(id(receiver))
+        self._ended.put(getattr(receiver, "bootstrap_room", 0), None)  # SGLang's fake receiver has no room
+
+    def _prefill(self, receiver: Receiver) -> FenceClient:
+        address = receiver.bootstrap_addr
+        if address not in self.prefills:
+            if len(self.prefills) >= _MAX_PREFILLS:
+                self.prefills = {key: kept for key, kept in self.prefills.items() if kept.running or kept.holds.holds}
+            holds = PrefillHolds(self._timeout, unlimited=self._rank.settings.hold_until == "confirmed")
+            self.prefills[address] = FenceClient(address, transfer.decode_name(receiver), holds, self._report)
+        return self.prefills[address]
+
+    def _keeps(self, receiver: Receiver) -> bool:
+        known = record(receiver, ReceiverRecord)
+        if known.reserved is None:  # prefill was never told of any pages
+            return False
+        prefill = self._prefill(receiver)
+        if known.hold is None:
+            known.hold = prefill.holds.add(receiver.bootstrap_room)
+            if not self._begin(receiver, known.hold, known.reserved):
+                prefill.holds.has_fences = False
+        if known.hold.outcome is None:
+            self._look_after(receiver, known, prefill)
+            prefill.holds.expire(known.hold)
+        return known.hold.outcome is None
+
+    @on_error("ask about a request's pages; holding them until the time-out", False)
+    def _begin(self, receiver: Receiver, hold: Hold, reserved: Part) -> bool:
+        hold.occupies = [len(reserved.pages), 1, *transfer.state_sizes(reserved.states)][: len(self._bound.limits)]
+        self._bound.count(hold, +1)
+        self._show()
+        hold.writers = transfer.writers(receiver)
+        self._prefill(receiver).keep_running(at_once=True)
+        return True
+
+    @on_error("look after a hold", None)
+    def _look_after(self, receiver: Receiver, known: ReceiverRecord, prefill: FenceClient) -> None:
+        assert known.hold is not None
+        if not known.client_answered and time.monotonic() - known.hold.since > _CLIENT_PATIENCE_S:
+            known.client_answered = True
+            self._answer_client(receiver)
+        if not prefill.holds.has_fences and transfer.acknowledged(receiver):
+            end([known.hold], Outcome.CONFIRMED)
+
+    def _answer_client(self, receiver: Receiver) -> None:
+        """The client need not wait for the pages. SGLang sends a finished request's output only once."""
+        scheduler = self._rank.scheduler
+        req = _request(scheduler.disagg_decode_transfer_queue, receiver)
+        if req is not None and self._rank.speaks:
+            reason = receiver.kv_mgr.failure_records.get(receiver.bootstrap_room, "no reason is known")
+            abort = compat.upstream(compat.PD, "prepare_abort")
+            abort(req, f"Decode transfer failed: {reason}", HTTPStatus.INTERNAL_SERVER_ERROR)
+            scheduler.output_streamer.stream_output([req], req.return_logprob)
+            logger.warning(
+                "sglang-guard: holding the pages of room %d until prefill %r has stopped writing",
+                *(receiver.bootstrap_room, receiver.bootstrap_addr),
+            )
+
+    @on_error("renew a lease or apply the bound on holds", WAITING)
+    def _while_waiting(self, receiver: Receiver, state: int) -> int:
+        prefill = self._prefill(receiver)
+        prefill.keep_running()
+        known = record(receiver, ReceiverRecord)
+        if known.reserved is None and not known.past_limit and prefill.holds.holds and self._bound.is_reached():
+            return self._keep_from_pages(receiver, known, prefill.holds)
+        return state
+
+    def _keep_from_pages(self, receiver: Receiver, known: ReceiverRecord, holds: PrefillHolds) -> int:
+        """At the bound, a request waits for its prefill's holds to be confirmed, and fails if they are overdue."""
+        cause, now = Cause.HELD_LIMIT, time.monotonic()
+        enforced = self._rank.settings.enforces(cause.check)
+        known.at_limit_since = known.at_limit_since or now
+        # Only the rank that answers the client fails the request, so that the client gets this cause's status.
+        if not (self._rank.speaks and holds.is_overdue() and (now - known.at_limit_since >= OVERDUE_S or not enforced)):
+            return BOOTSTRAPPING if enforced else WAITING
+        known.past_limit = True
+        if (req := _request(self._rank.scheduler.disagg_decode_prealloc_queue, receiver)) is not None:
+            counts = {"held_pages": self._bound.occupied[0], "limit": self._bound.limits[0]}
+            self._rank.report(req, cause, enforced, receiver.bootstrap_addr, **counts)
+            if enforced:
+                record(req, RequestRecord).cause = cause
+                transfer.fail_room(receiver.kv_mgr, receiver.bootstrap_room, cause.message)
+                return FAILED
+        return WAITING
+
+    def _has_only_holds(self) -> bool:
+        scheduler = self._rank.scheduler
+        queued = len(compat.entries(scheduler.disagg_decode_transfer_queue))
+        return 0 < len(self._agreed) == queued and scheduler.running_batch.is_empty()
+
+    def _wait_for_holds(self) -> None:
+        """SGLang would fail or crash. A silent prefill's holds end here even if they have no limit, since no
+        /guard/release can arrive meanwhile."""
+        deadline = time.monotonic() + WRITE_TIMEOUT_S
+        while self._has_only_holds():
+            for prefill in self.prefills.values() if time.monotonic() > deadline else ():
+                for hold in prefill.holds.open():
+                    prefill.holds.give_up(hold)
+            transfer.poll_transfers(self._rank.scheduler)
+            time.sleep(0.01)
+
+    def _show(self) -> None:
+        if self._rank.speaks:
+            events.show(metrics.HELD_PAGES, self._bound.occupied[0], str(transfer.replica(self._rank.scheduler)))
+
+
+def _request(queue: Queue, receiver: Receiver) -> Req | None:
+    return next((entry.req for entry in compat.entries(queue) if entry.kv_receiver is receiver), None)

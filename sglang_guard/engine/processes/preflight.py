@@ -1,0 +1,76 @@
+"""Ways of running SGLang that would go around the guard. Each is refused before the model loads."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sglang_guard.config import Settings
+from sglang_guard.engine import compat
+from sglang_guard.engine.compat import front_ends
+from sglang_guard.engine.compat.protocols import ServerArgs
+from sglang_guard.engine.hooks import run
+from sglang_guard.engine.hooks.patching import Function, StartupRefused, hook
+from sglang_guard.engine.tenants import setup
+
+_RAY = "Ray's scheduler actors load no hooks"
+_OF_NAMES = ("tenant_groups_file", "tenant_signing_key_file", "tenant_revoked_file")
+_MEANINGLESS_WITH = {"auto": _OF_NAMES, "none": (*_OF_NAMES, "tenant_secret_file", "tenant_missing", "public_prefix")}
+
+
+def check(args: ServerArgs) -> None:
+    def given(name: str) -> object:
+        return getattr(args, name, None)
+
+    if not run.current().folder:  # the processes that the launcher starts take its word
+        run.update(front_end=front_ends.of(args))
+    settings, front_end = run.current().settings, run.current().front_end
+    unguarded = {
+        f"--use-ray: {_RAY}": given("use_ray"),
+        "SGLANG_RUST_SERVER before SGLang 0.5.23: that front end never hears of a request that was ended in a queue": (
+            front_end == "rust" and not front_ends.rust_hears_of_aborts()
+        ),
+        "--enable-http2 and several tokenizer workers: those workers would load no hooks": (
+            front_end == "http" and given("enable_http2") and args.tokenizer_worker_num > 1
+        ),
+        "--enable-pd-role-switch: limits are checked once, for one role": given("enable_pd_role_switch"),
+    }
+    for reason, present in unguarded.items():
+        if present:
+            raise StartupRefused(f"cannot guard a server with {reason}.")
+    fake = args.disaggregation_transfer_backend == "fake" and args.disaggregation_mode != "null"
+    if fake and not settings.allow_fake_transfer:
+        raise StartupRefused(
+            "the fake transfer back end answers from pages that nobody wrote. "
+            "For a benchmark without real tenants, add --guard-allow-fake-transfer."
+        )
+    check_tenants(settings, args)
+
+
+def check_tenants(settings: Settings, args: ServerArgs) -> None:
+    for name in _MEANINGLESS_WITH.get(settings.tenant_source, ()):
+        if getattr(settings, name) != Settings.model_fields[name].default:
+            flag = f"--guard-{name.replace('_', '-')}"
+            raise StartupRefused(f"{flag} does nothing with --guard-tenant-source {settings.tenant_source}.")
+    setup.check(args)
+
+
+class Preflight:
+    @hook(f"{compat.ARGS}:prepare_server_args")
+    def prepare_server_args(self, original: Function, *args: Any, **kwargs: Any) -> ServerArgs:
+        """Refuse a command line that cannot be guarded."""
+        server_args: ServerArgs = original(*args, **kwargs)
+        check(server_args)
+        return server_args
+
+    @hook(f"{compat.ARGS}:ServerArgs.check_server_args")
+    def check_server_args(self, original: Function, server_args: ServerArgs, *args: Any, **kwargs: Any) -> object:
+        """Refuse such arguments from a stack that builds them itself."""
+        check(server_args)
+        return original(server_args, *args, **kwargs)
+
+
+class NoRay:
+    @hook(f"{front_ends.RAY}:RayEngine._launch_scheduler_processes")
+    def launch_scheduler_processes(self, original: Function, *args: Any, **kwargs: Any) -> None:
+        """Refuse a RayEngine, which need not have set use_ray."""
+        raise StartupRefused(f"cannot guard a server with RayEngine: {_RAY}.")

@@ -1,1 +1,0 @@
-"""--guard-watch: settings that change while the worker runs."""
