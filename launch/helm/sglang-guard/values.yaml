@@ -102,7 +102,7 @@ router:
     # docs/kubernetes.md gives the reasons for the first three.
     policy: round_robin
     disable-circuit-breaker: true
-    health-check-interval-secs: 5
+    health-check-interval-secs: 10
     health-check-timeout-secs: 25  # a worker's /health generates a token, and waits up to 20 s for it
   env: {}
   resources:

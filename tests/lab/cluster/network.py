@@ -15,7 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 _CLONE_NEWNET = 0x40000000
-_CURRENT = "/proc/thread-self/ns/net"
+CURRENT = "/proc/thread-self/ns/net"
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -34,22 +34,27 @@ def _run(tool: str, script: str) -> None:
         raise RuntimeError(f"{tool} failed; it needs CAP_NET_ADMIN, and veth and nftables in Linux:\n{done.stderr}")
 
 
+def enter(namespace: int) -> None:
+    """Put this thread into the namespace of this file descriptor. That needs no privilege if it is there already."""
+    if not os.path.samestat(os.fstat(namespace), os.stat(CURRENT)):
+        _check(_libc.setns(namespace, _CLONE_NEWNET))
+
+
 @contextlib.contextmanager
 def _returning() -> Iterator[None]:
     """Afterwards, put this thread back into the namespace that it is in now."""
-    with open(_CURRENT) as before:
+    with open(CURRENT) as before:
         try:
             yield
         finally:
-            if not os.path.samestat(os.fstat(before.fileno()), os.stat(_CURRENT)):
-                _check(_libc.setns(before.fileno(), _CLONE_NEWNET))
+            enter(before.fileno())
 
 
 class _Namespace:
     def __init__(self, exits: contextlib.ExitStack) -> None:
         with _returning():
             _check(_libc.unshare(_CLONE_NEWNET))
-            self._handle = os.open(_CURRENT, os.O_RDONLY)
+            self._handle = os.open(CURRENT, os.O_RDONLY)
             exits.callback(os.close, self._handle)
             _run("ip", "link set lo up")
         self.path = f"/proc/{os.getpid()}/fd/{self._handle}"

@@ -24,6 +24,7 @@ from pathlib import Path
 from typing import IO
 
 from tests.lab import home
+from tests.lab.cluster import network
 
 _LIBRARIES = (
     *("torch", "torch._dynamo", "torch._inductor.compile_fx", "torch.distributed.tensor", "torchvision", "triton"),
@@ -35,15 +36,16 @@ _lock = threading.Lock()
 
 
 class Child:
-    """The part of Popen that the lab uses. The process has a session of its own."""
+    """The part of Popen that the lab uses. The process has a session of its own, and the caller's network."""
 
     def __init__(self, release: str, args: Sequence[str], env: Mapping[str, str], cwd: Path, log: IO[bytes]) -> None:
         self.args = args
         self.returncode: int | None = None
         self._reports, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with theirs, _lock:
+        with theirs, _lock, open(network.CURRENT) as namespace:
             message = json.dumps({"args": args, "env": env, "cwd": str(cwd)}).encode()
-            socket.send_fds(_parent(tuple(home.libraries(release))), [message], [log.fileno(), theirs.fileno()])
+            files = [log.fileno(), theirs.fileno(), namespace.fileno()]
+            socket.send_fds(_parent(tuple(home.libraries(release))), [message], files)
         self.pid = int(self._reports.recv(32))
 
     def poll(self, timeout: float | None = 0) -> int | None:
@@ -59,6 +61,11 @@ class Child:
 
     def terminate(self) -> None:
         os.kill(self.pid, signal.SIGTERM)
+
+
+def warm_up(release: str) -> None:
+    with _lock:
+        _parent(tuple(home.libraries(release)))
 
 
 @functools.cache
@@ -85,8 +92,8 @@ def _serve() -> None:
     gc.enable()
     requests = socket.socket(fileno=0)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while (received := socket.recv_fds(requests, _MAX_MESSAGE, 2))[0]:
-        message, (log, reports) = received[:2]
+    while (received := socket.recv_fds(requests, _MAX_MESSAGE, 3))[0]:
+        message, (log, reports, namespace) = received[:2]
         if os.fork() == 0:  # this one only waits, to report the exit code
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             os.dup2(os.open(os.devnull, os.O_RDONLY), requests.detach())
@@ -94,13 +101,14 @@ def _serve() -> None:
             os.dup2(log, 2)
             if (pid := os.fork()) == 0:
                 os.setsid()
+                network.enter(namespace)
                 os.write(reports, b"%d" % os.getpid())
                 os.close(reports)
                 return _run(**json.loads(message))
             os.write(reports, b"%d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
             os._exit(0)
-        os.close(log)
-        os.close(reports)
+        for file in (log, reports, namespace):
+            os.close(file)
 
 
 def _run(args: list[str], env: dict[str, str], cwd: str) -> None:

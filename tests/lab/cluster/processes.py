@@ -164,8 +164,9 @@ class Worker(Process):
         name = f"{release}-{'stock' if launcher == STOCK else 'guarded'}-{role}"
         variables = {key: value for key, value in variables.items() if value is not None}
         # Pages shared with a preloaded parent would look like growth to the soaks, which ask for the stock collector.
-        plain = fork and launcher in (GUARD, STOCK) and not {"GUARD_LAB_STOCK_GC", "SGLANG_PLUGINS"} & variables.keys()
-        self._release, self._preloaded = release, plain and own_session and host is None
+        is_measured = "GUARD_LAB_STOCK_GC" in variables and replaces is None
+        plain = fork and launcher in (GUARD, STOCK) and not is_measured and "SGLANG_PLUGINS" not in variables
+        self._release, self._preloaded = release, plain and own_session
         super().__init__(name, port, command, variables, own_session, host)
         self.guard_url = self.url if front_end == "http" else f"http://{address}:{ports.default_status_port(port)}"
 

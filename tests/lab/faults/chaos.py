@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from tests.lab.cluster import preloaded
 from tests.lab.cluster.network import Network
 from tests.lab.cluster.processes import Cluster, Worker
 
@@ -77,6 +78,7 @@ class Fleet:
             place: cluster.worker(place[0], flags, host=host) for place, host in self._hosts.items()
         }
         self.crashes = 0
+        preloaded.warm_up(cluster.release)  # so that a replacement starts within its time
 
     def undergo(self, plan: Schedule, halfway: Callable[[], None]) -> None:
         steps: list[tuple[float, Callable[[], None]]] = [(plan.seconds / 2, halfway), (plan.seconds, lambda: None)]

@@ -18,7 +18,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=4000, help="steady: how many go to each fleet")
     parser.add_argument("--fleet", choices=steady_soak.FLEETS, help="steady: run only this, and leave the docs alone")
     parser.add_argument("--rounds", type=int, default=1, help="chaos: how often each role has each kind of outage")
-    parser.add_argument("--rate", type=float, default=8, help="chaos: requests per second")
+    parser.add_argument("--rate", type=float, default=4, help="chaos: requests per second, to each fleet")
     choices = {"router": chaos_soak.ROUTERS, "settings": chaos_soak.SETTINGS, "side": tuple(chaos_soak.SIDES)}
     for name, values in choices.items():
         parser.add_argument(f"--{name}", choices=values, help="chaos: run only this one, and leave the docs alone")
