@@ -8,7 +8,7 @@ import secrets
 
 # Results in sglang_guard_drill_handoffs_total, besides decode's verdicts:
 WITHHELD = "withheld"  # on prefill: it left out a page
-UNWRITTEN = "unwritten"  # on decode: the receipt was good, and the write check found a mark
+UNWRITTEN = "write_check"  # on decode: the receipt was good, and the write check found a mark
 
 _OWN_BITS = 24
 _PATTERN = 0x44_5249_4C4C  # "DRILL"

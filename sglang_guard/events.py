@@ -6,12 +6,10 @@ import contextlib
 import json
 import logging
 import time
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
 from typing import NamedTuple
 
 from sglang_guard import drill_rooms, metrics
-from sglang_guard.policy.refusal import Cause
+from sglang_guard.policy.refusal import Cause, Refusal
 
 logger = logging.getLogger("sglang_guard")
 
@@ -28,19 +26,6 @@ class Trace(NamedTuple):
 
 
 NO_TRACE = Trace()
-
-
-@dataclass(frozen=True)
-class Refusal:
-    """A request that was refused or, if not `enforced`, would have been."""
-
-    reason: str
-    enforced: bool
-    request_id: object
-    room: object = None
-    peer: str | None = None
-    counts: Mapping[str, int] = field(default_factory=dict)
-    trace: Trace = NO_TRACE
 
 
 def count(metric: metrics.Metric, *labels: str) -> None:
@@ -61,17 +46,22 @@ def time_step(step: str, began: float) -> None:
         metrics.STEP_SECONDS.observe(time.perf_counter() - began, step)
 
 
-def report(refusal: Refusal) -> None:
-    drill = drill_rooms.is_drill(refusal.room)
+def report(
+    refusal: Refusal,
+    enforced: bool,
+    request_id: object,
+    room: object = None,
+    peer: object = None,
+    trace: Trace = NO_TRACE,
+) -> None:
+    """Count and log a request that was refused or, if not `enforced`, would have been."""
+    reason, drill = refusal.cause.label, drill_rooms.is_drill(room)
     if not drill:
-        count(metrics.REJECTIONS if refusal.enforced else metrics.WOULD_REJECT, refusal.reason)
-    elif refusal.enforced:
-        count(metrics.DRILL_REFUSALS, refusal.reason)
-    # Clients choose the id, room and peer, so each is cut short and escaped.
-    fields = asdict(refusal)
-    fields |= {name: value for name, value in fields.pop("trace")._asdict().items() if value is not None}
-    line = {
-        key: value if value is None or isinstance(value, int) or key == "counts" else str(value)[:_MAX_TEXT]
-        for key, value in fields.items()
-    }
+        count(metrics.REJECTIONS if enforced else metrics.WOULD_REJECT, reason)
+    elif enforced:
+        count(metrics.DRILL_REFUSALS, reason)
+    line = {"reason": reason, "enforced": enforced, "request_id": request_id, "room": room, "peer": peer}
+    line |= {"counts": refusal.counts} | {name: value for name, value in trace._asdict().items() if value is not None}
+    for key, value in line.items():  # clients choose the id, room and peer, so each is cut short and escaped
+        line[key] = value if value is None or isinstance(value, int) or key == "counts" else str(value)[:_MAX_TEXT]
     logger.warning("sglang_guard refusal %s", json.dumps(line | ({"drill": True} if drill else {})))

@@ -6,6 +6,7 @@ import functools
 import importlib.util
 import os
 import runpy
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -21,6 +22,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     except config.SettingsError as error:
         print(f"sglang-guard: {error}", file=sys.stderr)
         raise SystemExit(2) from None
+    if os.getpid() == 1:  # Linux drops a signal for which a container's first process has no handler yet
+        signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
     wants_help = "--help" in rest or "-h" in rest
     try:
         if importlib.util.find_spec("sglang") is None:

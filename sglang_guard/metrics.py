@@ -72,7 +72,9 @@ PUBLIC_PREFIXES = Metric("sglang_guard_public_prefixes", "Public prefixes in eff
 PUBLIC_PREFIX_HITS = Metric("sglang_guard_public_prefix_hits_total", "Prompts that began with a public prefix.")
 SETTINGS_REJECTED = Metric("sglang_guard_settings_rejected", "1 while changed files are not used, under --guard-watch.")
 STEP_SECONDS = Metric(
-    "sglang_guard_step_seconds", "Time in one step of the guard: receipt (sampled), write, digest or scrub.", ("step",)
+    "sglang_guard_step_seconds",
+    "Time in one step of the guard: receipt (sampled), write_check, kv_digest or scrub.",
+    ("step",),
 )
 INFO = Metric(
     "sglang_guard_info",

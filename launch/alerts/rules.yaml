@@ -10,9 +10,9 @@ groups:
       # The second half catches a refusal before a new worker's first scrape, which increase() cannot see.
       - alert: SGLangGuardHandoffRefused
         expr: |
-          increase(sglang_guard_rejections_total{reason=~".+_mismatch|.+_receipt|other_format|guard_error", reason!="write_mismatch"}[10m]) > 0
+          increase(sglang_guard_rejections_total{reason=~".+_mismatch|.+_receipt|other_format|kv_digest|write_check|guard_error", reason!="write_check"}[10m]) > 0
           or (
-            sglang_guard_rejections_total{reason=~".+_mismatch|.+_receipt|other_format|guard_error", reason!="write_mismatch"} > 0
+            sglang_guard_rejections_total{reason=~".+_mismatch|.+_receipt|other_format|kv_digest|write_check|guard_error", reason!="write_check"} > 0
             unless last_over_time(sglang_guard_rejections_total[1h] offset 10m)
           )
         labels:
@@ -25,9 +25,9 @@ groups:
       # The same finding by a check that only observes, so the request was not stopped.
       - alert: SGLangGuardHandoffRefused
         expr: |
-          increase(sglang_guard_would_reject_total{reason=~".+_mismatch|.+_receipt|other_format|guard_error"}[10m]) > 0
+          increase(sglang_guard_would_reject_total{reason=~".+_mismatch|.+_receipt|other_format|kv_digest|write_check|guard_error"}[10m]) > 0
           or (
-            sglang_guard_would_reject_total{reason=~".+_mismatch|.+_receipt|other_format|guard_error"} > 0
+            sglang_guard_would_reject_total{reason=~".+_mismatch|.+_receipt|other_format|kv_digest|write_check|guard_error"} > 0
             unless last_over_time(sglang_guard_would_reject_total[1h] offset 10m)
           )
         labels:
@@ -130,7 +130,7 @@ groups:
           count by (namespace, job, check) (
             label_replace(
               last_over_time(sglang_guard_protection{state="observing"}[15m]) == 1,
-              "check", "$1$2", "protection", "kv_(digest)|(.+)"
+              "check", "$1", "protection", "(.+)"
             )
           )
         for: 24h
@@ -247,7 +247,7 @@ groups:
       - alert: SGLangGuardRejectionBurst
         expr: |
           sum by (namespace, job, reason) (
-            increase(sglang_guard_rejections_total{reason!~".+_mismatch|.+_receipt|other_format|guard_error|peer_refused"}[5m])
+            increase(sglang_guard_rejections_total{reason!~".+_mismatch|.+_receipt|other_format|kv_digest|write_check|guard_error|peer_refused"}[5m])
           ) > 20
           unless
           sum by (namespace, job, reason) (increase(sglang_guard_rejections_total[5m]))

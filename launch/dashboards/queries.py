@@ -2,7 +2,7 @@
 
 FILTERS = ("namespace", "job", "instance")
 WORKER = "namespace, job, instance, worker_addr"  # the router's /engine_metrics adds the last
-BAD_HANDOFF = 'reason=~".+_mismatch|.+_receipt|other_format|guard_error"'
+BAD_HANDOFF = 'reason=~".+_mismatch|.+_receipt|other_format|kv_digest|write_check|guard_error"'
 
 
 def select(name: str, *matchers: str) -> str:

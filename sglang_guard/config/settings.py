@@ -10,8 +10,9 @@ from pydantic import BaseModel, Field, ValidationInfo, field_validator
 from sglang_guard import ports
 
 Mode = Literal["enforce", "observe"]
-Check = Literal["pool", "admission", "receipt", "skip", "digest", "write"]
+Check = Literal["pool", "admission", "receipt", "skip", "kv_digest", "write_check"]
 CHECKS: tuple[Check, ...] = get_args(Check)
+_STORED_AS = {"digest": "kv_digest", "write": "write_check"}  # in settings and chart values of format 1
 LIVE = ("mode", "checks", "receipts", "tenant_missing")  # what --guard-watch can change
 ON = ("on", "true", "yes", "1")
 ON_OR_OFF = (*ON, "off", "false", "no", "0")
@@ -120,7 +121,8 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
             value = dict(pair.partition("=")[::2] for pair in value.split(",") if pair.strip())
         if not isinstance(value, dict) or not all(isinstance(mode, str) for mode in value.values()):
             raise ValueError("expected a mode for each check, such as 'receipt: observe'")
-        return {one_of("check", check, CHECKS): one_of("mode", mode, get_args(Mode)) for check, mode in value.items()}
+        named = {_STORED_AS.get(check.strip().lower(), str(check)): mode for check, mode in value.items()}
+        return {one_of("check", check, CHECKS): one_of("mode", mode, get_args(Mode)) for check, mode in named.items()}
 
     @field_validator("held_percent", mode="before")
     @classmethod

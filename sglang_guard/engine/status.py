@@ -39,7 +39,7 @@ def describe() -> dict[str, object]:
         "sglang_version": compat.version(),
         "sglang_tested": compat.version() in TESTED,
         "role": limits.role.value,
-        "front_end": run.current().front_end,
+        "front_end": run.current().front_end.name,
         "port": run.current().port,
         "has_api_key": bool(run.current().peer_key),
         "settings": settings.model_dump(mode="json"),
@@ -83,7 +83,7 @@ def is_confirmed() -> bool:
 def protections() -> dict[str, Protection]:
     settings = in_force()
     advertiser = "--guard-pool warn" if settings.pool == "warn" else "this front end"
-    overstates = run.limits().short and (settings.pool == "warn" or run.current().front_end != "http")
+    overstates = run.limits().short and (settings.pool == "warn" or not run.current().front_end.has_our_routes)
     leniency = f"The pool is short, and {advertiser} advertises the whole context." if overstates else ""
     found = {"pool": by_mode(settings, "pool", "The pool holds every prompt that this worker advertises.", leniency)}
     reports = run.reports("scheduler")
@@ -117,7 +117,7 @@ def _tenants_seen() -> str | None:
 
 def _what_names_tenants() -> str:
     source = run.current().settings.tenant_source
-    if source == "cache-salt" or run.current().front_end != "http":
+    if source == "cache-salt" or run.current().front_end.identity != "headers":
         return "a cache_salt"
     if source == "authorization":
         return f"the header {TENANT_HEADER}, with --guard-tenant-source auto,"

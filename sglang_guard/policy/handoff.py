@@ -11,24 +11,17 @@ from typing import NamedTuple
 
 from sglang_guard.config import Settings
 from sglang_guard.policy import receipt
-from sglang_guard.policy.receipt import Bytes, Receipt, Verdict
+from sglang_guard.policy.receipt import Bytes, Passed, Receipt, Verdict
 from sglang_guard.policy.refusal import Cause
 from sglang_guard.policy.table import Clock
 
-CAUSES = {
-    Verdict.GUARD_ERROR: Cause.RECEIPT_ERROR,
-    Verdict.SCRUB_ERROR: Cause.SCRUB_ERROR,
-    Verdict.DIGEST_ERROR: Cause.DIGEST_ERROR,
-    Verdict.DIGEST_MISMATCH: Cause.DIGEST_MISMATCH,
-    Verdict.UNREADABLE_RECEIPT: Cause.UNREADABLE_RECEIPT,
-    Verdict.OTHER_FORMAT: Cause.OTHER_FORMAT,
-    Verdict.MISSING_RECEIPT: Cause.MISSING_RECEIPT,
-    Verdict.WEIGHTS_MISMATCH: Cause.WEIGHTS_MISMATCH,
-    Verdict.METADATA_MISMATCH: Cause.STALE_METADATA,
-    Verdict.ADAPTER_MISMATCH: Cause.ADAPTER_MISMATCH,
-    Verdict.CHECKSUM_MISMATCH: Cause.CHECKSUM_MISMATCH,
-    Verdict.COUNT_MISMATCH: Cause.COUNT_MISMATCH,
-}
+# What the receipt and the digest can find, worst first. Faults of the fleet come before a tenant's.
+CAUSES = (
+    *(Cause.RECEIPT_ERROR, Cause.SCRUB_ERROR, Cause.DIGEST_ERROR, Cause.DIGEST_MISMATCH),
+    *(Cause.UNREADABLE_RECEIPT, Cause.OTHER_FORMAT, Cause.MISSING_RECEIPT, Cause.WEIGHTS_MISMATCH),
+    *(Cause.METADATA_MISMATCH, Cause.ADAPTER_MISMATCH, Cause.CHECKSUM_MISMATCH, Cause.COUNT_MISMATCH),
+)
+_VERDICTS: tuple[Verdict, ...] = (*CAUSES, *Passed)
 
 
 class Marks(enum.Enum):
@@ -43,9 +36,9 @@ class Marks(enum.Enum):
 
 MARK_CAUSES = {Marks.ERROR: Cause.WRITE_CHECK_ERROR, Marks.LEFT: Cause.UNWRITTEN_HANDOFF}
 # If one of these is only observed, the bytes are still compared.
-_OF_THE_SAME_PROMPT = (Verdict.WEIGHTS_MISMATCH, Verdict.METADATA_MISMATCH, Verdict.ADAPTER_MISMATCH)
-_SAY_SOMETHING_OF_BYTES = (Verdict.DIGEST_MISMATCH, *_OF_THE_SAME_PROMPT, Verdict.UNVERIFIED, Verdict.VERIFIED)
-_OF_AN_UNGUARDED_PREFILL = (Verdict.MISSING_RECEIPT, Verdict.OTHER_FORMAT)
+_OF_THE_SAME_PROMPT = (Cause.WEIGHTS_MISMATCH, Cause.METADATA_MISMATCH, Cause.ADAPTER_MISMATCH)
+_SAY_SOMETHING_OF_BYTES = (Cause.DIGEST_MISMATCH, *_OF_THE_SAME_PROMPT, Passed.UNVERIFIED, Passed.VERIFIED)
+_OF_AN_UNGUARDED_PREFILL = (Cause.MISSING_RECEIPT, Cause.OTHER_FORMAT)
 
 
 class Finding(NamedTuple):
@@ -56,15 +49,15 @@ class Finding(NamedTuple):
     @property
     def label(self) -> str:
         """The hand-off's result in the metrics. It is a good one only if every check has passed."""
-        if self.verdict in CAUSES or self.marks is Marks.NONE_LEFT:
+        if isinstance(self.verdict, Cause) or self.marks is Marks.NONE_LEFT:
             return self.verdict.label
         return MARK_CAUSES[self.marks].label
 
 
-UNCHECKED = Finding(Verdict.GUARD_ERROR)
+UNCHECKED = Finding(Cause.RECEIPT_ERROR)
 _FINDINGS = [
     Finding(verdict, of_bytes, marks)
-    for marks, verdict, of_bytes in itertools.product(Marks, Verdict, Bytes)
+    for marks, verdict, of_bytes in itertools.product(Marks, _VERDICTS, Bytes)
     if of_bytes is Bytes.NOT_ASKED or verdict in _SAY_SOMETHING_OF_BYTES
 ]
 RESULTS = tuple(dict.fromkeys(finding.label for finding in _FINDINGS))
@@ -88,7 +81,7 @@ class Handoff:
     waiting: tuple[Wait, float] | None = None  # for what, and since when
     look_again: float = -math.inf  # the time before which another look at the KV would be wasted
     receipt: Receipt | None = None  # once a whole one has been read
-    verdict: Verdict = Verdict.VERIFIED  # on that receipt, while the bytes are compared
+    verdict: Verdict = Passed.VERIFIED  # on that receipt, while the bytes are compared
     finding: Finding | None = None  # this rank's own, less the marks
     marks: Marks | None = Marks.NONE_LEFT  # None from when decode marks until it has checked
     refused: bool | None = None  # None until the ranks have agreed
@@ -99,13 +92,13 @@ class Judge:
 
     def __init__(self, settings: Settings, layout: int, clock: Clock = time.monotonic) -> None:
         self.layout, self._clock = layout, clock
-        self.refused_marks = set(MARK_CAUSES) if settings.enforces("write") else set()
+        self.refused_marks = set(MARK_CAUSES) if settings.enforces("write_check") else set()
         self._receipts_optional = settings.receipts == "optional"
-        self.refused = {verdict for verdict, cause in CAUSES.items() if settings.enforces(cause.check)}
-        self.refused.add(Verdict.SCRUB_ERROR)  # scrub has no observe mode
-        if layout > receipt.UNSUPPORTED_LAYOUT and settings.enforces("digest"):
+        self.refused = {cause for cause in CAUSES if settings.enforces(cause.check)}
+        self.refused.add(Cause.SCRUB_ERROR)  # scrub has no observe mode
+        if layout > receipt.UNSUPPORTED_LAYOUT and settings.enforces("kv_digest"):
             # The digest travels in the receipt. So these two leave the bytes unchecked, whatever the receipt's mode.
-            self.refused |= {Verdict.GUARD_ERROR, Verdict.UNREADABLE_RECEIPT}
+            self.refused |= {Cause.RECEIPT_ERROR, Cause.UNREADABLE_RECEIPT}
         # Ranks agree on the lowest code. One rank's finding that is only observed must not hide another's refusal.
         self.findings = sorted(
             _FINDINGS,
@@ -142,21 +135,21 @@ class Judge:
             handoff.marks = marks
 
     def row_absent(self, handoff: Handoff) -> None:
-        if Verdict.MISSING_RECEIPT in self.refused and self._has_waited(handoff, Wait.ROW):
-            handoff.finding = Finding(Verdict.MISSING_RECEIPT)
+        if Cause.MISSING_RECEIPT in self.refused and self._has_waited(handoff, Wait.ROW):
+            handoff.finding = Finding(Cause.MISSING_RECEIPT)
 
     def row_without_receipt(self, handoff: Handoff, verdict: Verdict) -> None:
         if verdict in _OF_AN_UNGUARDED_PREFILL and self._receipts_optional:
-            handoff.finding = Finding(Verdict.UNVERIFIED, Bytes.ONE_SIDE_OFF if self.layout else Bytes.NOT_ASKED)
+            handoff.finding = Finding(Passed.UNVERIFIED, Bytes.ONE_SIDE_OFF if self.layout else Bytes.NOT_ASKED)
         elif verdict not in self.refused or self._has_waited(handoff, Wait.REST_OF_ROW):
             handoff.finding = Finding(verdict)
 
     def receipt_read(self, handoff: Handoff, found: Receipt, verdict: Verdict) -> None:
         """A hand-off that is left with a receipt and no finding needs its bytes compared."""
-        if verdict is Verdict.METADATA_MISMATCH and not self._has_waited(handoff, Wait.METADATA):
+        if verdict is Cause.METADATA_MISMATCH and not self._has_waited(handoff, Wait.METADATA):
             return
         handoff.receipt, handoff.verdict = found, verdict
-        if verdict is not Verdict.VERIFIED and (verdict in self.refused or verdict not in _OF_THE_SAME_PROMPT):
+        if verdict is not Passed.VERIFIED and (verdict in self.refused or verdict not in _OF_THE_SAME_PROMPT):
             handoff.finding = Finding(verdict)
         elif (why_not := receipt.why_not_comparable(found.layout, self.layout)) is not None:
             handoff.finding = Finding(verdict, why_not)
@@ -164,11 +157,11 @@ class Judge:
     def bytes_digested(self, handoff: Handoff, digest: int | None) -> None:
         """`digest` is None if this rank failed to take one."""
         if digest is None or handoff.receipt is None:
-            handoff.finding = Finding(Verdict.DIGEST_ERROR)
+            handoff.finding = Finding(Cause.DIGEST_ERROR)
         elif receipt.same_bytes(handoff.receipt, digest):
             handoff.finding = Finding(handoff.verdict, Bytes.VERIFIED)
         elif self._has_waited(handoff, Wait.BYTES):
-            handoff.finding = Finding(Verdict.DIGEST_MISMATCH, Bytes.MISMATCH)
+            handoff.finding = Finding(Cause.DIGEST_MISMATCH, Bytes.MISMATCH)
 
     def _has_waited(self, handoff: Handoff, wait: Wait) -> bool:
         now = self._clock()

@@ -1,28 +1,24 @@
 """Decode's side of held pages. A hold keeps a failed transfer's pages out of use while prefill may still write them.
 
-fences.py explains leases.
+exchange.py explains leases.
 """
 
 from __future__ import annotations
 
 import enum
 import math
-import threading
 import time
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from pydantic import BaseModel
-
-from sglang_guard.policy.fences import LEASE_S
+from sglang_guard.policy.exchange import LEASE_S, Answer, Link
 from sglang_guard.policy.protections import Protection, active, unavailable
-from sglang_guard.policy.table import BoundedTable, Clock
+from sglang_guard.policy.table import Clock
 
 MARGIN_S = 5.0  # after a lease's end, for a write that began just before it
 WRITE_TIMEOUT_S = 30.0  # after which Mooncake gives a write up
 _STILL_WRITING_S = 5.0  # for so long, prefill's word that it is writing counts as current
 OVERDUE_S = 2.0  # a healthy prefill confirms long before
-_MAX_UNFENCED = 16384
 Port = tuple[str, int]
 
 
@@ -34,20 +30,10 @@ class Outcome(enum.Enum):
     RELEASED = "released"  # an operator said that prefill is dead
 
 
-class Answer(BaseModel):
-    """Prefill's answer to a list of rooms."""
-
-    stopped: set[int]
-    fenced: set[int]
-    unsettled: set[int]  # a write has begun, and is not known to have ended
-    writing: set[int]  # those of them for which a living rank is still at work
-    leased: bool
-    stamp: tuple[str, float]
-
-
 @dataclass(eq=False, slots=True)
 class Hold:
     room: int
+    notice: int  # the number of the one that gives the room up
     since: float
     occupies: Sequence[int] = ()  # how much of each thing that can run out: pages, request rows, each kind of state
     writers: Sequence[Port] = ()  # the prefill ranks that have the pages' addresses
@@ -59,59 +45,39 @@ class Hold:
 class PrefillHolds:
     """What one decode rank holds for one prefill. The scheduler adds and removes holds; a thread reports answers."""
 
-    def __init__(self, timeout: float, unlimited: bool, clock: Clock = time.monotonic) -> None:
+    def __init__(self, link: Link, timeout: float, unlimited: bool, clock: Clock = time.monotonic) -> None:
         """`timeout` is how long SGLang itself would wait. If `unlimited`, only a prefill without fences times out."""
         self.holds: dict[int, Hold] = {}  # by id()
         self.has_fences = True  # until prefill says otherwise
-        self.stamp: tuple[str, float] | None = None
+        self._link = link
         self._timeout, self._unlimited, self._clock = timeout, unlimited, clock
         self._leased_since: float | None = None
         self._silent_since: float | None = None
-        # Rooms that were freed without a confirmation. Prefill must hear of them before it gets another lease.
-        self._unfenced: BoundedTable[int, None] = BoundedTable(_MAX_UNFENCED)
-        self._lock = threading.Lock()
 
     def add(self, room: int) -> Hold:
-        hold = Hold(room, self._clock())
-        with self._lock:
-            self.holds[id(hold)] = hold
+        hold = Hold(room, self._link.give_up(room), self._clock())
+        self.holds[id(hold)] = hold
         return hold
 
     def remove(self, hold: Hold) -> None:
-        with self._lock:
-            del self.holds[id(hold)]
-            if hold.outcome is not Outcome.CONFIRMED:
-                self._unfenced.put(hold.room, None)
+        del self.holds[id(hold)]
 
     def open(self) -> list[Hold]:
         return [hold for hold in list(self.holds.values()) if hold.outcome is None]
 
-    def rooms_to_fence(self) -> list[int]:
-        """What a renewal must list. Read the stamp before this."""
-        with self._lock:
-            held = [hold.room for hold in self.holds.values() if hold.outcome is not Outcome.CONFIRMED]
-            return held + [room for room, _ in self._unfenced.items()]
-
-    def heard(self, asked: Sequence[int], answer: Answer | None) -> None:
-        """Take prefill's answer, which is None if it has no fences."""
-        self.has_fences, self._silent_since = answer is not None, None
-        if answer is None:
-            self.stamp = self._leased_since = None
-        else:
-            self.stamp = answer.stamp
-            self._leased_since = (self._leased_since or self._clock()) if answer.leased else None
-            self._note_progress(set(asked), answer)
-        with self._lock:
-            for room in asked if answer is None else answer.fenced:
-                self._unfenced.pop(room)
-
-    def _note_progress(self, asked: set[int], answer: Answer) -> None:
+    def heard(self, answer: Answer | None) -> None:
+        """Take prefill's answer, which is None if it has no hub for this decode."""
+        self.has_fences, self._silent_since = answer is not None and answer.writes.can_fence, None
+        if answer is None or not self.has_fences:
+            self._leased_since = None
+            return
+        self._leased_since = (self._leased_since or self._clock()) if answer.acknowledged >= 0 else None
         for hold in self.open():
-            if hold.room in answer.stopped:
+            hold.unsettled = hold.room in answer.writes.unsettled
+            if hold.room in answer.writes.writing:
+                hold.written_at = self._clock()
+            if hold.notice <= answer.acknowledged and not hold.unsettled:
                 end([hold], Outcome.CONFIRMED)
-            elif hold.room in asked:
-                hold.unsettled = hold.room in answer.unsettled
-                hold.written_at = self._clock() if hold.room in answer.writing else hold.written_at
 
     def missed(self, asked_at: float) -> None:
         self._silent_since = self._silent_since or asked_at
@@ -157,14 +123,12 @@ class Bound:
 
     def __init__(self, capacities: Sequence[int], percent: int) -> None:
         self.limits = [max(1, capacity * percent // 100) for capacity in capacities]
-        self.occupied = [0] * len(capacities)
+        self.occupied, self.is_reached = [0] * len(capacities), False
 
     def count(self, hold: Hold, sign: int) -> None:
         for i, amount in enumerate(hold.occupies):
             self.occupied[i] += sign * amount
-
-    def is_reached(self) -> bool:
-        return any(occupied >= limit for occupied, limit in zip(self.occupied, self.limits, strict=True))
+        self.is_reached = any(occupied >= limit for occupied, limit in zip(self.occupied, self.limits, strict=True))
 
 
 def protection(unfenced: Collection[str] = (), with_other_key: Collection[str] = ()) -> Protection:

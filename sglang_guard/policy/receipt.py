@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64, xxh3_64_intdigest
 
+from sglang_guard.policy.refusal import Cause
 from sglang_guard.policy.releases import FORMAT
 
 CELLS = 7
@@ -44,29 +45,20 @@ class Receipt(NamedTuple):
     media: int = UNKNOWN
 
 
-class Verdict(enum.Enum):
-    """What decode makes of a hand-off, worst first. Faults of the fleet come before a tenant's."""
+class Passed(enum.Enum):
+    """The verdicts that are no cause for a refusal, weakest first."""
 
-    GUARD_ERROR = "guard_error"
-    SCRUB_ERROR = "scrub_error"
-    DIGEST_ERROR = "digest_error"
-    DIGEST_MISMATCH = "digest_mismatch"
-    UNREADABLE_RECEIPT = "unreadable_receipt"
-    OTHER_FORMAT = "other_format"
-    MISSING_RECEIPT = "missing_receipt"
-    WEIGHTS_MISMATCH = "weights_mismatch"
-    METADATA_MISMATCH = "metadata_mismatch"
-    ADAPTER_MISMATCH = "adapter_mismatch"
-    CHECKSUM_MISMATCH = "checksum_mismatch"
-    COUNT_MISMATCH = "count_mismatch"
     UNVERIFIED = "unverified"
     SKIPPED = "skipped"
     VERIFIED = "verified"
 
-    __hash__ = object.__hash__  # Enum's own is written in Python, and each hand-off looks its verdict up several times
+    __hash__ = object.__hash__
 
-    def __init__(self, name: str) -> None:
-        self.label = "guard_error" if name.endswith("_error") else name
+    def __init__(self, label: str) -> None:
+        self.label = label
+
+
+Verdict = Cause | Passed
 
 
 class Bytes(enum.Enum):
@@ -112,10 +104,10 @@ def decode(room: int, cells: Sequence[int]) -> Receipt | Verdict:
     header, counts, prompt, digest, weights, metadata, last = cells
     if header >> 16 != _HEADER:
         if header >> 32 == _MAGIC:
-            return Verdict.OTHER_FORMAT
-        return Verdict.UNREADABLE_RECEIPT if any(cells) else Verdict.MISSING_RECEIPT
+            return Cause.OTHER_FORMAT
+        return Cause.UNREADABLE_RECEIPT if any(cells) else Cause.MISSING_RECEIPT
     if min(cells) < 0 or last != _last_cell(room, cells[:6], media := last >> 32):
-        return Verdict.UNREADABLE_RECEIPT
+        return Cause.UNREADABLE_RECEIPT
     flags, layout = header & 0xFFFF, weights & _LOW
     return Receipt(counts >> 32, counts & _LOW, prompt, flags, digest, layout, metadata, weights >> 32, media)
 
@@ -125,10 +117,10 @@ def judge(
 ) -> Verdict:
     """Compare a receipt with a reservation of `length` tokens, of which decode `held` the first."""
     if receipt.start != held or receipt.sent != length - held:
-        return Verdict.COUNT_MISMATCH
+        return Cause.COUNT_MISMATCH
     if receipt.checksum != prompt_checksum or _differ(receipt.media, media):
-        return Verdict.CHECKSUM_MISMATCH
-    return Verdict.WEIGHTS_MISMATCH if _differ(receipt.weights, weights) else Verdict.VERIFIED
+        return Cause.CHECKSUM_MISMATCH
+    return Cause.WEIGHTS_MISMATCH if _differ(receipt.weights, weights) else Passed.VERIFIED
 
 
 def _differ(theirs: int, ours: int) -> bool:
@@ -143,10 +135,10 @@ def pack(adapter: int, ids: int, rest: int) -> int:
 def judge_metadata(receipt: Receipt, adapter: int, ids: int, rest: int | None) -> Verdict:
     """Compare a receipt with what decode holds. `rest` is None where it cannot be compared."""
     if receipt.metadata >> 2 * _FIELD_BITS != _adapter_field(adapter):
-        return Verdict.ADAPTER_MISMATCH
+        return Cause.ADAPTER_MISMATCH
     if (receipt.metadata >> _FIELD_BITS ^ ids) & _FIELD or (rest is not None and (receipt.metadata ^ rest) & _FIELD):
-        return Verdict.METADATA_MISMATCH
-    return Verdict.VERIFIED
+        return Cause.METADATA_MISMATCH
+    return Passed.VERIFIED
 
 
 def _adapter_field(adapter: int) -> int:

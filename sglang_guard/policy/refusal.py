@@ -1,4 +1,4 @@
-"""Every cause for which the guard refuses a request.
+"""A refusal, and every cause for which the guard makes one.
 
 What a tenant can repeat at will is a 400, and a fault of the fleet is a 5xx. Routers retry a 5xx and charge it to both
 workers' circuit breakers, so with any other rule one tenant could shut out the rest.
@@ -7,6 +7,7 @@ workers' circuit breakers, so with any other rule one tenant could shut out the 
 from __future__ import annotations
 
 import enum
+from typing import Any
 
 from sglang_guard.config import Check
 
@@ -21,8 +22,13 @@ class Cause(enum.Enum):
 
     TOO_LONG = "too_long", "admission", 400, ""
     ENGINE_REJECTED = "engine_rejected", "admission", 400, ""
+    ABORTED = "engine_rejected", "admission", 500, "This request was aborted."
     INVALID_REQUEST = "invalid_request", "admission", 400, ""
     EMPTY_PROMPT = "invalid_request", "admission", 400, "The prompt is empty."
+    NO_PRIORITIES = (
+        *("invalid_request", "admission", 400),
+        "Using priority is disabled for this server. Please send a new request without a priority.",
+    )
     NO_SUCH_RANK = "invalid_request", "admission", 400, "disagg_prefill_dp_rank names no rank of the prefill worker."
     DEAD_END = (
         *("invalid_request", "admission", 400),
@@ -39,12 +45,12 @@ class Cause(enum.Enum):
         *("parallel_sampling", "admission", 400),
         "Parallel sampling (n > 1) is not supported under PD disaggregation; send n separate requests instead.",
     )
-    PEER_REFUSED = "peer_refused", "admission", 400, "The other leg refused this request."
+    PEER_REFUSED = "peer_refused", "admission", 400, ""
     NO_TENANT = "no_tenant", "admission", 400, ""
     BAD_TENANT_SIGNATURE = "bad_tenant_signature", "admission", 400, ""
     HELD_LIMIT = "held_limit", "admission", 503, "Too many KV pages are held for this request's prefill worker."
     ADMISSION_ERROR = "guard_error", "admission", 500, "The admission check failed."
-    SKIP_TRANSFER = "skip_transfer", "skip", 400, "This bootstrap_host is reserved for the server's own health checks."
+    SKIP_TRANSFER = "skip", "skip", 400, "This bootstrap_host is reserved for the server's own health checks."
     PREFIX_OUTGROWS_PROMPT = (
         *("count_mismatch", "receipt", 400),
         "Decode already holds more tokens than prefill's prompt has.",
@@ -65,20 +71,44 @@ class Cause(enum.Enum):
     WEIGHTS_MISMATCH = "weights_mismatch", "receipt", 500, f"{_HANDOFF} prefill has other weights."
     UNREADABLE_RECEIPT = "unreadable_receipt", "receipt", 500, f"{_HANDOFF} prefill's receipt is unreadable."
     RECEIPT_ERROR = "guard_error", "receipt", 500, f"{_HANDOFF} it could not be checked."
-    DIGEST_MISMATCH = "digest_mismatch", "digest", 500, f"{_HANDOFF} the KV bytes differ from prefill's."
+    DIGEST_MISMATCH = "kv_digest", "kv_digest", 500, f"{_HANDOFF} the KV bytes differ from prefill's."
     SCRUB_ERROR = "guard_error", "receipt", 500, f"{_HANDOFF} its pages could not be cleared."
-    DIGEST_ERROR = "guard_error", "digest", 500, f"{_HANDOFF} it could not be checked."
-    STALE_METADATA = "metadata_mismatch", "receipt", 500, f"{_HANDOFF} the first token's data differ from prefill's."
+    DIGEST_ERROR = "guard_error", "kv_digest", 500, f"{_HANDOFF} it could not be checked."
+    METADATA_MISMATCH = "metadata_mismatch", "receipt", 500, f"{_HANDOFF} the first token's data differ from prefill's."
     ADAPTER_MISMATCH = "adapter_mismatch", "receipt", 500, f"{_HANDOFF} prefill used another LoRA adapter."
-    UNWRITTEN_HANDOFF = "write_mismatch", "write", 500, f"{_HANDOFF} a part of its KV was never written."
-    UNWRITTEN_RESTORE = "write_mismatch", "write", 500, "A part of this request's KV was not restored after retraction."
-    UNWRITTEN_LOAD = "write_mismatch", "write", 500, "A part of this request's cached KV was not loaded."
-    WRITE_CHECK_ERROR = "guard_error", "write", 500, "This request's KV could not be checked."
+    UNWRITTEN_HANDOFF = "write_check", "write_check", 500, f"{_HANDOFF} a part of its KV was never written."
+    UNWRITTEN_RESTORE = (
+        "write_check",
+        "write_check",
+        500,
+        "A part of this request's KV was not restored after retraction.",
+    )
+    UNWRITTEN_LOAD = "write_check", "write_check", 500, "A part of this request's cached KV was not loaded."
+    WRITE_CHECK_ERROR = "guard_error", "write_check", 500, "This request's KV could not be checked."
+
+    __hash__ = object.__hash__  # Enum's own is written in Python, and each hand-off looks its verdict up several times
 
     def __init__(self, label: str, check: Check, status: int, message: str) -> None:
         self.label, self.check, self.status, self.message = label, check, status, message
 
 
-# A scheduler can give its tokenizer only a status and a message, so the message is how a verdict travels.
-MESSAGES = frozenset(cause.message for cause in Cause if cause.message)
-VERDICT_MESSAGES = frozenset(message for message in MESSAGES if message.startswith(_HANDOFF))
+_BY_LABEL = {cause.label: cause for cause in reversed(Cause)}
+
+
+class Refusal(ValueError):
+    """SGLang's handlers expect a ValueError, and /generate reads its status_code. The counts are for the log."""
+
+    def __init__(self, cause: Cause, message: str = "", status: int = 0, **counts: int) -> None:
+        super().__init__(message or cause.message)
+        self.cause, self.status_code, self.counts = cause, status or cause.status, counts
+
+    def as_finish(self) -> dict[str, Any]:
+        """As the finish_reason of an output, which is how a scheduler refuses."""
+        return {"type": "abort", "message": str(self), "status_code": self.status_code, "err_type": self.cause.label}
+
+    @classmethod
+    def of_finish(cls, finish: dict[str, Any]) -> Refusal:
+        """The reverse, for any abort. Of our causes, only the label has travelled."""
+        if (status := int(finish.get("status_code") or 0)) < 400:
+            return cls(Cause.ABORTED)
+        return cls(_BY_LABEL.get(finish.get("err_type") or "", Cause.ENGINE_REJECTED), finish["message"], status)

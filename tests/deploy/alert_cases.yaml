@@ -5,7 +5,7 @@ tests:
   - name: a refused hand-off warns, and one that was let through is critical
     interval: 1m
     input_series:
-      - {series: 'sglang_guard_rejections_total{instance="enforcing", reason="digest_mismatch"}', values: 0x19 1x30}
+      - {series: 'sglang_guard_rejections_total{instance="enforcing", reason="kv_digest"}', values: 0x19 1x30}
       - {series: 'sglang_guard_would_reject_total{instance="observing", reason="count_mismatch"}', values: 0x19 1x30}
       - {series: 'sglang_guard_rejections_total{instance="long-prompts", reason="too_long"}', values: 0+1x50}
       - {series: 'sglang_guard_would_reject_total{instance="long-prompts", reason="too_long"}', values: 0+1x50}
@@ -14,9 +14,9 @@ tests:
       - alertname: SGLangGuardHandoffRefused
         eval_time: 20m
         exp_alerts:
-          - exp_labels: {instance: enforcing, reason: digest_mismatch, severity: warning}
+          - exp_labels: {instance: enforcing, reason: kv_digest, severity: warning}
             exp_annotations:
-              summary: "enforcing refused a KV hand-off: digest_mismatch."
+              summary: "enforcing refused a KV hand-off: kv_digest."
               runbook: docs/runbook.md#sglangguardhandoffrefused
               runbook_url: docs/runbook.md#sglangguardhandoffrefused
           - exp_labels: {instance: observing, reason: count_mismatch, severity: critical}
@@ -171,7 +171,7 @@ tests:
       - {series: 'sglang_guard_protection{job="llm", instance="new", protection="pool", state="observing"}', values: _x103 0x200}
       - {series: 'sglang_guard_protection{job="bytes", instance="digest-on", protection="kv_digest", state="observing"}', values: 1x293 0x9}
       - {series: 'sglang_guard_protection{job="bytes", instance="digest-off", protection="kv_digest", state="off"}', values: 1x303}
-      - {series: 'sglang_guard_enforcing{job="bytes", instance="digest-off", check="digest"}', values: 0x303}
+      - {series: 'sglang_guard_enforcing{job="bytes", instance="digest-off", check="kv_digest"}', values: 0x303}
     alert_rule_test:
       - {alertname: SGLangGuardObserveModeLeftOn, eval_time: 23h}
       - alertname: SGLangGuardObserveModeLeftOn
@@ -182,9 +182,9 @@ tests:
               summary: The receipt check has only observed for a day, now on 1 worker(s) of llm.
               runbook: docs/runbook.md#sglangguardobservemodelefton
               runbook_url: docs/runbook.md#sglangguardobservemodelefton
-          - exp_labels: {job: bytes, check: digest, severity: warning}
+          - exp_labels: {job: bytes, check: kv_digest, severity: warning}
             exp_annotations:
-              summary: The digest check has only observed for a day, now on 1 worker(s) of bytes.
+              summary: The kv_digest check has only observed for a day, now on 1 worker(s) of bytes.
               runbook: docs/runbook.md#sglangguardobservemodelefton
               runbook_url: docs/runbook.md#sglangguardobservemodelefton
       - {alertname: SGLangGuardObserveModeLeftOn, eval_time: 25h}
@@ -283,7 +283,7 @@ tests:
     interval: 1m
     input_series:
       - {series: 'sglang_guard_write_checks_total{instance="lossy", copy="load", result="unwritten"}', values: 0x19 1x30}
-      - {series: 'sglang_guard_rejections_total{instance="lossy", reason="write_mismatch"}', values: 0x19 1x30}
+      - {series: 'sglang_guard_rejections_total{instance="lossy", reason="write_check"}', values: 0x19 1x30}
       - {series: 'sglang_guard_write_checks_total{instance="sound", copy="load", result="written"}', values: 0+9x50}
     alert_rule_test:
       - {alertname: SGLangGuardUnwrittenKV, eval_time: 19m}

@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from sglang_guard import events, metrics
-from sglang_guard.policy.receipt import Verdict
+from sglang_guard.policy.handoff import RESULTS
 from tests.deploy.prometheus import RULE_FILE, RULES, promtool
 from tests.lab.home import CHECKOUT
 from tests.unit.audit_logs import PROTECTIONS
@@ -98,7 +98,6 @@ def test_queries_agree_with_the_code(path):
     text = path.read_text().replace('\\"', '"')
     assert set(re.findall(r"(sglang_guard_\w+?)(?:_bucket)?\b", text)) <= set(metrics.ALL)
     (pattern,) = set(re.findall(r'reason=~"(.+?)"', text))
-    bad = {verdict.label for verdict in Verdict} - {"unverified", "skipped", "verified"}
-    bad |= {"write_mismatch", "metadata_mismatch", "adapter_mismatch"}
+    bad = set(RESULTS) - {"unverified", "skipped", "verified"}
     assert {reason for reason in events.REASONS if re.fullmatch(pattern, reason)} == bad
     assert set(re.findall(r'reason!~"(.+?)"', text)) <= {f"{pattern}|peer_refused"}

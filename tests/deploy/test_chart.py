@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -26,6 +27,7 @@ from tests.deploy.chart_helm import (
 )
 from tests.lab import home
 from tests.lab.cluster.client import eventually
+from tests.lab.cluster.processes import free_port
 from tests.lab.home import CHECKOUT
 
 SCHEMA = json.loads((CHART / "values.schema.json").read_text())
@@ -163,7 +165,7 @@ def test_a_changed_setting_or_prefix_rolls_only_the_pods_that_have_it(everything
     def rolled(**values):
         return {name for name, pod in pods(render(EVERYTHING, **values)).items() if pod != pods(everything)[name]}
 
-    live = {"mode": "enforce", "checks": {"write": "observe"}, "receipts": "require", "tenantMissing": "isolate"}
+    live = {"mode": "enforce", "checks": {"write_check": "observe"}, "receipts": "require", "tenantMissing": "isolate"}
     assert tuple(re.sub("[A-Z]", r"_\g<0>", key).lower() for key in live) == config.LIVE
     assert rolled(guard=live) == set()
     assert rolled(prefill={"guard": {"scrub": False}}) == {"prefill", "prefill-follower"}
@@ -370,9 +372,43 @@ def test_the_grace_period_covers_the_drain(everything):
     waits = {}
     for name in ("router", "decode", "prefill", "prefill-follower"):
         pod = pods(everything)[name]
-        waits[name] = int(container(pod)["lifecycle"]["preStop"]["exec"]["command"][1])
+        waits[name] = int(container(pod)["lifecycle"]["preStop"]["exec"]["command"][-1])
         assert pod["spec"]["terminationGracePeriodSeconds"] > waits["router"] + drain
     assert waits["prefill-follower"] >= waits["prefill"] + drain
+
+
+def test_a_follower_waits_only_while_its_leader_lives(everything):
+    _, *command, _, _ = container(pods(everything)["prefill-follower"])["lifecycle"]["preStop"]["exec"]["command"]
+    port = free_port()
+    command = [sys.executable, *command, str(port), "60"]
+    subprocess.run(command, timeout=10, check=True)  # the leader has crashed
+    store = f"import torch, time; store = torch.distributed.TCPStore('127.0.0.1', {port}, 1, True); print(flush=True)"
+    with subprocess.Popen([sys.executable, "-c", f"{store}; time.sleep(60)"], stdout=subprocess.PIPE) as leader:
+        leader.stdout.readline()
+        follower = subprocess.Popen(command)
+        with pytest.raises(subprocess.TimeoutExpired):
+            follower.wait(2)
+        leader.kill()
+    assert follower.wait(10) == 0
+
+
+def test_probes_and_jobs_follow_the_routers_tls_and_a_worker_takes_none():
+    objects = render(router={"args": {"tls-cert-path": "/tls/crt", "tls-key-path": "/tls/key"}})
+    router = container(pods(objects)["router"])
+    assert {router[f"{kind}Probe"]["httpGet"]["scheme"] for kind in ("startup", "readiness", "liveness")} == {"HTTPS"}
+    assert re.findall(r"(https?)://[\w-]+-router", json.dumps(objects)) == ["https"]
+    with pytest.raises(Refused, match="plain HTTP"):
+        render(workers={"args": {"ssl-certfile": "/tls/crt"}})
+
+
+def test_the_large_example_waits_as_long_as_its_router_and_joins_no_tenants():
+    found = pods(render(CHART / "examples/million-tokens.yaml"))
+    variables = {entry["name"]: entry.get("value") for entry in container(found["decode"])["env"]}
+    waits = {variables[f"SGLANG_DISAGGREGATION_{name}_TIMEOUT"] for name in ("BOOTSTRAP", "WAITING")}
+    assert (waits, flag(found["router"], "--policy")) == (
+        {flag(found["router"], "--request-timeout-secs")},
+        "round_robin",
+    )
 
 
 def test_the_probe_takes_the_fleets_key_only_to_its_own_router():

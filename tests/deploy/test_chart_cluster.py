@@ -24,6 +24,7 @@ from tests.deploy.chart_node import Node, pod_status
 from tests.deploy.prometheus import RULES, Prometheus
 from tests.e2e.checks import status
 from tests.lab import home
+from tests.lab.cluster import stranger
 from tests.lab.cluster.client import HUNG, Reply, eventually, greedy, metric, post, prompt
 from tests.lab.cluster.processes import free_port
 
@@ -219,10 +220,9 @@ class TestAPairWithKeysAndSignedTenants:
         assert [name for name, secret in KEYS.items() if any(secret in text for text in texts)] == []
         assert not any(fleet.router_key() in text for text in texts[1:])
 
-    def test_the_routes_between_the_legs_answer_only_workers(self, fleet):
+    def test_the_hub_answers_only_workers(self, fleet):
         prefill = fleet.node.newest("prefill")
-        for path in ("notices", "fences", "fences/rank"):
-            assert post(f"http://{prefill.address}:{prefill.ports['bootstrap']}/guard/v2/{path}", {}).status == 401
+        assert stranger.tell(prefill.address, prefill.ports["bootstrap"]) is None
 
     def test_the_test_finds_a_shared_cache_a_lost_header_and_a_prompt_that_is_not_refused(self, seen):
         one = seen.new_tenant()

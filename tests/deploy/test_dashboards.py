@@ -149,7 +149,7 @@ def fleet(request, tmp_path_factory):
     folder, direct = tmp_path_factory.mktemp("prometheus"), request.param == "direct"
     (folder / "secret").write_text("a made-up secret, long enough for the lab")
     both = f"--guard-kv-digest on --guard-tenant-source authorization --guard-tenant-secret-file {folder}/secret"
-    lenient = "--guard-receipts optional --guard-checks digest=observe"
+    lenient = "--guard-receipts optional --guard-checks kv_digest=observe"
     on_decode = "--guard-scrub on --decode-log-interval 1"
     with Cluster("1.0.1" if direct else "0.5.19") as cluster, contextlib.ExitStack() as exits:
         workers = {
@@ -267,8 +267,8 @@ def test_helm_test_fails_that_fleet_for_the_same_gaps(fleet):
 def test_the_graphs_tell_what_happened(fleet):
     for job in fleet.jobs:
         for title, legends in {
-            "Hand-offs by result": {"verified", "unverified", "skipped", "count_mismatch", "digest_mismatch"},
-            "Rejections by reason": {"too_long", "count_mismatch", "digest_mismatch (observed)"},
+            "Hand-offs by result": {"verified", "unverified", "skipped", "count_mismatch", "kv_digest"},
+            "Rejections by reason": {"too_long", "count_mismatch", "kv_digest (observed)"},
             "KV digests by result": {"verified", "mismatch", "one_side_off"},
             "Write checks by result": {"written"},
             "Holds by outcome": {"confirmed"},
@@ -300,7 +300,7 @@ def test_the_alerts_follow_the_fleet(fleet):
     unverified = {*always, ("UnverifiedHandoffs", "decode")}
     unverified |= {("ProtectionUnavailable", name) for name in BEHIND_STOCK}
     for job in fleet.jobs:
-        idle = {*always, ("ObserveModeLeftOn", "digest")}
+        idle = {*always, ("ObserveModeLeftOn", "kv_digest")}
         assert conditions(fleet, job, fleet.idle) == idle, "health checks alone are not traffic"
         assert conditions(fleet, job, fleet.blind) == {*unverified, ("NothingVerified", "decode")}
         at_the_end = {*unverified, ("HandoffRefused", "decode"), ("AnonymousRequests", "fleet")}
@@ -312,7 +312,7 @@ def test_the_refusal_alert_fires(fleet):
         alerts = fleet.prometheus.query('ALERTS{alertname="SGLangGuardHandoffRefused", alertstate="firing"}')
         return {tuple(alert["metric"][label] for label in ("job", "reason", "severity")) for alert in alerts}
 
-    findings = [("count_mismatch", "warning"), ("digest_mismatch", "critical")]
+    findings = [("count_mismatch", "warning"), ("kv_digest", "critical")]
     expected = {(job, *finding) for job in fleet.jobs for finding in findings}
     assert eventually(lambda: firing() == expected, PATIENCE_S), firing()
 

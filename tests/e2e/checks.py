@@ -86,7 +86,7 @@ def serves_honestly(pair, answers):
 def refuses(pair, refusal, body, decode_body=None, within=REFUSED_S, patience=10):
     """Decode's reply. A fault is knowable once the first leg has ended, and the other has `within` from then."""
     prefill, decode = pair.legs(body, decode_body, timeout=patience)
-    assert (decode.status, "output_ids" in decode.text) == (refusal, False), (body["input_ids"][0], decode)
+    assert (decode.verdict, decode.has_tokens) == (refusal, False), (body["input_ids"][0], decode)
     assert prefill.status != HUNG
     assert abs(decode.seconds - prefill.seconds) < within, (body["input_ids"][0], prefill, decode)
     return decode

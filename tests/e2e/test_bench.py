@@ -26,7 +26,7 @@ def test_each_arm_runs_its_own_protections_and_no_other():
         steps = "sglang_guard_step_seconds_count"
         found = [metric(decode.url, "sglang_guard_handoffs_total", result="verified")]
         found.append(metric(decode.url, "sglang_guard_write_checks_total", copy="handoff"))
-        return found + [metric(decode.url, steps, step=step) for step in ("scrub", "digest")]
+        return found + [metric(decode.url, steps, step=step) for step in ("scrub", "kv_digest")]
 
     with end_to_end.serve("1.0.1") as bench:
         decode, answers = bench.pair.decode, []

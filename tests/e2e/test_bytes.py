@@ -9,7 +9,9 @@ from types import SimpleNamespace
 import pytest
 import requests
 
+from sglang_guard.policy.exchange import Notice
 from tests.e2e.checks import BYTES, cancel, digests, handoffs, states, status, used
+from tests.lab.cluster import stranger
 from tests.lab.cluster.client import Pair, busy, eventually, greedy, metric, post, prompt, together
 from tests.lab.cluster.processes import Cluster
 from tests.lab.faults import scenarios
@@ -89,10 +91,10 @@ def test_status_gauges_and_log_agree_on_what_is_in_effect(fleet):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("fault", [Fault.LOSE_KV, Fault.LOSE_LAYER, *ONCE], ids=lambda fault: fault.name)
 def test_damaged_bytes_are_refused_before_any_token(fleet, fault, stream):
-    before = digests(fleet.pair.decode, "mismatch"), handoffs(fleet.pair.decode, "digest_mismatch")
+    before = digests(fleet.pair.decode, "mismatch"), handoffs(fleet.pair.decode, "kv_digest")
     reply = fleet.pair.ask(greedy(prompt(80, stream, fault), stream=stream))
     assert (reply.status, "KV bytes differ" in reply.text, "output_ids" in reply.text) == (500, True, False)
-    after = digests(fleet.pair.decode, "mismatch"), handoffs(fleet.pair.decode, "digest_mismatch")
+    after = digests(fleet.pair.decode, "mismatch"), handoffs(fleet.pair.decode, "kv_digest")
     assert after == (before[0] + 1, before[1] + 1)
 
 
@@ -135,18 +137,13 @@ def test_a_tenant_who_cancels_in_a_loop_refuses_nobody(fleet, answers):
 
 def test_a_request_that_reaches_prefill_after_its_fence_is_not_written(fleet):
     room = fleet.pair.room()
-    fences = f"http://127.0.0.1:{fleet.pair.prefill.bootstrap_port}/guard/v2/fences"
-    rooms = [room["bootstrap_room"]]
-    assert eventually(lambda: requests.post(fences, json={"rooms": rooms}).json()["stopped"] == rooms, 10)
+    assert stranger.tell(
+        fleet.pair.prefill.address, fleet.pair.prefill.bootstrap_port, Notice([room["bootstrap_room"]])
+    )
+    time.sleep(0.5)
     before = handoffs(fleet.pair.decode, "verified")
     legs = fleet.pair.legs(greedy(prompt(50), **room))
     assert ([leg.status for leg in legs], handoffs(fleet.pair.decode, "verified")) == ([500, 500], before)
-
-
-@pytest.mark.parametrize("body", [b"", b"[]", b'{"rooms": [0]}', b'{"rooms": "1"}', b"[" * 100_000], ids=range(5))
-def test_the_fence_routes_refuse_rubbish(fleet, body):
-    url = f"http://127.0.0.1:{fleet.pair.prefill.bootstrap_port}/guard/v2/fences"
-    assert [requests.post(url + route, body).status_code for route in ("", "/rank")] == [400, 400]
 
 
 def freeze_schedulers(prefill, number):

@@ -7,12 +7,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import anthropic
 import openai
 import pytest
 import requests
 
 from sglang_guard import __version__
 from tests.e2e.checks import handoffs, used
+from tests.lab.cluster import stranger
 from tests.lab.cluster.client import HUNG, Pair, busy, eventually, greedy, metric, post, prompt, together
 from tests.lab.cluster.processes import STOCK, Cluster
 from tests.lab.faults import scenarios
@@ -109,8 +111,9 @@ def rejections(worker, **labels):
     return metric(worker.url, "sglang_guard_rejections_total", **labels)
 
 
-def notices_url(fleet):
-    return f"http://127.0.0.1:{fleet.prefill.bootstrap_port}/guard/v2/notices"
+def notices(fleet):
+    """What prefill's ranks have told their hub lately."""
+    return [notice for _, notice in stranger.tell(fleet.prefill.address, fleet.prefill.bootstrap_port).notices]
 
 
 def test_honest_requests_get_stocks_answers_and_count_once(fleet):
@@ -180,13 +183,15 @@ OVER_LONG = {
 def test_over_long_is_a_400_in_sglangs_words_before_any_stream(fleet, shape, stream):
     path, body = OVER_LONG[shape]
     body = {**body, "stream": stream}
-    replies = fleet.pair.legs(body, path=path)
+    _, on_decode = replies = fleet.pair.legs(body, path=path)
     if (shape, fleet.release) == ("responses", "0.5.19"):  # it drops the room, so decode has no peer to ask
         assert replies.pop().status == 400
     if shape in ("ids", "text", "completions", "chat"):  # what both routers pass on to a PD fleet
         replies += [post(router.url + path, body) for router in fleet.routers.values()]
     for reply in replies:
-        assert (reply.status, reply.seconds < 2) == (400, True), reply
+        # Decode's own pool holds the prompt. Where SGLang starts a stream at once, it has done so by now.
+        is_late = stream and reply is on_decode and path in ("/generate", "/v1/responses")
+        assert (reply.status, reply.seconds < 2) == (200 if is_late else 400, True), reply
         assert re.search(TOO_LONG, reply.text)
 
 
@@ -200,7 +205,7 @@ def test_one_legs_refusal_reaches_the_client_in_two_seconds(fleet, via, stream, 
     else:  # routers take only text on this route; a cut prompt is no fault to prefill
         body = {"model": "lab", "prompt": ids, "max_tokens": 2, "stream": stream}
         replies = fleet.pair.legs(body, path="/v1/completions")[fault == Fault.CUT_PROMPT :]
-    assert [(reply.status, reply.seconds < 2) for reply in replies] == [(400, True)] * len(replies), replies
+    assert [(reply.verdict, reply.seconds < 2) for reply in replies] == [(400, True)] * len(replies), replies
 
 
 @pytest.mark.parametrize("refusing", [0, 1], ids=["prefill", "decode"])
@@ -274,6 +279,24 @@ def test_openais_client_shows_a_refusal_whole(fleet, router, stream):
         assert shown.count("{") == shown.count("}"), shown
 
 
+@pytest.mark.parametrize("text", [LONG_TEXT, LONG_TEXT * 2], ids=["for prefill", "for both"])
+@pytest.mark.parametrize("router", ROUTERS)
+def test_the_clients_parse_the_refusal_of_an_over_long_stream(fleet, router, text):
+    chat = {"model": "lab", "messages": [{"role": "user", "content": text}], "max_tokens": 2, "stream": True}
+    url, options = fleet.routers[router].url, {"api_key": "made-up", "max_retries": 0, "timeout": 30}
+    for _ in range(3):  # either leg may be the first
+        with openai.OpenAI(base_url=f"{url}/v1", **options) as client, pytest.raises(openai.BadRequestError) as refusal:
+            client.chat.completions.create(**chat)
+        assert re.search(r"\(\d+ tokens\)", refusal.value.body["message"])
+    if (router, fleet.release) == ("smg", "1.0.1"):  # no other pair has this route in PD mode
+        with (
+            anthropic.Anthropic(base_url=url, **options) as client,
+            pytest.raises(anthropic.BadRequestError) as refusal,
+        ):
+            client.messages.create(**chat)
+        assert re.match(r"Prefill server error.*\(\d+ tokens\)", refusal.value.body["error"]["message"])
+
+
 @pytest.mark.parametrize("router", ROUTERS)
 def test_a_bad_schema_gets_its_compile_error_every_time(fleet, router):
     assert "Failed to compile json grammar" in fleet.stock.bad_schema
@@ -290,8 +313,9 @@ def test_a_leg_that_has_the_others_notice_still_finds_its_own_reason(fleet, role
     for role in roles:
         reply = post(f"{getattr(fleet, role).url}/generate", body)
         assert (reply.status, name in reply.text) == (400, True), reply
-        assert eventually(lambda: str(body["bootstrap_room"]) in requests.get(notices_url(fleet)).text, 5)
-    assert name not in requests.get(notices_url(fleet)).text
+        time.sleep(0.5)  # for the notice to arrive
+    assert name not in repr(notices(fleet))
+    assert roles[0] == "decode" or any(body["bootstrap_room"] in notice.rooms for notice in notices(fleet))
 
 
 @pytest.mark.parametrize("router", ROUTERS)
@@ -316,8 +340,7 @@ def test_a_fault_of_the_fleet_is_a_500_for_that_request_alone(fleet, fault, resu
     before = handoffs(fleet.decode, result)
     bodies = [greedy(prompt(60, stream, fault), stream=stream), scenarios.HONEST["one page"]]
     refused, neighbour = together(fleet.pair.ask, bodies)
-    assert refused.status == 500
-    assert "output_ids" not in refused.text
+    assert (refused.verdict, refused.has_tokens) == (500, False)
     assert neighbour.tokens == fleet.stock.answers["one page"]
     assert handoffs(fleet.decode, result) == before + 1
 
@@ -334,9 +357,11 @@ def test_the_routers_retry_hides_a_passing_fault(fleet, router):
     assert handoffs(fleet.decode, "checksum_mismatch") == before + 1
 
 
-def test_a_streamed_batch_waits_for_every_verdict(fleet):
+def test_a_streamed_batch_has_no_token_of_an_item_that_is_refused(fleet):
     reply = fleet.pair.ask(greedy([prompt(10), prompt(400, first=Fault.CUT_PROMPT)], stream=True))
-    assert reply.status == 400
+    events = [json.loads(line[5:]) for line in reply.text.splitlines() if line.startswith("data: {")]
+    (refused,) = [event for event in events if event["index"] == 1]
+    assert (refused["meta_info"]["finish_reason"]["status_code"], refused["output_ids"]) == (400, [])
 
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])
@@ -430,9 +455,8 @@ def test_status_and_gauges(fleet):
     assert metric(fleet.decode.url, "sglang_guard_untested_sglang") == 0
 
 
-@pytest.mark.parametrize("body", [b"", b"[]", b'{"leg": "decode"}', b"[" * 100_000, b"\xff"], ids=range(5))
-@pytest.mark.parametrize("charset", ["utf-8", "nope"])
-def test_the_peers_routes_refuse_rubbish(fleet, body, charset):
-    headers = {"Content-Type": f"application/json; charset={charset}"}
-    for url in (notices_url(fleet), notices_url(fleet).replace("notices", "fences")):
-        assert requests.post(url, body, headers=headers).status_code == 400
+def test_the_hub_ignores_rubbish(fleet):
+    for message in (b"", b"\xff", bytes(32) + b"\x91" * 100_000, bytes(32) + b"\x81\xa1x" + b"\x91" * 100_000):
+        assert stranger.send(fleet.prefill.address, fleet.prefill.bootstrap_port, message, 0.1) is None
+    assert stranger.tell(fleet.prefill.address, fleet.prefill.bootstrap_port).limits.input_limit == LIMIT[fleet.release]
+    assert "cannot pass messages" not in fleet.prefill.log()

@@ -102,7 +102,7 @@ def test_a_fault_is_refused_at_once(fleet, name):
 
 def test_an_outsider_cannot_skip_the_transfer(fleet):
     assert Cause.SKIP_TRANSFER.message.split("'")[0] in fleet.skip_transfer()
-    assert count(fleet.decode, "rejections_total", reason="skip_transfer") == 1
+    assert count(fleet.decode, "rejections_total", reason="skip") == 1
 
 
 @pytest.mark.parametrize("fault", [Fault.PREFILL_REJECTS, Fault.DECODE_REJECTS], ids=lambda fault: fault.name)

@@ -30,7 +30,7 @@ def checked(worker, copy, result):
 
 
 def refusals(worker):
-    return metric(worker.url, "sglang_guard_rejections_total", reason="write_mismatch")
+    return metric(worker.url, "sglang_guard_rejections_total", reason="write_check")
 
 
 def loads_are_checked(server, worker, faults, losses=LOSSES):
@@ -177,7 +177,7 @@ def test_stock_leaks_while_scrub_blanks_and_observe_mode_counts(faults, tmp_path
     with Cluster("1.0.1", env=faults.env()) as cluster:
         stock = cluster.worker("ordinary", flags, launcher=STOCK, env=env)
         scrubbing = cluster.worker("ordinary", f"{HICACHE} --guard-pool clamp --guard-scrub on --guard-write-check off")
-        observing = cluster.worker("ordinary", f"{HICACHE} {CLAMP} --guard-checks write=observe")
+        observing = cluster.worker("ordinary", f"{HICACHE} {CLAMP} --guard-checks write_check=observe")
         cluster.wait()
         first, second = after_each_neighbour(stock, faults)
         assert first != second
@@ -192,7 +192,7 @@ def test_stock_leaks_while_scrub_blanks_and_observe_mode_counts(faults, tmp_path
 
         after_each_neighbour(observing, faults)
         assert states(observing)["write_check_loads"] == "observing"
-        would = metric(observing.url, "sglang_guard_would_reject_total", reason="write_mismatch")
+        would = metric(observing.url, "sglang_guard_would_reject_total", reason="write_check")
         assert (checked(observing, "load", "unwritten"), would, refusals(observing)) == (2, 2, 0)
 
 

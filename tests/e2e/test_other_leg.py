@@ -99,7 +99,7 @@ def test_prefill_frees_what_it_has_computed_when_decode_refuses(pair, pool):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_decode_does_not_wait_for_a_prefill_leg_that_was_aborted(pair, pool, stream):
-    assert aborted_before_decode_arrives(pair, pool, 5, stream).status == 500
+    assert aborted_before_decode_arrives(pair, pool, 5, stream).verdict == 500
 
 
 @pytest.mark.parametrize("ended", ["prefill", "decode"])
@@ -119,7 +119,7 @@ def test_a_hang_up_on_one_leg_ends_the_other(pair, roles):
     body = request_of(pair, 40, stream=True)
     assert send(getattr(pair, roles[0]), body, timeout=1).status == HUNG
     assert eventually(lambda: not busy(getattr(pair, roles[0])), 5)
-    assert send(getattr(pair, roles[1]), body, timeout=5).status == 400
+    assert send(getattr(pair, roles[1]), body, timeout=5).verdict == 400
 
 
 def test_refusals_on_either_leg_spare_their_neighbours(pair):

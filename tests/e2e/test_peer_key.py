@@ -1,4 +1,4 @@
-"""The routes between the legs, on workers whose API keys are equal, differ, or are missing on one side."""
+"""The exchange between the legs, on workers whose API keys are equal, differ, or are missing on one side."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -6,6 +6,8 @@ import pytest
 import requests
 
 from sglang_guard.inspect.status import State, Status
+from sglang_guard.policy.exchange import Notice
+from tests.lab.cluster import stranger
 from tests.lab.cluster.client import Pair, eventually, greedy, metric, post, prompt, together
 from tests.lab.cluster.processes import Cluster, free_port
 from tests.lab.faults.injected import Fault
@@ -33,16 +35,16 @@ def legs(prefill, decode, first=None):
 
 
 def strangers_notice(prefill, decode):
-    """The answer to a notice without a key, and then decode's to the request that it names, once prefill has that."""
+    """Whether a notice without a key is heard, and prefill's answer to the request that it names."""
     body = greedy(prompt(100), **Pair(prefill, decode).room())
-    port = prefill.bootstrap_port if prefill.front_end == "http" else prefill.guard_url.rpartition(":")[2]
-    notice = {"leg": "prefill", "rooms": [body["bootstrap_room"]], "status": 400, "message": WORDS}
     with ThreadPoolExecutor(1) as pool:
-        reply = pool.submit(post, f"{decode.url}/generate", body, headers=decode.headers)
-        answer = post(f"http://{prefill.address}:{port}/guard/v2/notices", notice).status
-        if answer == 401:
-            post(f"{prefill.url}/generate", body, headers=prefill.headers)
-        return answer, reply.result()
+        reply = pool.submit(post, f"{prefill.url}/generate", body, headers=prefill.headers)
+        is_heard = bool(
+            stranger.tell(prefill.address, prefill.bootstrap_port, Notice([body["bootstrap_room"]], 400, WORDS))
+        )
+        if not is_heard:
+            post(f"{decode.url}/generate", body, headers=decode.headers)
+        return is_heard, reply.result()
 
 
 def all_is_in_effect(prefill, decode):
@@ -65,14 +67,14 @@ def test_a_key_is_added_and_then_rotated(front_end):
         cluster.wait()
         all_is_in_effect(prefill, decode)
         answer, reply = strangers_notice(prefill, decode)
-        assert (answer, reply.status, WORDS in reply.text + decode.log() + prefill.log()) == (204, 400, False)
+        assert (answer, reply.status, WORDS in reply.text + decode.log() + prefill.log()) == (True, 400, False)
 
         prefill.stop()
         prefill = start(cluster, "prefill", OLD)
         cluster.wait()
         all_is_in_effect(prefill, decode)
         answer, reply = strangers_notice(prefill, decode)
-        assert (answer, reply.status) == (401, 200)
+        assert (answer, reply.status) == (False, 200)
 
         for key in (NEW, None):
             decode.stop()

@@ -60,7 +60,7 @@ def test_mla_from_tensor_parallel_to_dp_attention(release, dp_attention):
         flags = f"{ROOMY} {BYTES} --tp-size 2"
         pair = Pair(
             cluster.worker("prefill", flags),
-            cluster.worker("decode", f"{flags} {dp_attention} --guard-checks digest=observe"),
+            cluster.worker("decode", f"{flags} {dp_attention} --guard-checks kv_digest=observe"),
         )
         reference = cluster.worker("ordinary", f"{ROOMY} --skip-server-warmup", launcher=STOCK, env=env, fork=True)
         cluster.wait()

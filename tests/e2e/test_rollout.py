@@ -121,7 +121,7 @@ def test_observe_counts_what_enforce_would_refuse_and_refuses_nothing(fleet):
         return metric(worker.url, "sglang_guard_would_reject_total", reason=reason)
 
     assert (would(pair.prefill, "too_long"), would(pair.prefill, "engine_rejected")) == (2, 1)
-    assert (would(pair.decode, "count_mismatch"), would(pair.decode, "skip_transfer")) == (3, 1)
+    assert (would(pair.decode, "count_mismatch"), would(pair.decode, "skip")) == (3, 1)
     assert metric(pair.decode.url, "sglang_guard_rejections_total") == 0
     assert '"reason": "count_mismatch", "enforced": false' in pair.decode.log()
     assert "smaller than its context" in pair.prefill.log()

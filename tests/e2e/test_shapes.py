@@ -73,7 +73,7 @@ def lost_states_are_noticed_and_blank(pair):
         reply = pair.ask(greedy(prompt(40, first=Fault.LOSE_STATE), return_logprob=True))
         outputs.append(reply.json()["meta_info"]["output_token_logprobs"][1:])
     assert outputs[0] == outputs[1]
-    assert metric(pair.decode.url, "sglang_guard_would_reject_total", reason="digest_mismatch") == 2
+    assert metric(pair.decode.url, "sglang_guard_would_reject_total", reason="kv_digest") == 2
 
 
 @full
@@ -83,7 +83,7 @@ def test_shape(name, answers):
     with Cluster(shape.release, model=shape.model, env=shape.env, fork=shape.schedulers == 1) as cluster:
         flags = f"{ROOMY} {shape.both}"
         hybrid = name in ("mamba", "sliding window")
-        observing = f"{flags} {BYTES} --guard-checks digest=observe"
+        observing = f"{flags} {BYTES} --guard-checks kv_digest=observe"
         unmarked = cluster.worker("decode", f"{observing} --guard-write-check off") if hybrid else None
         pair = Pair(
             cluster.worker("prefill", f"{flags} {BYTES}"),

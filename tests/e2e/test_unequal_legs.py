@@ -35,11 +35,12 @@ def fleet(tmp_path_factory):
         yield SimpleNamespace(cluster=cluster, pair=Pair(prefill, decode), stock=stock, routers=routers)
 
 
-def test_the_very_first_refusal_names_the_difference(fleet):
+def test_the_very_first_refusal_has_the_difference_logged(fleet):
     reply = post(f"{fleet.routers[0].url}/generate", greedy(prompt(480)))
     assert (reply.status, reply.seconds < 2) == (400, True)
     assert "longer than the model's context length (450 tokens)" in reply.text
-    assert "differ in: context length (1024 and 450), chat template, tokenizer." in reply.text
+    difference = "differ in: context length (1024 and 450), chat template, tokenizer."
+    assert eventually(lambda: difference in fleet.pair.decode.log(), 5)
 
 
 def test_another_chat_template_is_named(fleet):

@@ -67,7 +67,7 @@ def test_from_observe_to_enforce_and_back_under_traffic(fleet):
         try:
             for text, state, expected in [
                 ("mode: enforce\n", "active", 400),
-                ("checks: {receipt: observe, write: observe}\n", "observing", 200),
+                ("checks: {receipt: observe, write_check: observe}\n", "observing", 200),
                 ("receipts: optional\n", "observing", 400),
                 ("mode: observe\n", "observing", 200),
             ]:

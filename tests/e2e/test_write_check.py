@@ -18,7 +18,7 @@ full = pytest.mark.full
 
 def assert_unwritten(pair, fault, length=60, seed=0, **fields):
     def counts():
-        return [write_checks(pair.decode, "unwritten"), handoffs(pair.decode, "write_mismatch")]
+        return [write_checks(pair.decode, "unwritten"), handoffs(pair.decode, "write_check")]
 
     before = counts()
     reply = pair.ask(greedy(prompt(length, seed, fault), **fields), timeout=120)
@@ -77,7 +77,7 @@ def test_observe_mode_counts_a_lost_write_and_serves_it(fleet):
     decode = fleet.observed.decode
     assert (states(decode)["write_check"], states(fleet.guarded.decode)["write_check"]) == ("observing", "active")
     assert depends_on_the_neighbour(fleet.observed, greedy(prompt(60, first=Fault.LOSE_KV)))
-    assert metric(decode.url, "sglang_guard_would_reject_total", reason="write_mismatch") == 2
+    assert metric(decode.url, "sglang_guard_would_reject_total", reason="write_check") == 2
 
 
 def test_lost_metadata_hands_over_a_neighbours_first_token_unless_the_receipt_is_enforced(fleet):

@@ -6,6 +6,7 @@ For the contract tests and for timing the hooks. Needs one release on the path.
 from __future__ import annotations
 
 import inspect
+import weakref
 from array import array
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -87,6 +88,7 @@ def rank_of(scheduler: Any, role: Role, settings: Settings, tokens: int = 1024) 
     """A rank that speaks for its worker, around as much of a scheduler as the caller needs."""
     rank = object.__new__(Rank)
     rank.scheduler, rank.settings, rank.role, rank.transfers, rank.speaks = scheduler, settings, role, True, True
+    rank.requests, rank.differences = weakref.WeakSet(), {}
     rank.limits = Limits(role, tokens, tokens, 1, 0, tokens)
     return rank
 

@@ -21,6 +21,12 @@ def lost(then, now, path=""):
     return [] if then == now else [f"{path}: {then!r} is now {now!r}"]
 
 
+def renamed(settings):
+    """Format 1 has two checks under other names than their protections."""
+    names = {"digest": "kv_digest", "write": "write_check"}
+    return settings | {"checks": {names.get(check, check): mode for check, mode in settings["checks"].items()}}
+
+
 def test_a_loss_is_seen_and_an_addition_is_none():
     then = {"kept": [1, 2], "changed": {"deep": 1}, "gone": None}
     assert len(lost(then, {"kept": [2], "changed": {"deep": 2}})) == 3
@@ -33,7 +39,7 @@ def test_a_settings_file(name):
         "example.yaml": {"write_check": True, "tenant_source": "auto"},
         "from-windows.yaml": {"tenant_source": "auto"},
     }
-    assert lost(MEANINGS["settings"][name] | left_to_default.get(name, {}), reading.settings(name)) == []
+    assert lost(renamed(MEANINGS["settings"][name]) | left_to_default.get(name, {}), reading.settings(name)) == []
 
 
 @pytest.mark.parametrize("secret", MEANINGS["tenants"])
@@ -59,7 +65,7 @@ def test_a_values_file(chart, name):
         and "tenantSource: auto" in (chart / "values.yaml").read_text()
     ):
         new_defaults["tenant_source"] = "auto"
-    settings = {role: found | new_defaults for role, found in then["settings"].items()}
+    settings = {role: renamed(found) | new_defaults for role, found in then["settings"].items()}
     assert lost({**then, "settings": settings}, reading.chart(name, chart)) == []
 
 

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from sglang_guard import config, events, metrics
-from sglang_guard.policy.receipt import Verdict
+from sglang_guard.policy.handoff import RESULTS
 from tests.lab.home import CHECKOUT
 from tests.lab.measure import hooks
 
@@ -21,10 +21,15 @@ def test_the_hook_table_is_current():
     assert hooks.render() in page("internals.md"), "run `make hooks`"
 
 
+def test_each_class_with_hooks_is_in_the_list_of_one_process():
+    listed = [each.load() for process in hooks.PROCESSES.values() for each in process]
+    assert sorted(listed, key=repr) == sorted(hooks.protections(), key=repr)
+
+
 def test_every_setting_metric_and_label_is_documented():
     for name in config.Settings.model_fields:
         assert f"--guard-{name.replace('_', '-')}" in page("settings.md")
-    for name in [*metrics.ALL, *events.REASONS, *(verdict.label for verdict in Verdict)]:
+    for name in [*metrics.ALL, *events.REASONS, *RESULTS]:
         assert f"`{name}" in page("monitoring.md")
 
 

@@ -14,8 +14,8 @@ from sglang_guard.inspect.drill.leg import Answer, Leg, Secrets
 from sglang_guard.inspect.endpoint import KEY_VARIABLE, Endpoint
 from sglang_guard.inspect.findings import BadInput, Finding, Result, verdict
 from sglang_guard.inspect.status import Status
+from sglang_guard.policy.exchange import is_room
 from sglang_guard.policy.identity import Identifier
-from sglang_guard.policy.notice import is_room
 from tests.lab.home import CHECKOUT
 from tests.unit.audit_logs import SETTINGS, protections
 from tests.unit.http_server import serving

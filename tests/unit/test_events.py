@@ -1,12 +1,13 @@
 import json
 
 from sglang_guard import events
-from sglang_guard.policy.handoff import CAUSES
-from sglang_guard.policy.receipt import Verdict
+from sglang_guard.policy.handoff import RESULTS
+from sglang_guard.policy.receipt import Passed
+from sglang_guard.policy.refusal import Cause, Refusal
 
 
 def test_a_refusal_is_one_line_whatever_the_client_sent(caplog):
-    events.report(events.Refusal("too_long", True, 'a"\n\x1b[2J' + "x" * 999, 7, "p\r:1", {"prompt": 700}))
+    events.report(Refusal(Cause.TOO_LONG, prompt=700), True, 'a"\n\x1b[2J' + "x" * 999, 7, "p\r:1")
     (line,) = caplog.messages
     assert line.isprintable()
     fields = json.loads(line.removeprefix("sglang_guard refusal "))
@@ -21,5 +22,4 @@ def test_a_refusal_is_one_line_whatever_the_client_sent(caplog):
 
 
 def test_every_bad_verdict_is_a_known_reason():
-    assert set(Verdict) - set(CAUSES) == {Verdict.UNVERIFIED, Verdict.SKIPPED, Verdict.VERIFIED}
-    assert all(verdict.label == cause.label in events.REASONS for verdict, cause in CAUSES.items())
+    assert set(RESULTS) - set(events.REASONS) == {passed.label for passed in Passed}

@@ -8,17 +8,18 @@ from hypothesis.stateful import initialize, precondition, rule
 
 from sglang_guard.config import Settings
 from sglang_guard.policy.handoff import PATIENCE_S, UNCHECKED, Finding, Handoff, Judge, Marks, Wait
-from sglang_guard.policy.receipt import NO_DIGEST, Bytes, Receipt, Verdict
+from sglang_guard.policy.receipt import NO_DIGEST, Bytes, Passed, Receipt
+from sglang_guard.policy.refusal import Cause
 from tests.unit.clock import Clock, Timed, case
 
 LAYOUT, DIGEST = 6, 77
 RECEIPT = Receipt(0, 1, 2, 0, DIGEST, LAYOUT)
-SOUND = Finding(Verdict.VERIFIED, Bytes.VERIFIED)
+SOUND = Finding(Passed.VERIFIED, Bytes.VERIFIED)
 GIVING_UP = {
-    Wait.ROW: Finding(Verdict.MISSING_RECEIPT),
-    Wait.REST_OF_ROW: Finding(Verdict.UNREADABLE_RECEIPT),
-    Wait.METADATA: Finding(Verdict.METADATA_MISMATCH),
-    Wait.BYTES: Finding(Verdict.DIGEST_MISMATCH, Bytes.MISMATCH, Marks.LEFT),
+    Wait.ROW: Finding(Cause.MISSING_RECEIPT),
+    Wait.REST_OF_ROW: Finding(Cause.UNREADABLE_RECEIPT),
+    Wait.METADATA: Finding(Cause.METADATA_MISMATCH),
+    Wait.BYTES: Finding(Cause.DIGEST_MISMATCH, Bytes.MISMATCH, Marks.LEFT),
 }
 
 
@@ -27,11 +28,9 @@ def look(judge, handoff, missing):
     if Wait.ROW in missing:
         judge.row_absent(handoff)
     elif Wait.REST_OF_ROW in missing:
-        judge.row_without_receipt(handoff, Verdict.UNREADABLE_RECEIPT)
+        judge.row_without_receipt(handoff, Cause.UNREADABLE_RECEIPT)
     elif handoff.receipt is None:
-        judge.receipt_read(
-            handoff, RECEIPT, Verdict.METADATA_MISMATCH if Wait.METADATA in missing else Verdict.VERIFIED
-        )
+        judge.receipt_read(handoff, RECEIPT, Cause.METADATA_MISMATCH if Wait.METADATA in missing else Passed.VERIFIED)
     if judge.awaits_marks(handoff):
         judge.marks_checked(handoff, Marks.LEFT if Wait.BYTES in missing else Marks.NONE_LEFT)
     if judge.awaits_digest(handoff):
@@ -74,11 +73,13 @@ def test_a_row_that_is_late_and_then_torn_gets_both_waits():
         look(judge, handoff, missing)
         assert handoff.finding is None
     look(judge, handoff, [])
-    assert handoff.finding.verdict is Verdict.VERIFIED
+    assert handoff.finding.verdict is Passed.VERIFIED
 
 
 @pytest.mark.parametrize(
-    "observed", [each for n in range(4) for each in itertools.combinations(("receipt", "digest", "write"), n)], ids=str
+    "observed",
+    [each for n in range(4) for each in itertools.combinations(("receipt", "kv_digest", "write_check"), n)],
+    ids=str,
 )
 def test_no_ranks_finding_hides_anothers_refusal(observed):
     judge = Judge(Settings(checks=dict.fromkeys(observed, "observe")), LAYOUT)
@@ -99,20 +100,20 @@ def test_bytes_that_land_late_are_looked_for_ever_more_rarely_and_for_two_second
     assert (round(clock() - began, 2), looks < 25) == (2, True)
 
 
-@pytest.mark.parametrize(("marks", "label"), [*zip(Marks, ("guard_error", "write_mismatch", "verified"), strict=True)])
+@pytest.mark.parametrize(("marks", "label"), [*zip(Marks, ("guard_error", "write_check", "verified"), strict=True)])
 def test_only_a_hand_off_that_passed_every_check_counts_as_verified(marks, label):
-    assert Finding(Verdict.VERIFIED, marks=marks).label == label
+    assert Finding(Passed.VERIFIED, marks=marks).label == label
 
 
 def test_an_enforcing_digest_refuses_a_receipt_that_it_cannot_read():
     settings = Settings(checks={"receipt": "observe"})
-    assert {Verdict.UNREADABLE_RECEIPT, Verdict.GUARD_ERROR} <= Judge(settings, LAYOUT).refused
-    assert not {Verdict.UNREADABLE_RECEIPT, Verdict.GUARD_ERROR} & Judge(settings, NO_DIGEST).refused
+    assert {Cause.UNREADABLE_RECEIPT, Cause.RECEIPT_ERROR} <= Judge(settings, LAYOUT).refused
+    assert not {Cause.UNREADABLE_RECEIPT, Cause.RECEIPT_ERROR} & Judge(settings, NO_DIGEST).refused
 
 
 def test_an_observed_receipt_does_not_excuse_the_write_check():
     judge, handoff = Judge(Settings(checks={"receipt": "observe"}), NO_DIGEST), Handoff(marks=None)
-    judge.receipt_read(handoff, RECEIPT, Verdict.COUNT_MISMATCH)
+    judge.receipt_read(handoff, RECEIPT, Cause.COUNT_MISMATCH)
     assert (judge.awaits_marks(handoff), judge.code(handoff)) == (True, None)
     judge.marks_checked(handoff, Marks.ERROR)
     assert judge.refuses(judge.findings[judge.code(handoff)])

@@ -47,8 +47,10 @@ def test_the_declarations_are_what_the_package_imports(imported):
 
 
 def test_the_operator_tools_need_no_extra(imported):
-    in_a_worker = ("engine", "kv")
-    needs = {str(file): names - ALWAYS.keys() for file, names in imported.items() if file.parts[0] not in in_a_worker}
+    in_a_worker = ("engine", "kv", "policy/exchange.py")
+    needs = {
+        str(file): names - ALWAYS.keys() for file, names in imported.items() if not str(file).startswith(in_a_worker)
+    }
     assert {file: names for file, names in needs.items() if names} == {}
 
 

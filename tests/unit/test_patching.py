@@ -83,6 +83,13 @@ def test_another_plugin_may_wrap_a_hook_but_not_replace_it(thing):
         patching.confirm(attached)
 
 
+@pytest.mark.parametrize(("release", "result"), [("0.5.20", 1), ("0.5.21", 0), ("1.0.1", 0), ("0.5.21+vendor", 1)])
+def test_a_fix_is_left_out_only_on_tested_releases_that_need_none(thing, monkeypatch, release, result):
+    monkeypatch.setattr(patching.compat, "version", lambda: release)
+    patching.attach(protection("used", fixed_in="0.5.21"))
+    assert thing().used(0) == result
+
+
 def test_a_step_that_fails_yields_its_declared_result_and_is_logged(caplog):
     step = patching.on_error("divide", "refused")(lambda by: 6 // by)
     assert (step(2), step(0), caplog.messages) == (3, "refused", ["sglang-guard: cannot divide"])

@@ -1,3 +1,4 @@
+import contextvars
 import hashlib
 import io
 import json
@@ -7,10 +8,11 @@ import pytest
 
 from sglang_guard import events, pseudonym
 from sglang_guard.config import Settings
-from sglang_guard.engine.hooks import tracing
+from sglang_guard.engine.hooks import calls
 from sglang_guard.engine.tenants import setup
 from sglang_guard.inspect.findings import BadInput
 from sglang_guard.policy.identity import Revoked
+from sglang_guard.policy.refusal import Cause, Refusal
 from tests.e2e.tenants import SECRET, SIGNING_KEY, signed
 
 TRACE_ID = "0af7651916cd43dd8448eb211c80319c"
@@ -21,12 +23,12 @@ TRACE_ID = "0af7651916cd43dd8448eb211c80319c"
     [(f"00-{TRACE_ID}-b7ad6b7169203331-01", TRACE_ID), (f"00-{TRACE_ID}", None), ("a customer's words", None)],
 )
 def test_only_a_well_formed_trace_id_is_kept(traceparent, expected):
-    assert tracing.from_headers([(b"traceparent", traceparent.encode())]).trace_id == expected
+    assert calls.trace_of([(b"traceparent", traceparent.encode())]).trace_id == expected
 
 
 def test_a_request_id_stays_text_in_the_log(caplog):
-    trace = tracing.from_headers([(b"x-request-id", b'"\n\xff' + b"x" * 500)])
-    events.report(events.Refusal("too_long", True, "rid", trace=trace))
+    trace = calls.trace_of([(b"x-request-id", b'"\n\xff' + b"x" * 500)])
+    events.report(Refusal(Cause.TOO_LONG), True, "rid", trace=trace)
     (line,) = caplog.messages
     found = json.loads(line.removeprefix("sglang_guard refusal "))
     assert ("\n" in line, found["x_request_id"], "tenant" in found) == (False, '"\n\xff' + "x" * 125, False)
@@ -37,8 +39,9 @@ def test_a_request_id_stays_text_in_the_log(caplog):
 @pytest.mark.parametrize("media", [0, 77])
 def test_a_trace_reaches_the_scheduler_and_leaves_the_message_as_it_was(own, trace, media):
     message = SimpleNamespace(sampling_params=SimpleNamespace(custom_params=own))
-    tracing.attach(message, trace, media)
-    assert tracing.detach(message) == (trace, media)
+    (context := contextvars.copy_context()).run(calls.trace.set, trace)
+    context.run(calls.attach_trace, message, media)
+    assert calls.detach_trace(message) == (trace, media)
     assert message.sampling_params.custom_params == (own if own and "thinking_budget" in own else None)
 
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from sglang_guard import config
-from sglang_guard.engine.frontends import revisions as tokenizer
+from sglang_guard.engine.frontends import relayed
 from sglang_guard.engine.hooks import commands, run
 from sglang_guard.engine.processes.watcher import Watcher
 from sglang_guard.engine.tenants import setup
@@ -36,7 +36,7 @@ def worker(tmp_path, monkeypatch):
     monkeypatch.setattr(run, "_reports", {})
     monkeypatch.setattr(setup, "current", functools.cache(setup.current.__wrapped__))
     run.publish(report := run.Report(kind="tokenizer"))
-    monkeypatch.setattr(commands, "relay", lambda _, text: tokenizer.revise(text, report))
+    monkeypatch.setattr(commands, "relay", lambda _, text: relayed.revise(text, report))
     watcher = Watcher(lambda: read()[0], lambda _: None)
 
     def change(**files):

@@ -12,33 +12,34 @@ from typing import Any
 from sglang_guard.engine import compat
 from sglang_guard.engine.capacity import windows
 from sglang_guard.engine.compat import messages
-from sglang_guard.engine.compat.messages import LOGPROBS, XGRAMMAR, Message
+from sglang_guard.engine.compat.messages import Message
 from sglang_guard.engine.compat.protocols import Req, Scheduler
 from sglang_guard.engine.compat.windows import pool_size
-from sglang_guard.engine.hooks import commands, run, tracing
+from sglang_guard.engine.hooks import calls, commands, run
 from sglang_guard.engine.hooks.patching import Function, hook, on_error
 from sglang_guard.engine.hooks.rank import Rank
 from sglang_guard.engine.hooks.records import RequestRecord, record
-from sglang_guard.engine.objection import Objection
+from sglang_guard.engine.peers.endings import Endings
 from sglang_guard.engine.upstream_fixes import dead_ends, fields
 from sglang_guard.events import Trace
 from sglang_guard.policy.capacity import Role
+from sglang_guard.policy.exchange import is_room
 from sglang_guard.policy.fields import Bounds
-from sglang_guard.policy.notice import is_length_error, is_room
-from sglang_guard.policy.refusal import Cause
+from sglang_guard.policy.refusal import Cause, Refusal
 
-_FAILED = Objection(Cause.ADMISSION_ERROR)
-_SEEN_ONLY_HERE = (Cause.ENGINE_REJECTED, Cause.ADMISSION_ERROR, Cause.EMPTY_PROMPT, Cause.DEAD_END)
+_FAILED = Refusal(Cause.ADMISSION_ERROR)
+_SEEN_BY_THE_FRONT_END = (Cause.TOO_LONG, Cause.UNPAIRED, Cause.UNPAIRED_SESSION, Cause.SKIP_TRANSFER)
 
 
-class SchedulerAdmission:
-    def __init__(self, rank: Rank) -> None:
-        self._rank = rank
+class Admission:
+    def __init__(self, rank: Rank, endings: Endings) -> None:
+        self._rank, self._endings = rank, endings
         self._may_be_alone = rank.role is Role.PREFILL and compat.prefill_answers_alone()
-        self._sees_first = run.current().front_end == "rust"  # no Python code has checked the request before
         self._window_pool = pool_size(rank.scheduler)
-        self._flaw: Objection | None = None  # of the message that SGLang is taking in
-        self._rider: tuple[Trace, int] | None = None  # likewise
+        # Of the message that SGLang is taking in:
+        self._flaw: Refusal | None = None
+        self._rider: tuple[Trace, int] | None = None
+        self._length = 0  # of its prompt, which SGLang drops when it rejects a request
 
     @property
     def _enforced(self) -> bool:
@@ -52,13 +53,19 @@ class SchedulerAdmission:
     @hook(f"{compat.SCHEDULER}:Scheduler.handle_embedding_request")
     def handle_request(self, original: Function, scheduler: Scheduler, recv_req: Message, **kwargs: Any) -> object:
         """Refuse a request with a value that would end the scheduler, before SGLang reads it."""
-        self._rider = tracing.detach(recv_req)
+        self._rider, self._length = calls.detach_trace(recv_req), len(recv_req.input_ids or ())
         self._flaw = self._find_flaw(recv_req)
         try:
             refused = self._flaw is not None and self._enforced
             return original(scheduler, messages.stand_in(recv_req) if refused else recv_req, **kwargs)
         finally:
-            self._flaw, self._rider = None, None
+            self._flaw, self._rider, self._length = None, None, 0
+
+    @hook(f"{compat.SCHEDULER}:Scheduler.init_req_max_new_tokens", called_in=compat.SCHEDULER)
+    def init_req(self, original: Function, scheduler: Scheduler, req: Req, *args: Any, **kwargs: Any) -> object:
+        """Give a new request its trace, before it may have to wait for its grammar."""
+        self._note(req)
+        return original(scheduler, req, *args, **kwargs)
 
     @hook(f"{compat.SCHEDULER}:Scheduler._add_request_to_queue", called_in=compat.SCHEDULER)
     def add_request_to_queue(
@@ -67,123 +74,83 @@ class SchedulerAdmission:
         """Keep rejected, unpaired and over-long requests, and outsiders that skip the transfer, out of the queues."""
         self._note(req)
         # A retracted request holds resources, which only its queue knows how to release.
-        refused = not (is_retracted or req.is_retracted) and self._turns_away(req)
-        if refused and self._rank.role is not Role.ORDINARY and not compat.queues_refuse_rejected():
-            compat.retire(scheduler, req)
-        else:
-            original(scheduler, req, is_retracted, **kwargs)
-
-    @hook(f"{compat.SCHEDULER}:Scheduler.init_req_max_new_tokens", called_in=compat.SCHEDULER)
-    def init_req(self, original: Function, scheduler: Scheduler, req: Req, *args: Any, **kwargs: Any) -> object:
-        """Give a new request its trace, before it may have to wait for its grammar."""
-        self._note(req)
-        return original(scheduler, req, *args, **kwargs)
-
-    @hook(f"{LOGPROBS}:get_token_ids_logprobs", called_in=LOGPROBS)
-    def get_token_ids_logprobs(self, original: Function, *args: Any, **kwargs: Any) -> object:
-        """Let a request with token_ids_logprob share a batch. Before 1.0.1 that ends the scheduler."""
-        values, ids = original(*args, **kwargs)
-        tensor = next((row for row in values if not isinstance(row, list)), None)
-        return values if tensor is None else [row if len(row) else tensor[:0] for row in values], ids
-
-    @hook(f"{XGRAMMAR}:XGrammarGrammar.fill_vocab_mask", optional=True)
-    def fill_vocab_mask(self, original: Function, matcher: object, vocab_mask: Any, idx: int) -> None:
-        """Keep the sampler alive at a step where a request's constraints allow no token."""
-        original(matcher, vocab_mask, idx)
-        if (watch := dead_ends.record_of(matcher)) is not None and self._may_be_stuck(watch, vocab_mask, idx):
-            # The sampler may then draw any token. The grammar rejects a wrong one, on every rank.
-            vocab_mask.numpy()[idx] = -1
-
-    @hook(f"{XGRAMMAR}:XGrammarGrammar.accept_token", optional=True)
-    def accept_token(self, original: Function, matcher: object, token: int) -> None:
-        """End that request with 400. A token that breaks a grammar for another reason stays SGLang's 500."""
-        try:
-            original(matcher, token)
-        except ValueError:
-            if not self._end_if_stuck(matcher):
-                raise
+        if not (is_retracted or req.is_retracted):
+            if not self._turns_away(req):
+                self._endings.admit(req)
+            elif self._rank.role is not Role.ORDINARY and not compat.queues_refuse_rejected():
+                return compat.retire(scheduler, req)
+        original(scheduler, req, is_retracted, **kwargs)
 
     def _note(self, req: Req) -> None:
         """Called while SGLang takes the request in, which every rank and stage does at the same place in the stream."""
         if self._rider is not None:
             known = record(req, RequestRecord)
             (known.trace, known.media), known.settings = self._rider, self._rank.revised
+            self._length = max(self._length, len(req.origin_input_ids))  # a session's turn has grown by now
 
     def _turns_away(self, req: Req) -> bool:
         """Each check has its own mode, so one that only observes must not hide a later one."""
-        cause = None if self._flaw else self._objection(req)
-        objection = Objection(cause) if cause else self._flaw or self._objection_of_window(req)
-        if objection is not None and self._refuse(req, objection.cause, objection.message):
+        if (refusal := self._flaw or self._refusal(req)) is not None and self._refuse(req, refusal):
             return True
-        return self._skips_without_leave(req) and self._refuse(req, Cause.SKIP_TRANSFER)
+        return self._skips_without_leave(req) and self._refuse(req, Refusal(Cause.SKIP_TRANSFER))
 
     @on_error("tell whether a request skips the transfer", True)
     def _skips_without_leave(self, req: Req) -> bool:
-        rank = self._rank
-        allowed = req.routing_key == commands.mark() or rank.settings.allow_fake_transfer
-        return rank.transfers and compat.skips_transfer(req) and not allowed
-
-    @on_error("check a request against the sliding window's pool", _FAILED)
-    def _objection_of_window(self, req: Req) -> Objection | None:
-        return windows.objection(self._rank, self._window_pool, req) if self._window_pool else None
-
-    @on_error("look for a dead end", True)
-    def _may_be_stuck(self, watch: dead_ends.GrammarRecord, vocab_mask: object, row: int) -> bool:
-        return watch.allows_nothing(vocab_mask, row)
-
-    @on_error("look for a dead end", False)
-    def _end_if_stuck(self, matcher: object) -> bool:
-        watch = dead_ends.record_of(matcher)
-        if watch is None or not watch.was_stuck(matcher):
+        if not (self._rank.transfers and compat.skips_transfer(req)):
             return False
-        if compat.abort_of(watch.req) is None:
-            self._rank.report(watch.req, Cause.DEAD_END, True, watch.req.bootstrap_host)
-            messages.abort_running(watch.req, Cause.DEAD_END.message, HTTPStatus(Cause.DEAD_END.status))
-        return True
+        return not (req.routing_key == commands.mark() or self._rank.settings.allow_fake_transfer)
 
     @on_error("check a request's fields", _FAILED)
-    def _find_flaw(self, message: Message) -> Objection | None:
-        flaw = fields.flaw(message, self._bounds, convert=self._enforced)
-        if flaw is not None and self._enforced:
+    def _find_flaw(self, message: Message) -> Refusal | None:
+        scheduler = self._rank.scheduler
+        if (flaw := fields.flaw(message, self._bounds, convert=self._enforced)) is not None:
+            refusal = Refusal(Cause.INVALID_REQUEST, flaw)
+        elif compat.refuses_priority(scheduler, message):
+            refusal = Refusal(Cause.NO_PRIORITIES)
+        else:
+            return None
+        if self._enforced:
             messages.release_media(message)
-        return None if flaw is None else Objection(Cause.INVALID_REQUEST, flaw)
+        return refusal
 
-    @on_error("check a request's admission", Cause.ADMISSION_ERROR)
-    def _objection(self, req: Req) -> Cause | None:
-        rank = self._rank
-        if (abort := compat.abort_of(req)) is not None:
-            return Cause.TOO_LONG if is_length_error(abort.message or "") else Cause.ENGINE_REJECTED
-        if cause := record(req, RequestRecord).cause:
-            return cause
-        if len(req.origin_input_ids) > rank.limits.queue_limit:  # a session's prompt grows after the front end's check
-            return Cause.TOO_LONG
-        if not req.origin_input_ids:  # known only now, since a session's turn may add nothing
-            return Cause.EMPTY_PROMPT
+    @on_error("check a request's admission", _FAILED)
+    def _refusal(self, req: Req) -> Refusal | None:
+        rank, length, limits = self._rank, len(req.origin_input_ids), self._rank.limits
+        if compat.abort_of(req) is not None:
+            if self._length > limits.engine_limit:
+                return Refusal(Cause.TOO_LONG, prompt=self._length, limit=limits.engine_limit)
+            return Refusal(Cause.ENGINE_REJECTED)
+        if length > limits.queue_limit:  # a session's prompt grows after the front end's check
+            message = compat.length_error(length, limits.queue_limit)
+            return Refusal(Cause.TOO_LONG, message, prompt=length, limit=limits.queue_limit)
+        if not length:  # known only now, since a session's turn may add nothing
+            return Refusal(Cause.EMPTY_PROMPT)
         if dead_ends.is_constrained(req):
             # Speculative decoding tries a grammar on tokens that may never be written.
             keep_watching = self._enforced and messages.decodes_one_by_one(rank.scheduler)
             if dead_ends.cannot_begin(req, self._bounds.vocabulary, keep_watching):
-                return Cause.DEAD_END
-        if not rank.transfers or compat.skips_transfer(req) or (req.bootstrap_host is None and self._may_be_alone):
-            return None
-        if not is_room(req.bootstrap_room) or (rank.role is Role.DECODE and not req.bootstrap_host):
-            return Cause.UNPAIRED if req.session is None else Cause.UNPAIRED_SESSION
-        return None
+                return Refusal(Cause.DEAD_END, prompt=length)
+        is_alone = (
+            not rank.transfers or compat.skips_transfer(req) or (req.bootstrap_host is None and self._may_be_alone)
+        )
+        if not is_alone and (not is_room(req.bootstrap_room) or (rank.role is Role.DECODE and not req.bootstrap_host)):
+            return Refusal(Cause.UNPAIRED if req.session is None else Cause.UNPAIRED_SESSION, prompt=length)
+        return windows.refusal(rank, self._window_pool, req) if self._window_pool else None
 
-    def _refuse(self, req: Req, cause: Cause, flaw: str = "") -> bool:
+    def _refuse(self, req: Req, refusal: Refusal) -> bool:
         """Report the request, and abort it unless the check only observes."""
-        enforced, length = self._rank.settings.enforces(cause.check), len(req.origin_input_ids)
-        aborted = compat.abort_of(req) is not None  # by SGLang, which has then dropped the prompt
-        # The front end has counted the other leg's refusal and, in observe mode, whatever it saw and let through.
-        if cause is not Cause.PEER_REFUSED and (
-            enforced or flaw or self._sees_first or req.session is not None or cause in _SEEN_ONLY_HERE
-        ):
-            self._rank.report(
-                req, cause, enforced, req.bootstrap_host, **({} if aborted or flaw else {"prompt": length})
-            )
-        if enforced and not aborted:
-            message = flaw or cause.message or compat.length_error(length, self._rank.limits.queue_limit)
-            req.set_finish_with_abort(message)
+        enforced = self._rank.settings.enforces(refusal.cause.check)
+        # In observe mode the front end has counted what it saw and let through. It sees nothing of a window's pool.
+        is_counted = refusal.cause in _SEEN_BY_THE_FRONT_END and run.current().front_end.checks_lengths
+        is_of_window = refusal.cause is Cause.TOO_LONG and not refusal.counts
+        if enforced or not is_counted or is_of_window or req.session is not None:
+            self._rank.report(req, refusal, enforced, req.bootstrap_host)
+        if enforced and compat.abort_of(req) is None:
+            req.set_finish_with_abort(str(refusal))
             assert req.to_finish is not None
-            req.to_finish.status_code = HTTPStatus(cause.status)
+            req.to_finish.status_code = HTTPStatus(refusal.status_code)
+        if enforced:
+            if (abort := compat.abort_of(req)) is not None:
+                abort.err_type = refusal.cause.label
+            self._endings.tell(req, refusal)
         return enforced

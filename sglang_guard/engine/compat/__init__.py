@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import functools
 import importlib
+import inspect
 import pkgutil
 import re
 from collections.abc import Iterator
@@ -12,9 +13,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from sglang_guard.engine.compat.protocols import Finish, Queue, Req, Scheduler, ServerArgs, TokenizerManager
-from sglang_guard.engine.hooks.patching import source_of
 from sglang_guard.policy.capacity import Limits, Role
-from sglang_guard.policy.request import Failure
 
 SCHEDULER = "sglang.srt.managers.scheduler"
 TOKENIZER = "sglang.srt.managers.tokenizer_manager"
@@ -28,11 +27,13 @@ CONN = "sglang.srt.disaggregation.common.conn"
 WEIGHTS = "sglang.srt.managers.scheduler_components.weight_updater"
 FAKE = "sglang.srt.disaggregation.fake.conn"
 QUEUES = "sglang.srt.disaggregation.common.utils"
+RECEIVER = "sglang.srt.managers.scheduler_components.request_receiver"
+OUTPUTS = "sglang.srt.managers.scheduler_components.output_sender"
+LOADS = "sglang.srt.managers.scheduler_components.load_inquirer"
 _AUTH = "sglang.srt.utils.auth"
 _LENGTHS = "sglang.srt.managers.utils"
 
 FAILED, BOOTSTRAPPING, WAITING, TRANSFERRING, SUCCESS = range(5)  # KVPoll; ranks agree on the minimum
-_PRIORITY_OFF = "Using priority is disabled for this server. Please send a new request without a priority."
 FIRST_PAD_ID = 1_000_000  # multimodal placeholders start here
 
 
@@ -48,6 +49,10 @@ def has(module: str, name: str) -> bool:
     except (ImportError, AttributeError):
         return False
     return True
+
+
+def source_of(module: str) -> str:
+    return inspect.getsource(importlib.import_module(module))
 
 
 def broken_assumptions() -> Iterator[str]:
@@ -177,9 +182,13 @@ def length_error(length: int, limit: int) -> str:
     return str(upstream(_LENGTHS, "validate_input_length")(prompt, limit + 1, False))
 
 
-def with_proper_status(failure: Failure) -> Failure:
+def refuses_priority(scheduler: Any, req: Any) -> bool:
     """SGLang answers this fault of the client's with 503, which routers charge to the worker."""
-    return Failure(400, _PRIORITY_OFF) if failure.status >= 500 and _PRIORITY_OFF in failure.message else failure
+    return (
+        req.priority is not None
+        and scheduler.abort_on_priority_when_disabled
+        and not scheduler.enable_priority_scheduling
+    )
 
 
 def is_elastic(args: ServerArgs) -> bool:

@@ -1,16 +1,14 @@
-"""Which front end a worker has, and where the other stacks keep what the guard wraps."""
+"""Where the other front ends keep what the guard wraps, and how their releases differ."""
 
 from __future__ import annotations
 
 import json
 import os
 import re
-import sys
 from typing import Any
 
 from sglang_guard.engine import compat
 from sglang_guard.engine.compat.protocols import ServerArgs
-from sglang_guard.engine.hooks.run import FrontEnd
 
 RUST = "sglang.srt.rust_server.server"
 RUST_WARMUPS = "sglang.srt.rust_server.warmups"
@@ -24,16 +22,6 @@ _AUTH = "sglang.srt.utils.auth"
 # Rust appends "#" and a number to each id that a client chose. 0.5.23 lets such an id begin like a health check's.
 _RUST_HEALTH_CHECK = re.compile(r"HEALTH_CHECK_[0-9a-f]{32}")
 _MAY_HOLD_A_SECRET = re.compile(r"key|password|secret|watermark|_config$")
-
-
-def of(args: ServerArgs) -> FrontEnd:
-    if DYNAMO in sys.modules:
-        return "dynamo"
-    if getattr(args, "encoder_only", False):  # whose --grpc-mode is another server, without KV
-        return "http"
-    if getattr(args, "smg_grpc_mode", False) or getattr(args, "grpc_mode", False):
-        return "grpc"
-    return "rust" if compat.upstream("sglang.srt.environ", "envs").SGLANG_RUST_SERVER.get() else "http"
 
 
 def rust_hears_of_aborts() -> bool:

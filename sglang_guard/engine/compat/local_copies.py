@@ -15,7 +15,7 @@ import torch.distributed as dist
 from sglang_guard.engine import compat
 from sglang_guard.engine.compat import cache, pools
 from sglang_guard.engine.compat.pools import Kind
-from sglang_guard.engine.compat.protocols import DecodeRequest, Indices, Req
+from sglang_guard.engine.compat.protocols import DecodeRequest, Indices
 from sglang_guard.policy.capacity import Role
 from sglang_guard.policy.local_copies import Copy
 
@@ -204,11 +204,6 @@ def fail_by_receiver(entry: DecodeRequest) -> None:
     """Before 0.5.22 a failed load frees the request's pages at once, although prefill may still be writing them."""
     entry.hicache_restore_status = compat.upstream(DECODE_LOADS, "HiCacheRestoreResult").PENDING  # type: ignore[attr-defined]
     entry.kv_receiver.abort()
-
-
-def finish_with(req: Req, message: str, status: int) -> None:
-    """SGLang ends the request when it next looks for finished ones."""
-    req.to_finish = compat.upstream(compat.SCHEDULER, "FINISH_ABORT")(message, status)
 
 
 def largest(scheduler: Any, values: Sequence[int]) -> list[int]:

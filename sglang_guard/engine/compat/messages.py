@@ -7,6 +7,7 @@ import types
 import typing
 from array import array
 from collections.abc import Mapping
+from http import HTTPStatus
 from typing import Any, Protocol
 
 import msgspec
@@ -15,6 +16,7 @@ from sglang_guard.engine import compat
 from sglang_guard.engine.compat.protocols import Req
 from sglang_guard.policy.capacity import Role
 from sglang_guard.policy.fields import Bounds
+from sglang_guard.policy.refusal import Refusal
 
 IO = "sglang.srt.managers.io_struct"
 XGRAMMAR = "sglang.srt.constrained.xgrammar_backend"
@@ -26,6 +28,7 @@ _CONTAINERS = (typing.Union, types.UnionType, list, set, dict)
 # As long as the prompt, or free in form whatever the declaration says.
 _UNCHECKED = ("input_text", "input_embeds", "token_type_ids", "custom_params")
 _NEEDED_FOR_AN_ANSWER = ("rid", "http_worker_ipc", "time_stats", "stream", "routed_dp_rank")
+_MEDIA = ("image_data", "video_data", "audio_data")
 _PAIRING = ("bootstrap_host", "bootstrap_port", "bootstrap_room")
 _NO_LOGPROBS = {"return_logprob": False, "logprob_start_len": -1, "top_logprobs_num": 0}
 
@@ -81,6 +84,20 @@ def stand_in(message: Any) -> Any:
     return type(message)(**values | {"input_ids": array("q", [0]), "sampling_params": sampling})
 
 
+def room_for_prompt(manager: Any, obj: Any) -> int:
+    """What a tokenizer's limit leaves for the prompt beside the new tokens. From 1.0.1 the pool bounds it."""
+    total, new_tokens = (
+        getattr(manager, "max_req_len", None) or manager.context_len,
+        obj.sampling_params.get("max_new_tokens"),
+    )
+    return int(total - manager.num_reserved_tokens - (new_tokens if isinstance(new_tokens, int) else 0))
+
+
+def media_fields(obj: object) -> list[Any]:
+    """Of a request in a front end."""
+    return [value for name in _MEDIA if (value := getattr(obj, name, None)) is not None]
+
+
 def release_media(message: Message) -> None:
     """Give back the front end's GPU memory that holds the media of a message that SGLang will never see."""
     for item in getattr(message.mm_inputs, "mm_items", None) or ():
@@ -118,6 +135,7 @@ def xgrammar_of(req: Req) -> Any:
     return inner if kind and isinstance(inner, kind) else None
 
 
-def abort_running(req: Req, message: str, status: int) -> None:
-    """End a request when its current step is over."""
-    req.to_finish = compat.upstream(compat.SCHEDULER, "FINISH_ABORT")(message, status)
+def finish_with(req: Req, refusal: Refusal) -> None:
+    """SGLang ends the request when its current step is over, or when it next looks for finished ones."""
+    abort = compat.upstream(compat.SCHEDULER, "FINISH_ABORT")
+    req.to_finish = abort(str(refusal), HTTPStatus(refusal.status_code), refusal.cause.label)

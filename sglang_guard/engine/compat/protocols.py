@@ -43,6 +43,7 @@ class ModelConfig(Protocol):
 class Finish(Protocol):
     message: str
     status_code: int | None
+    err_type: str | None
 
 
 class Req(Protocol):
@@ -68,6 +69,7 @@ class Req(Protocol):
     disagg_decode_prefix_len: int
     disagg_kv_sender: Sender
 
+    def finished(self) -> bool: ...
     def set_finish_with_abort(self, error_msg: str) -> None: ...
 
 
@@ -173,6 +175,7 @@ class Scheduler(Protocol):
     waiting_queue: Any
     req_to_token_pool: Any
     req_to_metadata_buffer_idx_allocator: Any
+    mm_receiver: object  # where requests wait for an encoder on another worker, if they do
     grammar_manager: GrammarManager
     output_streamer: OutputStreamer
     disagg_metadata_buffers: MetadataBuffers
@@ -183,6 +186,7 @@ class Scheduler(Protocol):
 
 class AbortReq(Protocol):
     finished_reason: object
+    abort_message: str | None
     rid: str
     abort_all: bool
 
@@ -206,6 +210,7 @@ class TokenizerManager(Protocol):
     model_config: ModelConfig
     disaggregation_mode: Named
     allow_auto_truncate: bool
+    is_pause: bool
     served_model_name: str
     tokenizer: Any
     serving_chat_class: Any

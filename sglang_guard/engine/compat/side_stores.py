@@ -6,7 +6,6 @@ import functools
 from typing import Any
 
 from sglang_guard.engine import compat
-from sglang_guard.engine.hooks.patching import source_of
 
 CAPTURE = "sglang.srt.state_capturer.base"
 BATCHES = "sglang.srt.model_executor.forward_batch_info"
@@ -42,4 +41,4 @@ def rows_per_request(forward_batch: Any, capturers: list[Any]) -> list[int]:
 @functools.cache
 def _keeps_halves_apart(module: str) -> bool:
     """Under two-batch overlap, the second half's rows overwrite the first's. 1.0.1 fixed that for routed experts."""
-    return "tbo_parent_token_range" in source_of(module)
+    return "tbo_parent_token_range" in compat.source_of(module)

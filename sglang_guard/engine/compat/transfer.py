@@ -26,7 +26,7 @@ def classes(scheduler: Scheduler) -> dict[str, type]:
 
 
 def can_fence(backend: object) -> bool:
-    """Whether a back end's transfer threads work as late_writes/prefill.py assumes, told by one of its objects."""
+    """Whether a back end's transfer threads work as peers/fences.py assumes, told by one of its objects."""
     return any(part in ("mooncake", "nixl", "ascend") for part in type(backend).__module__.split("."))
 
 
@@ -44,14 +44,25 @@ def broken_assumptions(scheduler: Scheduler) -> Iterator[str]:
     yield from (f"{type(found).__name__}.{name} is gone" for name in names if not hasattr(found, name))
 
 
-def bootstrap_url(manager: KVManager) -> str:
-    """Where a prefill rank finds its own bootstrap server."""
-    address = compat.upstream(compat.CONN, "NetworkAddress")
-    if manager.dist_init_addr:
-        host = address.parse(manager.dist_init_addr).resolved().host
-    else:
-        host = compat.reachable(manager.bootstrap_host)
-    return str(address(host, manager.bootstrap_port).to_url())
+def address(host: str, port: int) -> str:
+    """As a receiver's bootstrap_addr spells it."""
+    return str(compat.upstream(compat.CONN, "NetworkAddress")(host, port).to_host_port_str())
+
+
+def own_address(scheduler: Any) -> str:
+    """Where a prefill rank finds its bootstrap server. Each Rust listener of the first node is one."""
+    found, listener = manager(scheduler), getattr(scheduler, "rust_server", None)
+    if listener is not None and scheduler.server_args.node_rank == 0:
+        return address(compat.reachable(found.bootstrap_host), listener.http_port)
+    if found.dist_init_addr:
+        first_node = compat.upstream(compat.CONN, "NetworkAddress").parse(found.dist_init_addr).resolved()
+        return address(first_node.host, found.bootstrap_port)
+    return address(compat.reachable(found.bootstrap_host), found.bootstrap_port)
+
+
+def is_first_to_hear(scheduler: Scheduler) -> bool:
+    """Of the data-parallel groups that get one front end's commands. A Rust listener has only its own."""
+    return replica(scheduler) == 0 or getattr(scheduler, "rust_server", None) is not None
 
 
 def place(manager: KVManager) -> str:
@@ -60,15 +71,14 @@ def place(manager: KVManager) -> str:
     return ".".join(map(str, ranks))
 
 
-def decode_name(receiver: Receiver) -> str | None:
+def decode_name(found: KVManager) -> str:
     """This decode rank's name as decodes_of() gives it on prefill. Without one it does not use leases."""
-    found = receiver.kv_mgr
     name = (
         getattr(found, "get_session_id", lambda: None)()  # Mooncake
         or getattr(getattr(found, "agent", None), "name", None)  # NIXL
         or getattr(getattr(found, "transport", None), "agent_name", None)  # NIXL from 1.0.1
     )
-    return name and f"{name}/{found.rank_port}"
+    return f"{name}/{found.rank_port}" if name else ""
 
 
 def decodes_of(manager: KVManager, room: int) -> list[str]:
@@ -90,6 +100,19 @@ def other_capacities(scheduler: Scheduler) -> list[int]:
 def state_sizes(states: Sequence[Indices | None] | None) -> list[int]:
     """A state's indices are a flat list, or a list that holds one."""
     return [0 if each is None else sum(getattr(item, "size", 1) for item in each) for each in states or ()]
+
+
+def waits_only_for(scheduler: Scheduler, transfers: int) -> bool:
+    """Whether decode has this many requests in its transfer queue, and none anywhere else."""
+    reserving: Any = scheduler.disagg_decode_prealloc_queue
+    others = (
+        scheduler.waiting_queue,
+        scheduler.grammar_manager.grammar_queue,
+        reserving.queue,
+        reserving.retracted_queue,
+    )
+    is_idle = scheduler.running_batch.is_empty() and not any(map(len, others))
+    return bool(is_idle and len(scheduler.disagg_decode_transfer_queue.queue) == transfers)
 
 
 def poll_transfers(scheduler: Scheduler) -> None:
@@ -118,9 +141,9 @@ def fail_room(manager: KVManager, room: int, reason: str) -> None:
         manager.update_status(room, compat.FAILED)
 
 
-def may_still_land(manager: KVManager, room: int) -> bool:
-    """From 0.5.22 a back end marks a room whose write failed without being known to have ended."""
-    return room in getattr(manager, "_deferred_ack_poisoned_rooms", ())
+def may_still_land(manager: KVManager) -> list[int]:
+    """From 0.5.22 a back end marks each room whose write failed without being known to have ended."""
+    return list(getattr(manager, "_deferred_ack_poisoned_rooms", ()))
 
 
 def _marks_failed_rooms(manager: Any) -> bool:

@@ -20,7 +20,8 @@ from sglang_guard.engine.hooks.records import Part, ReceiverRecord, record
 from sglang_guard.engine.hooks.stream import Event, Stream
 from sglang_guard.engine.peers.holds import DecodeHolds
 from sglang_guard.policy.handoff import Finding, Judge, Marks
-from sglang_guard.policy.receipt import NO_DIGEST, Verdict
+from sglang_guard.policy.receipt import NO_DIGEST
+from sglang_guard.policy.refusal import Cause
 
 if TYPE_CHECKING:
     from sglang_guard.engine.copies.kv_bytes.write_check import WriteCheck
@@ -74,7 +75,7 @@ class Reservations:
             known = record(receiver, ReceiverRecord)
             known.cached, known.reserved = kwargs.get("decode_prefix_len") or 0, Part(kv_indices, 0, state_indices)
             if not self._run(functools.partial(self.write_check.zero, receiver)):
-                known.handoff.finding = Finding(Verdict.SCRUB_ERROR)
+                known.handoff.finding = Finding(Cause.SCRUB_ERROR)
         return original(receiver, kv_indices, aux_index, state_indices, **kwargs)
 
     @hook("{receiver}.poll")
@@ -105,8 +106,8 @@ class Reservations:
         if (receiver := decode_req.kv_receiver) is None:
             return done
         known = record(receiver, ReceiverRecord)
-        if known.hold is not None and self._holds is not None:
-            done = self._holds.lets_pages_move(receiver, known.hold)
+        if known.hold is not None and known.holds is not None and self._holds is not None:
+            done = self._holds.lets_pages_move(known.holds, known.hold)
         elif done and known.handoff.marks is None and self.write_check is not None and receiver.poll() == SUCCESS:
             self.write_check.check(self._judge, [known])
             done = known.handoff.marks is not None
@@ -124,7 +125,7 @@ class Reservations:
                 del self._unsent[receiver]
                 receiver.abort()
             elif not prepared and write_check is not None and write_check.scrubs:
-                known.handoff.finding = Finding(Verdict.SCRUB_ERROR)
+                known.handoff.finding = Finding(Cause.SCRUB_ERROR)
             elif not prepared:
                 known.handoff.marks = Marks.ERROR
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from sglang_guard.engine import compat
 from sglang_guard.engine.compat.front_ends import DYNAMO
-from sglang_guard.engine.frontends.warmups import is_internal
 from sglang_guard.engine.hooks import run
+from sglang_guard.engine.hooks.calls import is_internal
 from sglang_guard.engine.hooks.patching import Function, hook
-from sglang_guard.engine.objection import Refused
+from sglang_guard.policy.refusal import Refusal
 
 _HANDLERS = f"{DYNAMO}.request_handlers.llm"
 _TOKEN = "sglang_guard_token"
@@ -58,7 +58,7 @@ class DynamoWorker:
                     yield first
                 async for output in outputs:
                     yield output
-        except Refused as refusal:  # Dynamo would answer any ValueError with 400 and no reason
+        except Refusal as refusal:  # Dynamo would answer any ValueError with 400 and no reason
             self._raise(refusal.as_finish())
             raise
 

@@ -1,20 +1,23 @@
-"""One HTTP response whose status is held back until the request has an output or a refusal.
+"""One HTTP response, whose status waits until the front end has checked the request.
 
-SGLang starts a stream with 200 before it knows anything, and a router would then treat a refusal as a success.
+SGLang starts some streams with 200 before it has even counted their tokens. The status must not wait for the
+schedulers too: a router charges a connection that breaks before its status to both workers' circuit breakers, so one
+worker's death would take its healthy peers out.
 """
 
 from __future__ import annotations
 
 import contextvars
+import json
 from collections.abc import Callable
 
-from fastapi import HTTPException, Request
+from fastapi import HTTPException, Request, Response
 from starlette.types import Message, Receive, Scope, Send
 
-from sglang_guard.policy.request import Failure
+from sglang_guard.policy.refusal import Refusal
 
-# A batch's stream waits for the verdict on every item, but only until this much output has piled up.
-MAX_HELD_BYTES = 1 << 20
+# On these, SGLang itself gives a stream no status until it has an output or an error.
+_WAITING_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/messages")
 
 current: contextvars.ContextVar[HeldResponse | None] = contextvars.ContextVar("guard_response", default=None)
 
@@ -24,12 +27,15 @@ class HeldResponse:
         self, scope: Scope, receive: Receive, send: Send, hold: bool, tell_peer: Callable[[bytes, int], None]
     ) -> None:
         self.request_body: list[bytes] | None = []  # kept only until the request reaches the tokenizer
-        self.holding = hold
-        self.refusal: Failure | None = None
-        self.replaced = self.hung_up = False
+        self.unchecked = int(hold)  # the items that the front end has yet to check
+        self.replaced = self.hung_up = self._as_event = False
+        self._refusal: Refusal | None = None
         self._scope, self._receive, self._send, self._tell_peer = scope, receive, send, tell_peer
-        self._status = self._held_bytes = 0
         self._held: list[Message] | None = []  # None once the status has gone out
+
+    @property
+    def is_open(self) -> bool:
+        return self._held is not None
 
     async def receive(self) -> Message:
         message = await self._receive()
@@ -43,28 +49,23 @@ class HeldResponse:
             if not self.replaced:
                 await self._send(message)
             return
-        self._status = message.get("status", self._status)
-        if self.refusal is not None and self._status != self.refusal.status:
-            await self.answer_refusal()
-            return
         self._held.append(message)
-        if self.holding and (message["type"] == "http.response.start" or message.get("more_body")):
-            self._held_bytes += len(message.get("body", b""))
-            if self._held_bytes <= MAX_HELD_BYTES:
-                return
-        held, self._held = self._held, None
-        if self._status >= 400:
-            self.tell_peer(self._status)
-        for item in held:
-            await self._pass_on(item)
+        if self._refusal is not None and (self._as_event or self._held[0]["status"] != self._refusal.status_code):
+            await self.answer_refusal()
+        elif self.unchecked <= 0 or not (message["type"] == "http.response.start" or message.get("more_body")):
+            await self._flush(self._held)
 
-    async def _pass_on(self, message: Message) -> None:
-        """An error goes without its length. For a streamed request both routers wrap its body in a longer one and keep
-        its headers, so the client would get only the start."""
-        if message.get("status", 0) >= 400:
-            headers = [(name, value) for name, value in message.get("headers", ()) if name != b"content-length"]
-            message = {**message, "headers": headers}
-        await self._send(message)
+    async def checked(self, items: int) -> None:
+        self.unchecked -= items
+        if self.unchecked <= 0 and self._held:
+            await self._flush(self._held)
+
+    def refuse(self, refusal: Refusal, is_prefills_too: bool = False) -> None:
+        """Both routers wrap decode's refusal of a stream in a body that no client library parses, and pass prefill's on
+        as JSON. So if prefill gives the same status, decode leaves that to it. Only they send no User-Agent."""
+        self._refusal = refusal
+        is_from_router = all(name != b"user-agent" for name, _ in self._scope["headers"])
+        self._as_event = is_prefills_too and is_from_router and self._scope["path"].endswith(_WAITING_ROUTES)
 
     def tell_peer(self, status: int) -> None:
         """End the other leg, unless the request reached the tokenizer, which does that itself."""
@@ -74,8 +75,27 @@ class HeldResponse:
 
     async def answer_refusal(self) -> None:
         """Send the refusal in place of the handler's response, unless that is already on its way."""
-        if self.refusal is not None and self._held is not None:
+        if self._refusal is not None and self._held is not None:
             self._held, self.replaced = None, True
             render = self._scope["app"].exception_handlers[HTTPException]  # it knows each route's error format
-            response = await render(Request(self._scope), HTTPException(*self.refusal))
+            response = await render(Request(self._scope), HTTPException(self._refusal.status_code, str(self._refusal)))
+            if self._as_event:
+                body = json.loads(response.body)
+                event = json.dumps(body if "error" in body else {"error": body})
+                response = Response(f"event: error\ndata: {event}\n\n", media_type="text/event-stream")
             await response(self._scope, self._receive, self._pass_on)
+
+    async def _flush(self, held: list[Message]) -> None:
+        self._held = None
+        if (status := held[0]["status"]) >= 400:
+            self.tell_peer(status)
+        for message in held:
+            await self._pass_on(message)
+
+    async def _pass_on(self, message: Message) -> None:
+        """An error goes without its length. For a streamed request both routers wrap its body in a longer one and keep
+        its headers, so the client would get only the start."""
+        if message.get("status", 0) >= 400:
+            headers = [(name, value) for name, value in message.get("headers", ()) if name != b"content-length"]
+            message = {**message, "headers": headers}
+        await self._send(message)

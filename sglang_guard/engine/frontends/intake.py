@@ -1,72 +1,187 @@
-"""What a front end checks of a request's hand-off: that it has a room of its own, and fits both legs."""
+"""What every front end does for a request's hand-off: see that it has a room of its own, and end both legs together."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import json
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
 
 from sglang_guard.config import Settings
 from sglang_guard.engine import compat
-from sglang_guard.engine.compat.protocols import ApiRequest
-from sglang_guard.engine.frontends import warmups as internal_requests
-from sglang_guard.engine.hooks import commands, run
+from sglang_guard.engine.compat.protocols import ApiRequest, ServerArgs
+from sglang_guard.engine.frontends import held_response
+from sglang_guard.engine.frontends.held_response import HeldResponse
+from sglang_guard.engine.hooks import calls, commands, run
+from sglang_guard.engine.hooks.calls import each
+from sglang_guard.engine.hooks.commands import Command
 from sglang_guard.engine.hooks.patching import on_error
-from sglang_guard.engine.objection import Objection, each
-from sglang_guard.engine.peer_abort.requests import Aborts, WaitingRequest
 from sglang_guard.policy.capacity import Limits, Role
-from sglang_guard.policy.notice import is_room
-from sglang_guard.policy.refusal import Cause
+from sglang_guard.policy.exchange import Notice, is_room
+from sglang_guard.policy.refusal import Cause, Refusal
 
-FAILED = Objection(Cause.ADMISSION_ERROR)
+Output = dict[str, Any]
+Address = tuple[str, int]  # of a prefill's bootstrap server
+
+FAILED = Refusal(Cause.ADMISSION_ERROR)
+_HUNG_UP = Refusal(Cause.PEER_REFUSED)
 
 
-class Pairing:
-    def __init__(self, settings: Settings, aborts: Aborts, truncates: bool) -> None:
-        self._settings, self._aborts, self._truncates = settings, aborts, truncates
-        self._role = aborts.client.role
+@dataclass(slots=True)
+class Leg:
+    """One request in a front end, from its arrival until every item has an output or it has ended."""
+
+    response: HeldResponse | None = None
+    rooms: dict[int, Address] = field(default_factory=dict)
+    answered: set[int] = field(default_factory=set)  # items
+    is_waiting: bool = True
+
+
+class Intake:
+    def __init__(self, settings: Settings, args: ServerArgs, send: commands.Send) -> None:
+        self._settings, self.send, self._truncates = settings, send, args.allow_auto_truncate
+        self._role = Role.ORDINARY if args.disaggregation_mode == "null" else Role(args.disaggregation_mode)
+        self._has_peer = self._role is not Role.ORDINARY and args.disaggregation_transfer_backend != "fake"
         self._may_be_alone = self._role is Role.PREFILL and compat.prefill_answers_alone()
+        self._default_port = args.disaggregation_bootstrap_port
+        self._in_use: set[int] = set()
+        self.arriving: dict[int, Leg] = {}  # by id() of the request: SGLang pickles it, so it has no record
 
     @functools.cached_property
     def limits(self) -> Limits:
         """Known only when the schedulers are ready, which is after this object is built."""
         return run.limits()
 
+    async def follow(self, obj: ApiRequest, outputs: AsyncGenerator[Output, None]) -> AsyncGenerator[Output, None]:
+        """The request's outputs. If it ends before each item has one, the other leg ends too."""
+        leg = self.arriving[id(obj)] = Leg(held_response.current.get())
+        if leg.response is not None:
+            leg.response.request_body = None
+        try:
+            async for output in outputs:
+                if leg.is_waiting:
+                    self._see(leg, obj, output)
+                yield output
+        except Exception as error:
+            if leg.is_waiting:
+                self._fail(leg, obj, error)
+            raise
+        finally:
+            self.arriving.pop(id(obj), None)
+            if leg.is_waiting:
+                self.hang_up(leg)
+            await outputs.aclose()
+
     @on_error("check a request's pairing", FAILED)
-    def pair(self, obj: ApiRequest, waiting: WaitingRequest, samples: int) -> Objection | None:
+    def pair(self, obj: ApiRequest, leg: Leg, samples: int = 1) -> Refusal | None:
         """See that each item of a normalised request will have a hand-off of its own."""
-        if not self._aborts.has_peer or not hasattr(obj, "bootstrap_host"):
+        if not self._has_peer or not hasattr(obj, "bootstrap_host"):
             return None
         hosts, ports, rooms = each(obj.bootstrap_host), each(obj.bootstrap_port), each(obj.bootstrap_room)
         if compat.fake_host() in hosts:
-            if internal_requests.is_internal.get():
+            if calls.is_internal.get():
                 obj.routing_key = commands.mark()  # the scheduler lets no other request skip the transfer
             elif not self._settings.allow_fake_transfer:
-                return Objection(Cause.SKIP_TRANSFER)
+                return Refusal(Cause.SKIP_TRANSFER)
             return None
         if rooms[0] is None or (hosts[0] is None and self._may_be_alone):
             return None  # SGLang answers or refuses it without a peer
-        size = 1 if getattr(obj, "is_single", True) else obj.batch_size
+        size, paired = 1 if getattr(obj, "is_single", True) else obj.batch_size, {}
         if min(len(rooms), len(hosts), len(ports)) < size:
-            return Objection(Cause.UNPAIRED)
-        paired = {}
+            return Refusal(Cause.UNPAIRED)
         for i in range(size):
-            prefill = self._aborts.prefill(hosts[i], ports[i])
-            if prefill is None or not is_room(rooms[i]):
-                return Objection(Cause.UNPAIRED)
-            paired[rooms[i]] = prefill
-        if len(paired) < size or any(map(self._aborts.client.inbox.in_use, paired)):
-            return Objection(Cause.DUPLICATE_ROOM)  # the peer is not told: it would end the room's first request
-        waiting.pair(paired)
-        return Objection(Cause.PARALLEL_SAMPLING) if samples > 1 else None  # all samples get one room
+            if not is_room(rooms[i]) or (address := self._address(hosts[i], ports[i])) is None:
+                return Refusal(Cause.UNPAIRED)
+            paired[rooms[i]] = address
+        if len(paired) < size or not self._in_use.isdisjoint(paired):
+            return Refusal(Cause.DUPLICATE_ROOM)  # the peer is not told: it would end the room's first request
+        leg.rooms = paired
+        self._in_use.update(paired)
+        return Refusal(Cause.PARALLEL_SAMPLING) if samples > 1 else None  # all samples get one room
 
     @on_error("check a request's length", FAILED)
-    def measure(self, obj: ApiRequest, length: int) -> Objection | None:
+    def measure(self, length: int) -> Refusal | None:
         limit = self.limits.input_limit
         if self._truncates:
             length, limit = compat.truncated_length(length, self.limits.engine_limit), self.limits.queue_limit
-        if self._role is Role.DECODE and self._aborts.has_peer and is_room(getattr(obj, "bootstrap_room", None)):
-            prefill = self._aborts.prefill(obj.bootstrap_host, obj.bootstrap_port)
-            if prefill is not None and prefill.input_limit is not None:
-                limit = min(limit, prefill.input_limit)
         if length > limit:
-            return Objection(Cause.TOO_LONG, compat.length_error(length, limit), {"prompt": length, "limit": limit})
+            return Refusal(Cause.TOO_LONG, compat.length_error(length, limit), prompt=length, limit=limit)
         return None
+
+    def end(self, leg: Leg, refusal: Refusal | None = None, withdraw: bool = False) -> None:
+        """Stop following the request. With a refusal, the other leg ends too, and so do this one's other items."""
+        leg.is_waiting = False
+        self._in_use.difference_update(leg.rooms)
+        if refusal is not None and leg.rooms:
+            self._tell(leg.rooms, refusal)
+            if (withdraw or len(leg.rooms) > 1) and self._settings.enforces("admission"):
+                commands.send(self.send, Command.WITHDRAW, list(leg.rooms))
+
+    def hang_up(self, leg: Leg) -> None:
+        """Without held pages, decode would free the pages while prefill may still write them."""
+        is_safe = self._role is Role.PREFILL or self._settings.hold_pages
+        self.end(leg, _HUNG_UP if is_safe and self._settings.enforces("admission") else None, withdraw=True)
+
+    @on_error("tell the other leg of a refusal", None)
+    def tell_of_early_refusal(self, body: bytes, status: int) -> None:
+        """For a request that an HTTP handler has refused before the tokenizer saw it."""
+        with contextlib.suppress(ValueError, AttributeError, IndexError, RecursionError):
+            data = json.loads(body) if self._has_peer else {}
+            # One room is enough: the peer then ends the whole request.
+            room, host, port = (each(data.get(f"bootstrap_{name}"))[0] for name in ("room", "host", "port"))
+            if is_room(room) and room not in self._in_use and (address := self._address(host, port)):
+                self._tell({room: address}, Refusal(Cause.ENGINE_REJECTED, status=status))
+
+    def _address(self, host: object, port: object) -> Address | None:
+        """None if it cannot be one. Prefill needs none."""
+        if self._role is Role.PREFILL:
+            return "", 0
+        port = self._default_port if port is None else port
+        is_host = isinstance(host, str) and host.strip("[]") and host != compat.fake_host()
+        return (str(host), port) if is_host and type(port) is int and 0 < port < 65536 else None
+
+    def _tell(self, rooms: dict[int, Address], refusal: Refusal) -> None:
+        by_address: dict[Address, list[int]] = {}
+        for room, address in rooms.items():
+            by_address.setdefault(address, []).append(room)
+        for address, named in by_address.items():
+            commands.send(
+                self.send, Command.TELL, json.dumps([*address, msgspec.to_builtins(Notice.of(refusal, named))])
+            )
+
+    def _see(self, leg: Leg, obj: ApiRequest, output: Output) -> None:
+        """SGLang reports an abort as an output if the request is a stream, or if the abort has no status."""
+        streams = getattr(obj, "stream", False)
+        for item in each(output):
+            info = item.get("meta_info", {})
+            if not (finish := info.get("finish_reason")) or finish.get("type") != "abort":
+                continue
+            if (refusal := Refusal.of_finish(finish)).cause is not Cause.ABORTED:
+                if not streams or (leg.response is not None and leg.response.is_open and self._binds(refusal)):
+                    raise refusal
+                return self.end(leg, refusal)
+            if not (self._role is Role.DECODE and info.get("completion_tokens")):  # or the hand-off was over
+                return self.end(leg, refusal)
+        if streams and len(leg.rooms) > 1:
+            leg.answered.add(output.get("index", 0))
+        if not leg.answered or len(leg.answered) >= len(leg.rooms):
+            self.end(leg)
+
+    def _fail(self, leg: Leg, obj: ApiRequest, error: Exception) -> None:
+        refusal = error if isinstance(error, Refusal) else getattr(error, "_guard", None)
+        is_answer = isinstance(error, ValueError) or hasattr(error, "status_code")
+        if refusal is None:
+            status = getattr(error, "status_code", 400 if is_answer else 500)
+            refusal = Refusal(Cause.ENGINE_REJECTED, str(getattr(error, "detail", error)), status)
+        self.end(leg, refusal)
+        if leg.response is not None and is_answer and self._binds(refusal):
+            is_of_both = self._role is Role.DECODE and leg.rooms and refusal.cause is Cause.TOO_LONG
+            leg.response.refuse(refusal, is_prefills_too=bool(is_of_both and getattr(obj, "stream", False)))
+
+    def _binds(self, refusal: Refusal) -> bool:
+        """Whether the response gets its status. While admission observes, SGLang's refusals stay as they are."""
+        return self._settings.enforces(refusal.cause.check)

@@ -12,20 +12,18 @@ from fastapi.responses import JSONResponse
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from sglang_guard.config import CHECKS
 from sglang_guard.engine import compat, status
-from sglang_guard.engine.frontends import held_response, operator_routes
+from sglang_guard.engine.frontends import held_response, operator_routes, relayed
 from sglang_guard.engine.frontends.held_response import HeldResponse
-from sglang_guard.engine.frontends.warmups import Warmups, is_internal, is_signed
-from sglang_guard.engine.hooks import commands, patching, run, tracing
+from sglang_guard.engine.frontends.tokenizer import TokenizerGuard
+from sglang_guard.engine.frontends.warmups import is_signed
+from sglang_guard.engine.hooks import calls, commands, run
+from sglang_guard.engine.hooks.calls import is_internal
 from sglang_guard.engine.hooks.patching import Function, hook
-from sglang_guard.engine.objection import Refused, refuse
-from sglang_guard.engine.processes.launcher import WORKER_APP
-from sglang_guard.engine.processes.tokenizer import TokenizerGuard
 from sglang_guard.engine.tenants import callers, keys
-from sglang_guard.engine.tenants.warmup import OrdinaryWarmup
-from sglang_guard.engine.upstream_fixes.bad_values import OpenAIRequests, objection_to_body
-from sglang_guard.policy.request import Failure
+from sglang_guard.engine.upstream_fixes.bad_values import refusal_for_body
+
+WORKER_APP = "sglang_guard.engine.processes.tokenizer_worker:app"
 
 _HEALTH = ("/health", "/health_generate")
 _GENERATING = frozenset(
@@ -34,11 +32,8 @@ _GENERATING = frozenset(
 )
 
 
-def install(app: FastAPI) -> None:
-    patching.attach(
-        Warmups(), TokenizerWorkers(), OpenAIRequests(run.current().settings), OrdinaryWarmup(), keys.HttpKeys()
-    )
-    operator_routes.add(app, lambda command, argument: commands.send(_guard().aborts.send, command, argument))
+def add_to(app: FastAPI) -> None:
+    operator_routes.add(app, lambda command, argument: commands.send(_guard().intake.send, command, argument))
     # Innermost: behind the API key, and after a compressed body has been unpacked.
     app.user_middleware.append(Middleware(GuardMiddleware))
 
@@ -66,10 +61,10 @@ class GuardMiddleware:
             await self._app(scope, receive, _taking_revisions(send) if self._settings.watch else send)
             return
         path = scope["path"].removeprefix(scope.get("root_path", "")) if scope["type"] == "http" else ""
-        caller, trace = self._callers.of(scope["headers"], path), tracing.from_headers(scope["headers"])
+        caller, trace = self._guard.tenants.callers.of(scope["headers"], path), calls.trace_of(scope["headers"])
         send = keys.untagging(caller, send)
         response = HeldResponse(scope, receive, send, self._holds(), _tell_peer) if path in _GENERATING else None
-        tracing.current.set(trace._replace(tenant=caller.pseudonym) if caller.pseudonym else trace)
+        calls.trace.set(trace._replace(tenant=caller.pseudonym) if caller.pseudonym else trace)
         # Set for every request, since a server may hand one request's context on to the next on a connection.
         # The health handler builds its own request and reads no body.
         internal = path in _HEALTH or is_signed(scope["headers"])
@@ -96,21 +91,23 @@ class GuardMiddleware:
                 response.tell_peer(400)
         except Exception as error:
             status_code = 500
-            try:
-                refuse(self._settings, None, objection_to_body(error))
-            except Refused as refusal:
-                response.refusal = Failure(status_code := refusal.status_code, str(refusal))
+            if (refusal := refusal_for_body(error)) is not None:
+                calls.report(None, refusal, enforced := self._settings.enforces("admission"))
+                if enforced:
+                    response.refuse(refusal)
+                    status_code = refusal.status_code
             response.tell_peer(status_code)
             await response.answer_refusal()
             if not response.replaced:
                 raise
 
     def _holds(self) -> bool:
-        return any(self._settings.enforces(check) for check in CHECKS if check != "pool")
+        """A paused tokenizer would check nothing for long."""
+        return self._settings.enforces("admission") and not self._guard.manager.is_pause
 
     @functools.cached_property
-    def _callers(self) -> callers.Callers:
-        return _guard().tenants.callers
+    def _guard(self) -> TokenizerGuard:
+        return _guard()
 
     def _clamps(self) -> bool:
         return self._settings.pool == "clamp" and self._settings.enforces("pool") and run.limits().short
@@ -121,7 +118,7 @@ class GuardMiddleware:
 
 
 def _tell_peer(body: bytes, status: int) -> None:
-    _guard().aborts.tell_of_early_refusal(body, status)
+    _guard().intake.tell_of_early_refusal(body, status)
 
 
 def _taking_revisions(send: Send) -> Send:
@@ -129,7 +126,7 @@ def _taking_revisions(send: Send) -> Send:
 
     async def pass_on(message: Message) -> None:
         if message["type"] == "lifespan.startup.complete":
-            commands.take_relayed(_guard().aborts.send, asyncio.get_running_loop(), _guard().report)
+            relayed.listen(_guard().intake.send, _guard().report, asyncio.get_running_loop().call_soon_threadsafe)
         await send(message)
 
     return pass_on

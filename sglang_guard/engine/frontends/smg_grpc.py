@@ -4,44 +4,27 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import os
 from collections.abc import AsyncGenerator
 from typing import Any
 
 from sglang_guard.config import Settings
 from sglang_guard.engine.compat.front_ends import GRPC, GRPC_SERVER, grpc_reports_refusals
-from sglang_guard.engine.compat.protocols import ServerArgs
-from sglang_guard.engine.frontends.bootstrap_server import BootstrapServer
-from sglang_guard.engine.frontends.intake import Pairing
-from sglang_guard.engine.frontends.warmups import HEADER, is_internal, is_signed
-from sglang_guard.engine.hooks import commands, patching, run, tracing
+from sglang_guard.engine.frontends import relayed
+from sglang_guard.engine.frontends.intake import Intake, Output
+from sglang_guard.engine.frontends.warmups import HEADER, is_signed
+from sglang_guard.engine.hooks import calls, patching, run
+from sglang_guard.engine.hooks.calls import is_internal, refuse
 from sglang_guard.engine.hooks.patching import Function, StartupRefused, hook
-from sglang_guard.engine.objection import Refused, refuse
-from sglang_guard.engine.peer_abort.requests import Aborts, Output
-from sglang_guard.engine.processes import launcher
 from sglang_guard.engine.tenants import callers
 from sglang_guard.engine.tenants.tokenizer import Tenants
+from sglang_guard.policy.refusal import Refusal
 
 _MANAGER = f"{GRPC}.request_manager:GrpcRequestManager"
-
-
-def install() -> None:
-    patching.install(GrpcRequests)
-    patching.attach(GrpcStart(), BootstrapServer())
 
 
 class GrpcStart:
     def __init__(self) -> None:
         self._report = run.Report(kind="tokenizer")
-
-    @hook(f"{GRPC_SERVER}:launch_scheduler_process_only", called_in=GRPC_SERVER)
-    def launch_schedulers(self, original: Function, server_args: ServerArgs, *args: Any, **kwargs: Any) -> object:
-        """Start each scheduler guarded, as a plugin; check their reports and the pool."""
-        launcher.prepare(server_args)
-        os.environ["SGLANG_GUARD_ENABLE"] = "1"
-        launched = original(server_args, *args, **kwargs)
-        launcher.accept()
-        return launched
 
     @hook(f"{_MANAGER}.__init__")
     def init_manager(self, original: Function, manager: Any, *args: Any, **kwargs: Any) -> None:
@@ -54,7 +37,7 @@ class GrpcStart:
     @hook(f"{GRPC}.health_servicer:SGLangHealthServicer.set_serving", called_in=GRPC_SERVER)
     def set_serving(self, original: Function, health: object) -> None:
         """Report them once the warm-up is over."""
-        commands.take_relayed(self._requests.aborts.send, self._requests.loop, self._report)
+        relayed.listen(self._requests.intake.send, self._report, self._requests.loop.call_soon_threadsafe)
         run.publish(self._report)
         original(health)
 
@@ -81,9 +64,8 @@ class GrpcRequests:
     def __init__(self, settings: Settings, manager: Any, report: run.Report) -> None:
         self._tenants = Tenants(settings, manager, None, report)
         self.loop = asyncio.get_running_loop()
-        self.aborts = Aborts(settings, manager.server_args, {}, manager.send_to_scheduler.send_pyobj)
+        self.intake = Intake(settings, manager.server_args, manager.send_to_scheduler.send_pyobj)
         self._settings, self._reports_refusals = settings, grpc_reports_refusals()
-        self._pairing = Pairing(settings, self.aborts, manager.server_args.allow_auto_truncate)
 
     @hook(f"{GRPC}.servicer:SGLangSchedulerServicer.HealthCheck")
     async def health_check(self, original: Function, *args: Any, **kwargs: Any) -> object:
@@ -95,29 +77,30 @@ class GrpcRequests:
     async def generate_request(
         self, original: Function, manager: object, obj: Any, request_id: str | None = None, grpc_context: Any = None
     ) -> AsyncGenerator[Output, None]:
-        """Refuse a request that is unpaired, skips the transfer or is too long; end it when its other leg refuses."""
+        """Refuse a request that is unpaired, skips the transfer or is too long; end its other leg if it ends early."""
         if grpc_context is not None:
             given = grpc_context.invocation_metadata() or ()
             headers = [(name.encode(), value.encode()) for name, value in given if isinstance(value, str)]
             is_internal.set(is_signed(headers))
-            tracing.current.set(tracing.from_headers(headers))
+            calls.trace.set(calls.trace_of(headers))
             callers.current.set(self._tenants.callers.of(headers))  # smg sends no identity, but another client may
-        tracing.attach(obj, tracing.current.get())
+        calls.attach_trace(obj)
 
         async def checked() -> AsyncGenerator[Output, None]:
-            if waiting := self.aborts.take(obj):
-                refuse(self._settings, obj, self._pairing.pair(obj, waiting, obj.sampling_params.n))
-            refuse(self._settings, obj, self._pairing.measure(obj, len(obj.input_ids)))
+            if refusal := self.intake.pair(obj, self.intake.arriving.pop(id(obj)), obj.sampling_params.n):
+                refuse(self._settings, obj, refusal)
+            if refusal := self.intake.measure(len(obj.input_ids)):
+                refuse(self._settings, obj, refusal)
             self._tenants.stamp(self._tenants.identify(obj), obj)
             async with contextlib.aclosing(original(manager, obj, request_id, grpc_context)) as outputs:
                 async for output in outputs:
                     yield output
 
         try:
-            async with contextlib.aclosing(self.aborts.follow(obj, checked())) as outputs:
+            async with contextlib.aclosing(self.intake.follow(obj, checked())) as outputs:
                 async for output in outputs:
                     yield output if self._reports_refusals else _with_error(output)
-        except Refused as refusal:  # the servicer would take any ValueError for the client's fault
+        except Refusal as refusal:  # the servicer would take any ValueError for the client's fault
             yield {"error": str(refusal), "finished": True, "meta_info": {"finish_reason": refusal.as_finish()}}
 
 

@@ -8,21 +8,16 @@ import socket
 import threading
 
 import uvicorn
-from fastapi import Depends, FastAPI, HTTPException, Request, Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from fastapi import Depends, FastAPI, HTTPException, Response
 
 from sglang_guard import metrics, ports
 from sglang_guard.engine import status
 from sglang_guard.engine.compat import front_ends
 from sglang_guard.engine.compat.protocols import ServerArgs
-from sglang_guard.engine.frontends import bootstrap_server, operator_routes
+from sglang_guard.engine.frontends import operator_routes
 from sglang_guard.engine.hooks import commands, run
 from sglang_guard.engine.hooks.patching import StartupRefused
-from sglang_guard.engine.peer_routes import Route
 from sglang_guard.events import logger
-
-_MAX_PEER_BYTES = 1 << 20  # as on SGLang's bootstrap server
-_CAN_FENCE = ("mooncake", "nixl", "ascend")
 
 
 def start(args: ServerArgs) -> None:
@@ -45,28 +40,18 @@ def _listen(host: str) -> socket.socket:
         problem = f"the status server cannot listen on port {port} ({error}). Choose one with --guard-status-port."
         if chosen:
             raise StartupRefused(problem) from None
-        # Peers look the port up, so every protection works on any other.
+        # No protection needs this server, so that is no reason to refuse the start.
         logger.warning("sglang-guard: %s Meanwhile it takes a free one.", problem)
         return bind((host, 0))
 
 
-def _app(args: ServerArgs) -> ASGIApp:
-    operators, peers = FastAPI(openapi_url=None, dependencies=[Depends(_require_schedulers)]), FastAPI(openapi_url=None)
+def _app(args: ServerArgs) -> FastAPI:
+    app = FastAPI(openapi_url=None, dependencies=[Depends(_require_schedulers)])
     arguments = {"server_args": front_ends.public_arguments(args)}
-    operator_routes.add(operators, commands.relay, lambda: status.describe() | arguments)
-    operators.add_api_route("/health", _health)
-    operators.add_api_route("/metrics", _metrics)
-    front_ends.require_keys(operators, args)
-    # Elsewhere SGLang's Python bootstrap server has these. They check the key themselves.
-    serves_peers = (run.current().front_end, args.disaggregation_mode, args.node_rank) == ("rust", "prefill", 0)
-    routes = bootstrap_server.routes(args.disaggregation_transfer_backend in _CAN_FENCE) if serves_peers else []
-    for route in routes:
-        peers.router.add_route(route.path, functools.partial(_serve, route), [route.method])
-    paths = {route.path for route in routes}
-
-    async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        await (peers if scope["path"] in paths else operators)(scope, receive, send)
-
+    operator_routes.add(app, commands.relay, lambda: status.describe() | arguments)
+    app.add_api_route("/health", _health)
+    app.add_api_route("/metrics", _metrics)
+    front_ends.require_keys(app, args)
     return app
 
 
@@ -85,14 +70,3 @@ def _metrics() -> Response:
     if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
         raise HTTPException(404, "This worker was not started with --enable-metrics.")
     return Response(metrics.page(), media_type="text/plain; version=0.0.4")
-
-
-async def _serve(route: Route, request: Request) -> Response:
-    body = b""
-    async for part in request.stream():
-        if len(body := body + part) > _MAX_PEER_BYTES:
-            raise HTTPException(413)
-    status_code, headers, text = await route.answer(
-        request.query_params, body, request.headers.get("Authorization", "")
-    )
-    return Response(text, status_code, headers)

@@ -1,38 +1,43 @@
-"""Admission in the tokenizer, before a request reaches a scheduler and so before any page is reserved."""
+"""A request's way through SGLang's tokenizer, in order. It is refused before any page is reserved, or stamped."""
 
 from __future__ import annotations
 
-from collections.abc import Sized
+from collections.abc import AsyncGenerator, Sized
 from typing import Any
 
 from sglang_guard.config import Settings
 from sglang_guard.engine import compat
+from sglang_guard.engine.compat import messages
 from sglang_guard.engine.compat.messages import HEALTH_CHECK_ID, IO
 from sglang_guard.engine.compat.protocols import ApiRequest, TokenizerManager
 from sglang_guard.engine.copies.receipt import inputs
 from sglang_guard.engine.frontends import held_response
-from sglang_guard.engine.frontends.intake import FAILED, Pairing
-from sglang_guard.engine.hooks import tracing
+from sglang_guard.engine.frontends.intake import FAILED, Intake, Output
+from sglang_guard.engine.hooks import calls, run
+from sglang_guard.engine.hooks.calls import each, refuse
 from sglang_guard.engine.hooks.patching import Function, hook, on_error
-from sglang_guard.engine.objection import Objection, each, refuse, report
-from sglang_guard.engine.peer_abort.tokenizer import TokenizerAborts
+from sglang_guard.engine.hooks.records import attach_guard, record
 from sglang_guard.engine.tenants import callers, keys
 from sglang_guard.engine.tenants.callers import Caller
 from sglang_guard.engine.tenants.tokenizer import Tenancy, Tenants
 from sglang_guard.engine.upstream_fixes.bad_values import blame
 from sglang_guard.policy import fields
-from sglang_guard.policy.notice import is_length_error
-from sglang_guard.policy.refusal import Cause
+from sglang_guard.policy.refusal import Cause, Refusal
 
 _MANAGER = f"{compat.TOKENIZER}:TokenizerManager"
 
 
-class TokenizerAdmission:
-    def __init__(
-        self, settings: Settings, manager: TokenizerManager, aborts: TokenizerAborts, tenants: Tenants
-    ) -> None:
-        self._settings, self._aborts, self._tenants = settings, aborts, tenants
-        self._pairing = Pairing(settings, aborts, manager.allow_auto_truncate)
+class TokenizerGuard:
+    def __init__(self, settings: Settings, manager: TokenizerManager, tenants: Tenants, report: run.Report) -> None:
+        self._settings, self.manager, self.tenants, self.report = settings, manager, tenants, report
+        self.intake = Intake(settings, manager.server_args, lambda message: manager._dispatch_to_scheduler(message))
+
+    @hook(f"{_MANAGER}.generate_request")
+    def generate_request(
+        self, original: Function, manager: TokenizerManager, obj: ApiRequest, *args: Any, **kwargs: Any
+    ) -> AsyncGenerator[Output, None]:
+        """Follow a request to its first output; end its other leg if it ends before that."""
+        return self.intake.follow(obj, original(manager, obj, *args, **kwargs))
 
     @hook(f"{IO}:GenerateReqInput.normalize_batch_and_arguments", called_in=compat.TOKENIZER)
     @hook(f"{IO}:EmbeddingReqInput.normalize_batch_and_arguments", called_in=compat.TOKENIZER)
@@ -40,25 +45,58 @@ class TokenizerAdmission:
         """Answer 400 when a request's values cannot be split into items, or would make too many. Tag its keys."""
         chose_id = obj.rid is not None
         if flaw := fields.sample_count_flaw(getattr(obj, "sampling_params", None)):
-            refuse(self._settings, obj, Objection(Cause.INVALID_REQUEST, flaw))
+            refuse(self._settings, obj, Refusal(Cause.INVALID_REQUEST, flaw))
         try:
             original(obj)
             keys.tag_request(obj, chose_id)
-            refuse(self._settings, obj, _objection_to_batch(obj))
+            if not obj.is_single and (refusal := _refusal_of_batch(obj)):
+                refuse(self._settings, obj, refusal)
         except Exception as error:
             blame(obj, self._settings, error)
             raise
 
+    @hook(f"{_MANAGER}._init_req_state", called_in=compat.TOKENIZER)
+    def init_req_state(
+        self,
+        original: Function,
+        manager: TokenizerManager,
+        obj: ApiRequest,
+        request: object = None,
+        *args: Any,
+        **kw: Any,
+    ) -> object:
+        """Refuse unusable rooms and outsiders that skip the transfer; name the tenant."""
+        if leg := self.intake.arriving.pop(
+            id(obj), None
+        ):  # None for the copies that SGLang makes for parallel sampling
+            refusal = self.intake.pair(obj, leg, getattr(obj, "parallel_sample_num", 1))
+            if refusal := refusal or _refusal_of_names(manager, obj, leg.response is not None):
+                refuse(self._settings, obj, refusal)
+            tenancy = self.tenants.identify(obj, request)  # after the pairing, so that a refusal ends the other leg
+            if leg.response is not None and leg.response.unchecked > 0 and not obj.is_single:
+                leg.response.unchecked = obj.batch_size
+        else:
+            tenancy = Tenancy(callers.current.get() or Caller())
+        try:
+            result = original(manager, obj, request, *args, **kw)
+        except Exception as error:
+            blame(obj, self._settings, error)
+            raise
+        tenancy.remember(manager, obj)
+        return result
+
     @hook(f"{_MANAGER}._tokenize_one_request", called_in=compat.TOKENIZER)
     async def tokenize_one(self, original: Function, manager: TokenizerManager, obj: ApiRequest) -> object:
-        """Answer 400 when a request's values break tokenizing or its sampling parameters."""
+        """Answer 400 when a request's values break tokenizing or its sampling parameters; or let its status go."""
         try:
             media = inputs.media_as_sent(obj)  # before SGLang decodes them
             tokenized = await original(manager, obj)
         except Exception as error:
             blame(obj, self._settings, error)
             raise
-        tracing.attach(tokenized, tracing.current.get(), media)
+        calls.attach_trace(tokenized, media)
+        if (response := held_response.current.get()) is not None:
+            await response.checked(1)
         return tokenized
 
     @hook(f"{_MANAGER}._batch_tokenize_and_process", called_in=compat.TOKENIZER)
@@ -72,34 +110,10 @@ class TokenizerAdmission:
             blame(obj, self._settings, error)
             raise
         for tokenized in batch:
-            tracing.attach(tokenized, tracing.current.get())
+            calls.attach_trace(tokenized)
+        if (response := held_response.current.get()) is not None:
+            await response.checked(batch_size)
         return batch
-
-    @hook(f"{_MANAGER}._init_req_state", called_in=compat.TOKENIZER)
-    def init_req_state(
-        self,
-        original: Function,
-        manager: TokenizerManager,
-        obj: ApiRequest,
-        request: object = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> object:
-        """Refuse unusable rooms and outsiders that skip the transfer; name the tenant."""
-        if waiting := self._aborts.take(obj):  # None for the copies that SGLang makes for parallel sampling
-            objection = self._pairing.pair(obj, waiting, getattr(obj, "parallel_sample_num", 1))
-            refuse(self._settings, obj, objection or _objection_to_names(manager, obj))
-            tenancy = self._tenants.identify(obj, request)  # after the pairing, so that a refusal ends the other leg
-            waiting.trace = tracing.current.get()
-        else:
-            tenancy = Tenancy(callers.current.get() or Caller())
-        try:
-            result = original(manager, obj, request, *args, **kwargs)
-        except Exception as error:
-            blame(obj, self._settings, error)
-            raise
-        tenancy.remember(manager, obj)
-        return result
 
     @hook(f"{_MANAGER}._validate_one_request", called_in=compat.TOKENIZER)
     def validate_one_request(
@@ -109,54 +123,54 @@ class TokenizerAdmission:
         obj: ApiRequest,
         input_ids: Sized | None,
         *args: Any,
-        **kwargs: Any,
+        **kw: Any,
     ) -> object:
-        """Refuse a prompt that this worker or its prefill cannot hold."""
+        """Refuse a prompt that this worker cannot hold."""
         try:
-            result = original(manager, obj, input_ids, *args, **kwargs)
+            result = original(manager, obj, input_ids, *args, **kw)
         except ValueError as error:
-            if is_length_error(str(error)) and self._settings.enforces("admission"):
-                counts = {"prompt": len(input_ids or ()), "limit": self._pairing.limits.input_limit}
-                report(obj, Cause.TOO_LONG, True, counts)
+            if refusal := self._as_too_long(manager, obj, len(input_ids or ()), error):
+                calls.report(obj, refusal, self._settings.enforces("admission"))
+                attach_guard(error, refusal)
             raise
-        refuse(self._settings, obj, self._pairing.measure(obj, 0 if input_ids is None else len(input_ids)))
+        if refusal := self.intake.measure(0 if input_ids is None else len(input_ids)):
+            refuse(self._settings, obj, refusal)
         return result
 
-    @hook(f"{_MANAGER}.convert_logprob_style", called_in=compat.TOKENIZER)
-    def convert_logprob_style(
-        self,
-        original: Function,
-        manager: TokenizerManager,
-        meta_info: dict[str, Any],
-        state: Any,
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
-        """Look for no logprobs in a scheduler's refusal. It has none, and that would end the tokenizer."""
-        ending = meta_info.get("finish_reason") or {}
-        if state.output_token_logprobs_val or (ending.get("status_code") or 0) < 400:
-            original(manager, meta_info, state, *args, **kwargs)
+    @hook(f"{_MANAGER}._create_tokenized_object", called_in=compat.TOKENIZER)
+    def create_tokenized_object(
+        self, original: Function, manager: TokenizerManager, obj: ApiRequest, *args: Any, **kwargs: Any
+    ) -> object:
+        """Stamp each item with its namespace, its owner and the end of its public prefix."""
+        tokenized = original(manager, obj, *args, **kwargs)
+        state = manager.rid_to_state.get(str(obj.rid))
+        self.tenants.stamp(Tenancy() if state is None else record(state, Tenancy), tokenized)
+        return tokenized
+
+    @on_error("tell whether a request is too long", None)
+    def _as_too_long(self, manager: TokenizerManager, obj: ApiRequest, length: int, error: Exception) -> Refusal | None:
+        """SGLang's own refusal, if the numbers say that it is for the length."""
+        limit = min(self.intake.limits.input_limit, messages.room_for_prompt(manager, obj))
+        return Refusal(Cause.TOO_LONG, str(error), prompt=length, limit=limit) if length > limit else None
 
 
-def _objection_to_batch(obj: ApiRequest) -> Objection | None:
-    if obj.is_single:
-        return None
+def _refusal_of_batch(obj: ApiRequest) -> Refusal | None:
     if obj.batch_size < 1:
-        return Objection(Cause.EMPTY_PROMPT)
+        return Refusal(Cause.EMPTY_PROMPT)
     if isinstance(obj.input_ids, list) and obj.input_ids and isinstance(obj.input_ids[0], int):
-        return Objection(Cause.INVALID_REQUEST, "With a list of texts, input_ids must hold one list for each.")
+        return Refusal(Cause.INVALID_REQUEST, "With a list of texts, input_ids must hold one list for each.")
     if getattr(obj, "parallel_sample_num", 1) < 1:
-        return Objection(Cause.INVALID_REQUEST, "n must be at least 1.")
+        return Refusal(Cause.INVALID_REQUEST, "n must be at least 1.")
     return None
 
 
 @on_error("check a request's id and labels", FAILED)
-def _objection_to_names(manager: Any, obj: Any) -> Objection | None:
+def _refusal_of_names(manager: Any, obj: Any, is_from_client: bool) -> Refusal | None:
     # A busy scheduler drops a request that is named like a health check, and its other leg would wait in vain.
-    for rid in each(obj.rid) if held_response.current.get() is not None else ():
+    for rid in each(obj.rid) if is_from_client else ():
         if str(rid).startswith(HEALTH_CHECK_ID):
-            return Objection(Cause.INVALID_REQUEST, f"rid must not begin with {HEALTH_CHECK_ID}.")
+            return Refusal(Cause.INVALID_REQUEST, f"rid must not begin with {HEALTH_CHECK_ID}.")
     counted = getattr(obj, "custom_labels", None) and manager.enable_metrics and obj.log_metrics
     if counted and (flaw := fields.label_flaw(obj.custom_labels, manager.metrics_collector.labels)):
-        return Objection(Cause.INVALID_REQUEST, flaw)
+        return Refusal(Cause.INVALID_REQUEST, flaw)
     return None

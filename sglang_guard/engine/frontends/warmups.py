@@ -9,13 +9,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from sglang_guard.engine import compat
+from sglang_guard.engine.compat.protocols import ServerArgs
 from sglang_guard.engine.hooks import run
+from sglang_guard.engine.hooks.calls import is_internal
 from sglang_guard.engine.hooks.patching import Function, hook
 
 HEADER = "x-sglang-guard-warmup"
 _RAW_HEADER = HEADER.encode()
-# True while SGLang itself is the caller. Nothing in a request's body can set it.
-is_internal = contextvars.ContextVar("guard_internal", default=False)
+_warming = contextvars.ContextVar("guard_warming", default="")  # this server's URL, in the warm-up's thread
 
 
 def is_signed(headers: Iterable[tuple[bytes, bytes]]) -> bool:
@@ -41,3 +42,19 @@ class Warmups:
             return await original(*args, **kwargs)
         finally:
             is_internal.reset(before)
+
+    @hook(f"{compat.HTTP}:_wait_and_warmup")
+    def wait_and_warmup(self, original: Function, server_args: ServerArgs, *args: Any, **kwargs: Any) -> object:
+        """Know the thread of an ordinary server's warm-up, which has no tenant."""
+        before = _warming.set(f"{server_args.url()}/")
+        try:
+            return original(server_args, *args, **kwargs)
+        finally:
+            _warming.reset(before)
+
+    @hook(f"{compat.HTTP}:requests.post", called_in=compat.HTTP)
+    def post(self, original: Function, url: object, *args: Any, **kwargs: Any) -> object:
+        """Sign that warm-up. It makes its headers and posts them in one function, so only the post can be wrapped."""
+        if (own := _warming.get()) and str(url).startswith(own):
+            kwargs["headers"] = {**(kwargs.get("headers") or {}), HEADER: run.current().token}
+        return original(url, *args, **kwargs)

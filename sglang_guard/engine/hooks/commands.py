@@ -6,7 +6,6 @@ command begins with the key of this launch.
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import enum
 import os
@@ -16,14 +15,14 @@ from collections.abc import Callable
 from sglang_guard.engine import compat
 from sglang_guard.engine.compat.protocols import AbortReq
 from sglang_guard.engine.hooks import run
-from sglang_guard.engine.hooks.patching import on_error
 
 Send = Callable[[AbortReq], object]
-_MAX_BYTES = 4096
 
 
 class Command(enum.Enum):
-    WITHDRAW = "withdraw"  # end the request in this room
+    BATCH = "batch"  # a list, in JSON, of ids to abort and of other commands
+    TELL = "tell"  # pass this notice on to the other leg
+    WITHDRAW = "withdraw"  # end the requests in these rooms
     ABORT_PREFIX = "abort-prefix"  # TAG:START ends each request of that tenant, or of any for *, whose id begins so
     RELEASE = "release"  # free the pages held for the prefill at this address
     WITHHOLD = "withhold"  # withhold one write in this room of a drill
@@ -41,7 +40,7 @@ def abort_message(rid: str) -> AbortReq:
 
 
 def send(to_schedulers: Send, command: Command, argument: object) -> None:
-    to_schedulers(abort_message(_spelled(command, argument)))
+    to_schedulers(abort_message(spelled(command, argument)))
 
 
 def relay(command: Command, argument: object) -> None:
@@ -50,37 +49,19 @@ def relay(command: Command, argument: object) -> None:
         line.setblocking(False)
         for report in run.reports("tokenizer"):
             with contextlib.suppress(ConnectionRefusedError):  # that process has ended, or does not listen yet
-                line.sendto(_spelled(command, argument).encode(), _address(report.pid))
+                line.sendto(spelled(command, argument).encode(), address(report.pid))
 
 
-def take_relayed(to_schedulers: Send, loop: asyncio.AbstractEventLoop, report: run.Report) -> None:
-    """Called in a front-end process, with its report. A revision is for that process too."""
-
-    @on_error("pass a command on", None)
-    def pass_on() -> None:
-        if (found := parse(rid := line.recv(_MAX_BYTES).decode(errors="replace"))) is None:
-            return
-        to_schedulers(abort_message(rid))
-        if found[0] is Command.REVISE:
-            from sglang_guard.engine.frontends import revisions as tokenizer
-
-            tokenizer.revise(found[1], report)
-
-    line = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-    line.bind(_address(os.getpid()))
-    loop.call_soon_threadsafe(loop.add_reader, line, pass_on)
-
-
-def _address(pid: int) -> str:
+def address(pid: int) -> str:
     return f"\0{os.path.basename(run.current().folder)}-{pid}"  # abstract, so no cleaner of files can remove it
 
 
-def _spelled(command: Command, argument: object) -> str:
+def spelled(command: Command, argument: object) -> str:
     return f"{mark()}:{command.value}:{argument}"
 
 
 def parse(rid: str) -> tuple[Command, str] | None:
-    for command in Command:
-        if rid.startswith(start := _spelled(command, "")):
-            return command, rid.removeprefix(start)
-    return None
+    if not rid.startswith(start := f"{mark()}:"):
+        return None
+    name, _, argument = rid.removeprefix(start).partition(":")
+    return next(((command, argument) for command in Command if command.value == name), None)

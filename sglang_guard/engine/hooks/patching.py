@@ -8,7 +8,6 @@ to their methods. `attach` later gives the wrappers the protection to call. Unti
 from __future__ import annotations
 
 import functools
-import importlib
 import inspect
 import pkgutil
 import re
@@ -16,9 +15,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, ParamSpec, TypeVar
 
+from sglang_guard.engine import compat
 from sglang_guard.events import logger
+from sglang_guard.policy.releases import TESTED
 
-Function = Callable[..., Any]
+Function = Callable[..., Any]  # one of SGLang's, whose signature differs between releases
 _F = TypeVar("_F", bound=Function)
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -39,6 +40,7 @@ class Patch:
     method: Function
     called_in: str  # a module that must still call the target, if there is one to name
     optional: bool  # whether some releases lack the target
+    fixed_in: str  # for an upstream bug: the first release without it, if there is one
 
     @property
     def name(self) -> str:
@@ -48,6 +50,12 @@ class Patch:
         module, _, path = self.target.partition(":")
         owner, _, attribute = path.rpartition(".")
         return pkgutil.resolve_name(f"{module}:{owner}" if owner else module), attribute
+
+    def applies(self) -> bool:
+        """A build that is not a tested release gets every fix."""
+        if self.fixed_in and compat.version() in TESTED[TESTED.index(self.fixed_in) :]:
+            return False
+        return "{" not in self.target and (not self.optional or self.exists())
 
     def exists(self) -> bool:
         try:
@@ -60,7 +68,7 @@ class Patch:
         try:
             owner, attribute = self.locate()
             theirs = list(inspect.signature(_plain(inspect.getattr_static(owner, attribute))).parameters)
-            callers = source_of(self.called_in) if self.called_in else ""
+            callers = compat.source_of(self.called_in) if self.called_in else ""
         except (ImportError, AttributeError, TypeError, OSError) as error:
             return f"{self.target} is gone ({error})"
         ours = list(inspect.signature(self.method).parameters.values())[2:]
@@ -108,11 +116,13 @@ class Wrapper:
 wrappers: dict[tuple[object, str], Wrapper] = {}  # of this process, by owner and attribute
 
 
-def hook(*targets: str, called_in: str = "", optional: bool = False) -> Callable[[_F], _F]:
+def hook(*targets: str, called_in: str = "", optional: bool = False, fixed_in: str = "") -> Callable[[_F], _F]:
     """The first line of the method's docstring is its purpose in docs/internals.md."""
 
     def mark(method: _F) -> _F:
-        vars(method).setdefault("patches", []).extend(Patch(target, method, called_in, optional) for target in targets)
+        vars(method).setdefault("patches", []).extend(
+            Patch(target, method, called_in, optional, fixed_in) for target in targets
+        )
         return method
 
     return mark
@@ -146,7 +156,7 @@ def patches_of(kind: type, **classes: type) -> list[Patch]:
     for patch in declared(kind):
         owner, dot, attribute = patch.target.rpartition(".")
         patches.append(replace(patch, target=names.get(owner, owner) + dot + attribute))
-    return [patch for patch in patches if "{" not in patch.target and (not patch.optional or patch.exists())]
+    return [patch for patch in patches if patch.applies()]
 
 
 def require(problems: Iterable[str | None]) -> None:
@@ -187,10 +197,6 @@ def confirm(attached: Iterable[Wrapper]) -> list[str]:
             raise StartupRefused(f"the hook on {wrapper.patch.target} is not in place: other code has replaced it")
         names.append(wrapper.patch.name)
     return names
-
-
-def source_of(module: str) -> str:
-    return inspect.getsource(importlib.import_module(module))
 
 
 def _plain(attribute: Any) -> Any:

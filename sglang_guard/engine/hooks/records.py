@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from sglang_guard.config import Settings
-from sglang_guard.engine.compat.protocols import Indices
+from sglang_guard.engine.compat.protocols import Indices, Req
 from sglang_guard.events import NO_TRACE, Trace
 from sglang_guard.policy.handoff import Handoff
-from sglang_guard.policy.holds import Hold
+from sglang_guard.policy.holds import Hold, PrefillHolds
 from sglang_guard.policy.receipt import UNKNOWN, Receipt
-from sglang_guard.policy.refusal import Cause
+from sglang_guard.policy.refusal import Refusal
 
 if TYPE_CHECKING:
     from sglang_guard.engine.hooks.stream import Event
@@ -56,7 +56,7 @@ class Look(Generic[_T]):
 class RequestRecord:
     """On a scheduler's Req."""
 
-    cause: Cause | None = None  # why the guard is ending it
+    refusal: Refusal | None = None  # why the guard is ending it
     trace: Trace = NO_TRACE
     owner: str = ""  # the tag of its tenant
     retained: bool = True  # whether its KV may stay in a cache
@@ -90,7 +90,9 @@ class ReceiverRecord:
     look: Look[Any] | None = None
     published: bool = False  # whether the other pipeline stages can read this rank's finding
     of_all_stages: int | None = None  # the code of the worst stage's
+    req: Req | None = None  # once a hold has needed it
     hold: Hold | None = None
+    holds: PrefillHolds | None = None  # among which that hold is
     client_answered: bool = False
     unconfirmed: bool = False  # whether its hold has ended without prefill's word, on any rank
     at_limit_since: float | None = None  # since when it has waited, for pages, on the bound on held pages

@@ -25,7 +25,17 @@ from sglang_guard.policy.revision import Revision
 
 _VARIABLE = "_SGLANG_GUARD_RUN"
 Kind = Literal["launcher", "scheduler", "tokenizer"]  # a tokenizer is any process that takes requests in
-FrontEnd = Literal["http", "rust", "dynamo", "grpc"]  # "http" is SGLang's Python tokenizer, with or without its server
+
+
+class FrontEnd(BaseModel, frozen=True):
+    """All that the protections know of what takes requests in. frontends/adapters.py has one for each front end."""
+
+    name: str = "http"
+    title: str = "SGLang's HTTP server"  # in messages
+    # What it passes on of a caller. With "a replaceable salt", a client can put its own in place of the gateway's.
+    identity: Literal["headers", "a salt", "a replaceable salt", "nothing"] = "headers"
+    has_our_routes: bool = True  # if not, the status server has them, and the front end advertises the whole context
+    checks_lengths: bool = True  # if not, the scheduler is the first to see a request
 
 
 class Run(BaseModel):
@@ -34,9 +44,10 @@ class Run(BaseModel):
     key: str = Field(default_factory=secrets.token_hex, repr=False)  # proves a message to a scheduler is ours
     peer_key: str = Field(default="", repr=False)  # proves a message to a prefill is from a worker with its API key
     folder: str = ""  # empty until the schedulers are launched
-    front_end: FrontEnd = "http"
+    front_end: FrontEnd = FrontEnd()
     port: int = 0  # the worker's own
     status_port: int = 0  # of the guard's status server, if this node runs one
+    hub_port: int = 0  # on the first node of a prefill
     launcher: int = Field(default_factory=os.getpid)
     tokenizers: int = 1
     has_admin_key: bool = False

@@ -22,7 +22,6 @@ from xxhash import xxh3_64
 
 from sglang_guard.engine.compat import side_stores
 from sglang_guard.engine.compat.side_stores import BATCHES, CAPTURE, RESULTS, RUNNER
-from sglang_guard.engine.hooks import patching
 from sglang_guard.engine.hooks.patching import Function, hook, on_error
 from sglang_guard.engine.hooks.rank import Rank
 from sglang_guard.engine.hooks.records import attach_guard
@@ -35,8 +34,8 @@ _FORKED_SALT = re.compile(r"[^/]+/(\d+)/\d+")  # see tenants/scheduler.py
 _PROCESSOR = f"{RESULTS}:SchedulerBatchResultProcessor"
 
 
-def protect(rank: Rank, states: dict[str, Protection]) -> list[patching.Wrapper]:
-    """Nothing is wrapped unless SGLang keeps such a store."""
+def protections(rank: Rank, states: dict[str, Protection]) -> list[object]:
+    """There is none unless SGLang keeps such a store."""
     capturers = side_stores.capturers()
     if rank.role is Role.DECODE and side_stores.is_left_out_of_handoffs(rank.scheduler):
         states["side_stores"] = unavailable(
@@ -47,7 +46,7 @@ def protect(rank: Rank, states: dict[str, Protection]) -> list[patching.Wrapper]
     else:
         states["side_stores"] = off("SGLang keeps no routed experts and no indexer top-k.")
     kept = [capturer for capturer in capturers if capturer.host_cache is not None]
-    return patching.attach(SideStores(kept, bool(rank.settings.public_prefix))) if kept else []
+    return [SideStores(kept, bool(rank.settings.public_prefix))] if kept else []
 
 
 class _Stamper:

@@ -6,25 +6,25 @@ written is marked as failed before the thread sees its chunk, and SGLang skips a
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 from typing import Any, Protocol
 
-import requests
-
-from sglang_guard import http
 from sglang_guard.engine import compat
 from sglang_guard.engine.compat import transfer
 from sglang_guard.engine.compat.protocols import KVManager
+from sglang_guard.engine.hooks import run
 from sglang_guard.engine.hooks.patching import Function, hook, on_error
-from sglang_guard.engine.late_writes.server import RANK_PATH, RANK_POLL_S
-from sglang_guard.engine.peer_port import PeerRoute
-from sglang_guard.engine.peer_routes import Json
+from sglang_guard.engine.hooks.rank import Rank
+from sglang_guard.engine.peers import wire
+from sglang_guard.engine.peers.line import Deliver, Line
 from sglang_guard.events import logger
-from sglang_guard.policy.fences import ParkedChunks, Progress, RankFences
+from sglang_guard.policy.exchange import Answer, Link, Notice, Update, Writes
+from sglang_guard.policy.fences import ParkedChunks, RankFences
 
 LEASE_PATIENCE_S = 10.0  # how long a chunk waits for a lapsed lease to be renewed
-_RETRY_S = 0.5
+_ANNOUNCE_EVERY_S = 10.0
 _ABORTED = "Aborted by AbortReq."  # SGLang's words, by which it tells an abort from a fault
 _WAKE = object()  # in a queue: look at the parked chunks again
 
@@ -36,7 +36,7 @@ class _ChunkQueue(Protocol):
 class PrefillFences:
     def __init__(self) -> None:
         self.fences = RankFences()
-        self.manager: KVManager | None = None  # known once the scheduler is ready
+        self.manager: KVManager | None = None  # known once the scheduler is ready, if this rank fences
         self._parked: dict[_ChunkQueue, ParkedChunks[object]] = {}  # each transfer thread has a queue of its own
         self._full = False
         self._failures_before: dict[int, int] = {}  # by thread: the failed writes when it took its chunk
@@ -77,23 +77,24 @@ class PrefillFences:
             self.fences.write_failed(threading.get_ident())
         return original(manager, *args, **kwargs)
 
-    def serve(self, manager: KVManager) -> None:
-        """Answer the bootstrap server from a thread, which works on while the scheduler is busy."""
-        self.manager = manager
-        arguments = PeerRoute(transfer.bootstrap_url(manager) + RANK_PATH), transfer.place(manager)
-        threading.Thread(target=self._follow, args=arguments, name="sglang-guard-fences", daemon=True).start()
+    def take(self, notices: list[Notice], answer: Answer) -> None:
+        if self.manager is not None:
+            for room in self.fences.take(notices, answer):
+                transfer.fail_room(self.manager, room, _ABORTED)  # which lasts, however long its request waits
 
-    def stop(self, room: int) -> Progress:
-        """Fence the room, and say whether this rank has stopped writing for it."""
-        assert self.manager is not None
-        was_full, self._full = self._full, not self.fences.fence(room)
+    def writes(self) -> Writes:
+        if (manager := self.manager) is None:
+            return Writes(can_fence=False)
+        writes = self.fences.writes(lambda: transfer.may_still_land(manager))
+        was_full, self._full = self._full, not writes.can_fence
         if self._full and not was_full:
             logger.warning("sglang-guard: too many rooms are fenced; decode gets no confirmation until some expire.")
-        transfer.fail_room(self.manager, room, _ABORTED)
-        progress = self.fences.progress(room)
-        if progress is Progress.STOPPED and (self._full or transfer.may_still_land(self.manager, room)):
-            return Progress.UNSETTLED
-        return progress
+        return writes
+
+    def wake_parked(self) -> None:
+        for queue, parked in list(self._parked.items()):
+            if parked.rooms:
+                queue.put(_WAKE)
 
     def _failed_writes(self) -> int:
         assert self.manager is not None
@@ -107,27 +108,26 @@ class PrefillFences:
     def _need_not_wait(self, room: int) -> bool:
         return self._has_leases(room) or self.fences.is_fenced(room)
 
-    def _follow(self, route: PeerRoute, rank: str) -> None:
-        session = http.session()
-        progress: Json = {"rank": rank, "rooms": [], "seen": ("", 0)}
-        while True:
-            if (answer := self._exchange(session, route, progress)) is None:
-                time.sleep(_RETRY_S)
-            else:
-                progress = {"rank": rank, **answer}
-            for queue, parked in list(self._parked.items()):
-                if parked.rooms:
-                    queue.put(_WAKE)
 
-    @on_error("fence a room", None)
-    def _exchange(self, session: requests.Session, route: PeerRoute, progress: Json) -> Json | None:
-        asked_at = time.monotonic()
-        try:
-            response = route.post(session, progress, RANK_POLL_S + 5)
-            response.raise_for_status()
-        except requests.RequestException:
-            return None
-        answer = response.json()
-        rooms = [(room, self.stop(room).value) for room in answer["rooms"]]
-        self.fences.renew(asked_at, answer["leases"])  # only now that the rooms are fenced
-        return {"rooms": rooms, "seen": answer["seen"]}
+class ToOwnHub(Line):
+    """A prefill rank's line."""
+
+    def __init__(self, rank: Rank, fences: PrefillFences, deliver: Deliver) -> None:
+        link = Link(transfer.place(transfer.manager(rank.scheduler)), listens=True)
+        super().__init__(transfer.own_address(rank.scheduler), link, deliver if rank.speaks else lambda _: None)
+        self._fences, self._hub_port, self._announce_at = fences, run.current().hub_port if rank.speaks else 0, 0.0
+
+    def is_wanted(self) -> bool:
+        """Called in each round of the thread, and so the place for what must be repeated."""
+        self._fences.wake_parked()
+        if self._hub_port and time.monotonic() >= self._announce_at:
+            with contextlib.suppress(OSError):
+                wire.announce(self.address, self._hub_port)
+                self._announce_at = time.monotonic() + _ANNOUNCE_EVERY_S
+        return True
+
+    def update(self) -> Update:
+        return self.link.update(self._fences.writes())
+
+    def heard(self, answer: Answer, notices: list[Notice]) -> None:
+        self._fences.take(notices, answer)

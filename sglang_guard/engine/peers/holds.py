@@ -8,8 +8,9 @@ prefill fences a room on all of its ranks at once.
 
 from __future__ import annotations
 
+import importlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from http import HTTPStatus
 from typing import Any
 
@@ -20,26 +21,22 @@ from sglang_guard.engine.compat.protocols import DecodeRequest, KVManager, Queue
 from sglang_guard.engine.hooks.patching import Function, hook, on_error
 from sglang_guard.engine.hooks.rank import Rank
 from sglang_guard.engine.hooks.records import Part, ReceiverRecord, RequestRecord, record
-from sglang_guard.engine.late_writes.client import FenceClient
 from sglang_guard.engine.peers.last_in_line import LastInLine
+from sglang_guard.engine.peers.prefills import Prefills
 from sglang_guard.events import logger
-from sglang_guard.policy.holds import OVERDUE_S, WRITE_TIMEOUT_S, Bound, Hold, Outcome, PrefillHolds, end, protection
-from sglang_guard.policy.protections import Protection
-from sglang_guard.policy.refusal import Cause
+from sglang_guard.policy.holds import OVERDUE_S, WRITE_TIMEOUT_S, Bound, Hold, Outcome, PrefillHolds, end
+from sglang_guard.policy.refusal import Cause, Refusal
 from sglang_guard.policy.table import BoundedTable
 
 HELD = BOOTSTRAPPING  # the lowest state above FAILED, and one that a request in the transfer queue has left behind
 _CLIENT_PATIENCE_S = 0.5
 _MAX_ENDED = 4096
-_MAX_PREFILLS = 1024
 
 
 class DecodeHolds:
-    def __init__(self, rank: Rank, report: Callable[[], None] = lambda: None) -> None:
-        """`report` is called, on any thread, when `state` may have changed."""
-        self._rank, self._report = rank, report
+    def __init__(self, rank: Rank, prefills: Prefills) -> None:
+        self._rank, self._prefills = rank, prefills
         self.last_in_line = LastInLine(rank.scheduler)
-        self.prefills: dict[str, FenceClient] = {}  # by address
         self._agreed: set[int] = set()  # the id() of each receiver that all ranks know to be held
         self._ended: BoundedTable[int, None] = BoundedTable(_MAX_ENDED)  # recent rooms that nobody writes for
         self._timeout = transfer.release_timeout(rank.scheduler)
@@ -52,18 +49,17 @@ class DecodeHolds:
             metrics.HOLDS.add(outcome.value, amount=0)
 
     def polled(self, receiver: Receiver, state: int) -> int:
-        """Keep a failed transfer's pages, and bound how many are kept; keep its prefill's lease renewed."""
+        """Keep a failed transfer's pages, and bound how many are kept."""
         if state == FAILED:
             return HELD if self._keeps(receiver) else FAILED
-        return self._while_waiting(receiver, state) if WAITING <= state < SUCCESS else state
+        return self._apply_bound(receiver, state) if self._bound.is_reached and WAITING <= state < SUCCESS else state
 
     def freed(self, receiver: Receiver) -> None:
         known = record(receiver, ReceiverRecord)
-        if (hold := known.hold) is not None:
+        if (hold := known.hold) is not None and (holds := known.holds) is not None:
             if known.unconfirmed and known.reserved is not None:
                 self.last_in_line.add(known.reserved)
             known.hold = known.reserved = None
-            holds = self.prefills[receiver.bootstrap_addr].holds
             holds.remove(hold)
             self._bound.count(hold, -1)
             self._note_ended(receiver)
@@ -83,6 +79,14 @@ class DecodeHolds:
         for entry in compat.entries(queue) if self._agreed and self._one_stage else ():
             entry.waiting_for_input = False
         return original(queue, *args, **kwargs)
+
+    @hook(f"{compat.LOADS}:SchedulerLoadInquirer.get_loads")
+    def get_loads(self, original: Function, *args: Any, **kwargs: Any) -> object:
+        """Report no held request as waiting. A router would shun this worker for its queue."""
+        load = original(*args, **kwargs)
+        if self._agreed:
+            load.num_waiting_reqs = max(0, load.num_waiting_reqs - len(self._agreed))
+        return load
 
     @hook(f"{compat.SCHEDULER}:Scheduler.flush_cache")
     def flush_cache(self, original: Function, scheduler: Scheduler, *args: Any, **kwargs: Any) -> object:
@@ -105,11 +109,11 @@ class DecodeHolds:
         """Spare a request whose hold has ended a second wait, in SGLang's own deferred release (from 0.5.19)."""
         return bootstrap_room in self._ended or bool(original(manager, bootstrap_room, *args, **kwargs))
 
-    def lets_pages_move(self, receiver: Receiver, hold: Hold) -> bool:
+    def lets_pages_move(self, holds: PrefillHolds, hold: Hold) -> bool:
         """Unified memory waits for a hold, but for a silent prefill no longer than it would without the guard."""
         # The scheduler does nothing else meanwhile, so no /guard/release could end a hold that has no limit.
         if time.monotonic() - hold.since >= max(self._timeout, WRITE_TIMEOUT_S):
-            self._prefill(receiver).holds.give_up(hold)
+            holds.give_up(hold)
         return hold.outcome is not None
 
     def before_agreement(self, polls: list[int], entries: Sequence[DecodeRequest]) -> None:
@@ -134,14 +138,10 @@ class DecodeHolds:
                 receiver.abort()
                 receiver.poll()
 
-    def state(self) -> Protection:
-        unfenced = {address: each for address, each in self.prefills.copy().items() if not each.holds.has_fences}
-        return protection(unfenced, [address for address, each in unfenced.items() if each.has_other_key])
-
     def release(self, address: str) -> None:
-        if address in self.prefills:
+        if (line := self._prefills.lines.get(address)) is not None:
             logger.warning("sglang-guard: an operator released the pages held for %r", address)
-            end(self.prefills[address].holds.open(), Outcome.RELEASED)
+            end(line.holds.open(), Outcome.RELEASED)
 
     def _agree_on_outcome(self, receiver: Receiver) -> None:
         """All ranks must reorder their free pages alike. One that has yet to hear of the end has no say."""
@@ -153,68 +153,54 @@ class DecodeHolds:
         self._agreed.discard(id(receiver))
         self._ended.put(getattr(receiver, "bootstrap_room", 0), None)  # SGLang's fake receiver has no room
 
-    def _prefill(self, receiver: Receiver) -> FenceClient:
-        address = receiver.bootstrap_addr
-        if address not in self.prefills:
-            if len(self.prefills) >= _MAX_PREFILLS:
-                self.prefills = {key: kept for key, kept in self.prefills.items() if kept.running or kept.holds.holds}
-            holds = PrefillHolds(self._timeout, unlimited=self._rank.settings.hold_until == "confirmed")
-            self.prefills[address] = FenceClient(address, transfer.decode_name(receiver), holds, self._report)
-        return self.prefills[address]
-
     def _keeps(self, receiver: Receiver) -> bool:
         known = record(receiver, ReceiverRecord)
         if known.reserved is None:  # prefill was never told of any pages
             return False
-        prefill = self._prefill(receiver)
-        if known.hold is None:
-            known.hold = prefill.holds.add(receiver.bootstrap_room)
-            if not self._begin(receiver, known.hold, known.reserved):
-                prefill.holds.has_fences = False
+        if known.hold is None or known.holds is None:
+            line = self._prefills.line(receiver.bootstrap_addr)
+            known.holds, known.hold = line.holds, line.holds.add(receiver.bootstrap_room)
+            line.wake()
+            self._begin(receiver, known.hold, known.reserved)
         if known.hold.outcome is None:
-            self._look_after(receiver, known, prefill)
-            prefill.holds.expire(known.hold)
+            self._look_after(receiver, known, known.holds, known.hold)
+            known.holds.expire(known.hold)
         return known.hold.outcome is None
 
-    @on_error("ask about a request's pages; holding them until the time-out", False)
-    def _begin(self, receiver: Receiver, hold: Hold, reserved: Part) -> bool:
+    @on_error("count a hold, or find who writes its pages", None)
+    def _begin(self, receiver: Receiver, hold: Hold, reserved: Part) -> None:
         hold.occupies = [len(reserved.pages), 1, *transfer.state_sizes(reserved.states)][: len(self._bound.limits)]
         self._bound.count(hold, +1)
         self._show()
         hold.writers = transfer.writers(receiver)
-        self._prefill(receiver).keep_running(at_once=True)
-        return True
 
     @on_error("look after a hold", None)
-    def _look_after(self, receiver: Receiver, known: ReceiverRecord, prefill: FenceClient) -> None:
-        assert known.hold is not None
-        if not known.client_answered and time.monotonic() - known.hold.since > _CLIENT_PATIENCE_S:
+    def _look_after(self, receiver: Receiver, known: ReceiverRecord, holds: PrefillHolds, hold: Hold) -> None:
+        if not known.client_answered and time.monotonic() - hold.since > _CLIENT_PATIENCE_S:
             known.client_answered = True
             self._answer_client(receiver)
-        if not prefill.holds.has_fences and transfer.acknowledged(receiver):
-            end([known.hold], Outcome.CONFIRMED)
+        if not holds.has_fences and transfer.acknowledged(receiver):
+            end([hold], Outcome.CONFIRMED)
 
     def _answer_client(self, receiver: Receiver) -> None:
         """The client need not wait for the pages. SGLang sends a finished request's output only once."""
-        scheduler = self._rank.scheduler
-        req = _request(scheduler.disagg_decode_transfer_queue, receiver)
-        if req is not None and self._rank.speaks:
+        if self._rank.speaks and (req := self._request(receiver)) is not None:
             reason = receiver.kv_mgr.failure_records.get(receiver.bootstrap_room, "no reason is known")
-            abort = compat.upstream(compat.PD, "prepare_abort")
+            abort = importlib.import_module(
+                compat.DECODE
+            ).prepare_abort  # as hooked, so that a refusal keeps its status
             abort(req, f"Decode transfer failed: {reason}", HTTPStatus.INTERNAL_SERVER_ERROR)
-            scheduler.output_streamer.stream_output([req], req.return_logprob)
+            self._rank.scheduler.output_streamer.stream_output([req], req.return_logprob)
             logger.warning(
                 "sglang-guard: holding the pages of room %d until prefill %r has stopped writing",
                 *(receiver.bootstrap_room, receiver.bootstrap_addr),
             )
 
-    @on_error("renew a lease or apply the bound on holds", WAITING)
-    def _while_waiting(self, receiver: Receiver, state: int) -> int:
-        prefill = self._prefill(receiver)
-        prefill.keep_running()
-        known = record(receiver, ReceiverRecord)
-        if known.reserved is None and not known.past_limit and prefill.holds.holds and self._bound.is_reached():
-            return self._keep_from_pages(receiver, known, prefill.holds)
+    @on_error("apply the bound on holds", WAITING)
+    def _apply_bound(self, receiver: Receiver, state: int) -> int:
+        known, line = record(receiver, ReceiverRecord), self._prefills.lines.get(receiver.bootstrap_addr)
+        if known.reserved is None and not known.past_limit and line is not None and line.holds.holds:
+            return self._keep_from_pages(receiver, known, line.holds)
         return state
 
     def _keep_from_pages(self, receiver: Receiver, known: ReceiverRecord, holds: PrefillHolds) -> int:
@@ -226,28 +212,26 @@ class DecodeHolds:
         if not (self._rank.speaks and holds.is_overdue() and (now - known.at_limit_since >= OVERDUE_S or not enforced)):
             return BOOTSTRAPPING if enforced else WAITING
         known.past_limit = True
-        if (req := _request(self._rank.scheduler.disagg_decode_prealloc_queue, receiver)) is not None:
-            counts = {"held_pages": self._bound.occupied[0], "limit": self._bound.limits[0]}
-            self._rank.report(req, cause, enforced, receiver.bootstrap_addr, **counts)
+        if (req := self._request(receiver)) is not None:
+            refusal = Refusal(cause, held_pages=self._bound.occupied[0], limit=self._bound.limits[0])
+            self._rank.report(req, refusal, enforced, receiver.bootstrap_addr)
             if enforced:
-                record(req, RequestRecord).cause = cause
+                record(req, RequestRecord).refusal = refusal
                 transfer.fail_room(receiver.kv_mgr, receiver.bootstrap_room, cause.message)
                 return FAILED
         return WAITING
 
     def _has_only_holds(self) -> bool:
-        scheduler = self._rank.scheduler
-        queued = len(compat.entries(scheduler.disagg_decode_transfer_queue))
-        return 0 < len(self._agreed) == queued and scheduler.running_batch.is_empty()
+        return bool(self._agreed) and transfer.waits_only_for(self._rank.scheduler, len(self._agreed))
 
     def _wait_for_holds(self) -> None:
         """SGLang would fail or crash. A silent prefill's holds end here even if they have no limit, since no
         /guard/release can arrive meanwhile."""
         deadline = time.monotonic() + WRITE_TIMEOUT_S
         while self._has_only_holds():
-            for prefill in self.prefills.values() if time.monotonic() > deadline else ():
-                for hold in prefill.holds.open():
-                    prefill.holds.give_up(hold)
+            for line in self._prefills.lines.copy().values() if time.monotonic() > deadline else ():
+                for hold in line.holds.open():
+                    line.holds.give_up(hold)
             transfer.poll_transfers(self._rank.scheduler)
             time.sleep(0.01)
 
@@ -255,6 +239,13 @@ class DecodeHolds:
         if self._rank.speaks:
             events.show(metrics.HELD_PAGES, self._bound.occupied[0], str(transfer.replica(self._rank.scheduler)))
 
-
-def _request(queue: Queue, receiver: Receiver) -> Req | None:
-    return next((entry.req for entry in compat.entries(queue) if entry.kv_receiver is receiver), None)
+    def _request(self, receiver: Receiver) -> Req | None:
+        """One walk through the queues serves every request in them."""
+        known, scheduler = record(receiver, ReceiverRecord), self._rank.scheduler
+        for queue in (
+            () if known.req else (scheduler.disagg_decode_prealloc_queue, scheduler.disagg_decode_transfer_queue)
+        ):
+            for entry in compat.entries(queue):
+                if entry.kv_receiver is not None:
+                    record(entry.kv_receiver, ReceiverRecord).req = entry.req
+        return known.req

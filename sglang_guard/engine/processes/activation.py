@@ -17,6 +17,7 @@ from sglang_guard.config import Settings
 from sglang_guard.engine import compat
 from sglang_guard.engine.compat import front_ends
 from sglang_guard.engine.hooks import patching, run
+from sglang_guard.engine.processes import hook_lists
 
 
 def begin(settings: Settings, read_again: Callable[[], Settings] | None = None) -> None:
@@ -59,29 +60,35 @@ def _guard_arguments(_module: ModuleType) -> None:
 
 
 def _guard_scheduler(_module: ModuleType) -> None:
-    from sglang_guard.engine.processes.scheduler import SchedulerGuard
+    from sglang_guard.engine.processes.scheduler import SchedulerStart
 
-    SchedulerGuard(run.current().settings).install()
+    SchedulerStart(run.current().settings).install()
 
 
 def _guard_engine(_module: ModuleType) -> None:
-    from sglang_guard.engine.frontends.bootstrap_server import BootstrapServer
     from sglang_guard.engine.processes.launcher import Launcher
     from sglang_guard.engine.processes.tokenizer import TokenizerStart
 
-    patching.attach(Launcher(run_scheduler), BootstrapServer(), TokenizerStart(run.current().settings))
+    patching.install(*hook_lists.early(hook_lists.TOKENIZER))
+    patching.attach(Launcher(run_scheduler), TokenizerStart(run.current().settings))
 
 
 def _guard_http(module: ModuleType) -> None:
     from sglang_guard.engine.frontends import sglang_http
+    from sglang_guard.engine.frontends.warmups import Warmups
+    from sglang_guard.engine.tenants.keys import HttpKeys
+    from sglang_guard.engine.upstream_fixes.bad_values import OpenAIRequests
 
-    sglang_http.install(module.app)
+    patching.attach(Warmups(), sglang_http.TokenizerWorkers(), OpenAIRequests(run.current().settings), HttpKeys())
+    sglang_http.add_to(module.app)
 
 
 def _guard_grpc(_module: ModuleType) -> None:
-    from sglang_guard.engine.frontends import smg_grpc
+    from sglang_guard.engine.frontends.smg_grpc import GrpcRequests, GrpcStart
+    from sglang_guard.engine.processes.launcher import GrpcLauncher
 
-    smg_grpc.install()
+    patching.install(GrpcRequests)
+    patching.attach(GrpcLauncher(), GrpcStart())
 
 
 def _guard_dynamo(_module: ModuleType) -> None:

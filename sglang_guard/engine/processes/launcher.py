@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import functools
+import os
 from typing import Any
 
-from sglang_guard.config import Settings
-from sglang_guard.engine import compat, peer_key, status
+from sglang_guard.engine import compat, status
+from sglang_guard.engine.capacity import pool
 from sglang_guard.engine.compat import front_ends
 from sglang_guard.engine.compat.protocols import ServerArgs
+from sglang_guard.engine.frontends import adapters
+from sglang_guard.engine.frontends.sglang_http import WORKER_APP
 from sglang_guard.engine.hooks import run
 from sglang_guard.engine.hooks.patching import Function, StartupRefused, hook
+from sglang_guard.engine.peers import wire
+from sglang_guard.engine.peers.hub import HubServer
+from sglang_guard.engine.processes.watcher import Watcher
 from sglang_guard.events import logger
 from sglang_guard.policy.capacity import explain_shortfall
 from sglang_guard.policy.releases import TESTED
-
-WORKER_APP = "sglang_guard.engine.processes.tokenizer_worker:app"
 
 
 class Launcher:
@@ -35,44 +39,56 @@ class Launcher:
         **kwargs: Any,
     ) -> object:
         """Start each scheduler guarded; check their reports and the pool."""
-        prepare(server_args)
+        hub = _prepare(server_args)
         guarded = functools.partial(self._run_scheduler, run_scheduler_process_func)
         launched = original(engine, server_args, port_args, guarded, *args, **kwargs)
         wait = launched[0].wait_for_ready
 
         def wait_for_ready() -> None:
             wait()
-            accept()
+            _accept(hub)
 
         launched[0].wait_for_ready = wait_for_ready
         return launched
 
 
-def prepare(server_args: ServerArgs) -> None:
+class GrpcLauncher:
+    @hook(f"{front_ends.GRPC_SERVER}:launch_scheduler_process_only", called_in=front_ends.GRPC_SERVER)
+    def launch_schedulers(self, original: Function, server_args: ServerArgs, *args: Any, **kwargs: Any) -> object:
+        """The same under smg's servicer, whose schedulers are guarded as plugins."""
+        hub = _prepare(server_args)
+        os.environ["SGLANG_GUARD_ENABLE"] = "1"
+        launched = original(server_args, *args, **kwargs)
+        _accept(hub)
+        return launched
+
+
+def _prepare(server_args: ServerArgs) -> HubServer | None:
     if compat.version() not in TESTED:
         logger.warning(
             "sglang-guard: SGLang %s is not a tested release (%s). Its structure matches, so the guard runs.",
             compat.version(),
             ", ".join(TESTED),
         )
-    front_end = run.current().front_end
-    tokenizers = server_args.tokenizer_worker_num if front_end in ("http", "dynamo") else 1
-    run.open_folder(tokenizers if server_args.node_rank == 0 else 0)
-    port = (front_ends.dynamo_port() if front_end == "dynamo" else None) or server_args.port
-    run.update(port=port, has_admin_key=bool(server_args.admin_api_key), peer_key=peer_key.derive(server_args.api_key))
+    adapter, is_first = adapters.current(), server_args.node_rank == 0
+    run.open_folder(adapter.tokenizers(server_args) if is_first else 0)
+    hub = HubServer(server_args.host) if is_first and server_args.disaggregation_mode == "prefill" else None
+    run.update(port=adapter.port(server_args), hub_port=0 if hub is None else hub.port)
+    run.update(has_admin_key=bool(server_args.admin_api_key), peer_key=wire.derive_key(server_args.api_key))
     if server_args.nnodes > 1 and compat.is_elastic(server_args):
         run.update(key="")  # these ranks join at any time, so there is no moment at which to hand them a key
     variable = compat.worker_app_variable()
     if variable is not None and variable.get() != WORKER_APP:
         run.update(worker_app=variable.get())
         variable.set(WORKER_APP)
-    if front_end != "http" and (server_args.node_rank == 0 or (front_end == "rust" and front_ends.node_listens())):
+    if adapter.needs_status_server(server_args):
         from sglang_guard.engine.frontends import status_server
 
         status_server.start(server_args)
+    return hub
 
 
-def accept() -> None:
+def _accept(hub: HubServer | None) -> None:
     """Raise unless every scheduler has confirmed its hooks and the pool passes."""
     schedulers = run.reports("scheduler")
     for report in schedulers:
@@ -81,24 +97,12 @@ def accept() -> None:
     if not schedulers or not all(report.hooks for report in schedulers):
         raise StartupRefused("a scheduler became ready without confirming its hooks.")
     settings = run.current().settings
-    _check_pool(settings)
+    pool.check(settings)
     if run.limits().short:
         logger.warning("sglang-guard: %s", explain_shortfall(run.limits()))
+    if hub is not None:
+        hub.start(len(schedulers))
     status.start_publishing()
     takes_requests = run.current().tokenizers or run.current().status_port
     if settings.watch and takes_requests and run.read_again is not None:
-        from sglang_guard.engine.processes.watcher import Watcher
-
-        Watcher(run.read_again, _check_pool).start()
-
-
-def _check_pool(settings: Settings) -> None:
-    limits = run.limits()
-    if limits.short and settings.enforces("pool"):
-        shortfall = explain_shortfall(limits)
-        if limits.input_limit < 1:
-            raise StartupRefused(shortfall)
-        if settings.pool == "fail":
-            raise StartupRefused(
-                f"{shortfall}\n        or  --guard-pool clamp, to serve prompts of up to {limits.input_limit} tokens"
-            )
+        Watcher(run.read_again, pool.check).start()

@@ -17,8 +17,10 @@ from sglang_guard.engine.hooks.commands import Command
 from sglang_guard.engine.hooks.patching import on_error
 from sglang_guard.engine.hooks.rank import Rank
 from sglang_guard.engine.hooks.stream import Stream
-from sglang_guard.engine.peers.fences import PrefillFences
+from sglang_guard.engine.peers.endings import Endings
+from sglang_guard.engine.peers.fences import PrefillFences, ToOwnHub
 from sglang_guard.engine.peers.holds import DecodeHolds
+from sglang_guard.engine.peers.prefills import Prefills
 from sglang_guard.policy.capacity import Role
 from sglang_guard.policy.holds import protection
 from sglang_guard.policy.protections import KnownPrefill, active, by_mode, off, unavailable
@@ -30,44 +32,46 @@ if TYPE_CHECKING:
 NAMES = ("receipt", "weights", "skip", "hold_pages", "write_check", "scrub", "kv_digest")
 
 
-class HandoffProtections:
-    def __init__(self, rank: Rank, fences: PrefillFences, report: run.Report) -> None:
-        """Builds them, puts them into effect, and enters their states in the report."""
+class LegProtections:
+    def __init__(self, rank: Rank, fences: PrefillFences, endings: Endings, report: run.Report) -> None:
+        """Builds them, and enters their states in the report."""
         self._settings, self._report = rank.settings, report
         self._publishing = threading.Lock()
         settings, scheduler, states = rank.settings, rank.scheduler, report.protections
         patching.require(transfer.broken_assumptions(scheduler))
-        classes = transfer.classes(scheduler)
         decode = rank.role is Role.DECODE
         states["receipt"] = by_mode(settings, "receipt", "Decode compares what was sent and reserved.")
         leniency = "--guard-allow-fake-transfer lets any request skip it." if settings.allow_fake_transfer else ""
         states["skip"] = by_mode(settings, "skip", "Only the server's own requests skip the transfer.", leniency)
 
-        holds = DecodeHolds(rank, self._report_holds) if settings.hold_pages and decode else None
-        self._can_fence = transfer.can_fence(transfer.manager(scheduler))
+        self._holds_pages = settings.hold_pages and transfer.can_fence(transfer.manager(scheduler))
+        self._prefills = Prefills(rank, endings.inbox.append, self._report_holds)
+        holds = DecodeHolds(rank, self._prefills) if settings.hold_pages and decode else None
         if not settings.hold_pages:
             states["hold_pages"] = off("--guard-hold-pages is off.")
-        elif not self._can_fence:
+        elif not self._holds_pages:
             states["hold_pages"] = unavailable("This back end cannot confirm that it has stopped writing.")
         else:
             states["hold_pages"] = protection()
-            if not decode:
-                fences.serve(transfer.manager(scheduler))
 
         self.weights, stream = Weights(rank, self._report_weights), Stream(scheduler)
         self._enter_weights()
         digest, write_check = self._digest(rank, stream), self._write_check(rank, stream)
-        self.holds = holds
-        self.commands: dict[Command, Callable[[str], None]] = {} if holds is None else {Command.RELEASE: holds.release}
+        self.commands: dict[Command, Callable[[str], None]] = {Command.TELL: endings.pass_on}
         parts: list[object]
         if decode:
+            endings.prefills = self._prefills
+            self.commands |= {} if holds is None else {Command.RELEASE: holds.release}
             stages = Stages(handoff.stage_ranks(scheduler)) if transfer.manager(scheduler).pp_size > 1 else None
             receipts = DecodeReceipts(rank, self.weights, holds, digest, self._report_prefills, write_check, stages)
             parts = [receipts, Reservations(rank, stream, holds, write_check)]
             parts += [holds, holds and holds.last_in_line, write_check and write_check.staging]
         else:
+            fences.manager = transfer.manager(scheduler) if self._holds_pages else None
+            endings.own_hub = ToOwnHub(rank, fences, endings.inbox.append)
+            endings.own_hub.start()
             parts = [PrefillReceipts(rank, self.weights, digest), self._withholder(rank) if settings.drills else None]
-        self.attached = patching.attach(self.weights, *filter(None, parts), **classes)
+        self.built = [self.weights, *filter(None, parts)]
 
     def _withholder(self, rank: Rank) -> object:
         from sglang_guard.engine.copies.withholding import Withholder
@@ -123,7 +127,7 @@ class HandoffProtections:
 
     @on_error("report the state of held pages", None)
     def _report_holds(self) -> None:
-        if self.holds is not None and self._can_fence:
+        if self._holds_pages:
             with self._publishing:
-                self._report.protections["hold_pages"] = self.holds.state()
+                self._report.protections["hold_pages"] = self._prefills.state()
                 run.publish(self._report)

@@ -11,11 +11,9 @@ import time
 from datetime import timedelta
 from typing import Any
 
-from wrapt import register_post_import_hook
-
 from sglang_guard.engine import compat
 from sglang_guard.engine.compat.protocols import ServerArgs
-from sglang_guard.engine.hooks import patching, run
+from sglang_guard.engine.hooks import run
 from sglang_guard.engine.hooks.patching import Function, StartupRefused, hook
 
 _GROUPS = "sglang.srt.distributed.parallel_state"
@@ -31,9 +29,6 @@ class Announcement:
 
         dist.distributed_c10d._get_default_store().set(f"sglang_guard/guarded/{dist.get_rank()}", "yes")
         return original(*args, **kwargs)
-
-
-register_post_import_hook(lambda _: patching.attach(Announcement()), compat.SCHEDULER)
 
 
 def meet(args: ServerArgs, report: run.Report) -> list[run.Report]:

@@ -8,6 +8,7 @@ from sglang_guard.config import Settings
 from sglang_guard.engine import compat
 from sglang_guard.engine.compat import front_ends
 from sglang_guard.engine.compat.protocols import ServerArgs
+from sglang_guard.engine.frontends import adapters
 from sglang_guard.engine.hooks import run
 from sglang_guard.engine.hooks.patching import Function, StartupRefused, hook
 from sglang_guard.engine.tenants import setup
@@ -22,16 +23,11 @@ def check(args: ServerArgs) -> None:
         return getattr(args, name, None)
 
     if not run.current().folder:  # the processes that the launcher starts take its word
-        run.update(front_end=front_ends.of(args))
-    settings, front_end = run.current().settings, run.current().front_end
+        run.update(front_end=adapters.choose(args).front_end)
+    settings, obstacle = run.current().settings, adapters.current().obstacle(args)
     unguarded = {
         f"--use-ray: {_RAY}": given("use_ray"),
-        "SGLANG_RUST_SERVER before SGLang 0.5.23: that front end never hears of a request that was ended in a queue": (
-            front_end == "rust" and not front_ends.rust_hears_of_aborts()
-        ),
-        "--enable-http2 and several tokenizer workers: those workers would load no hooks": (
-            front_end == "http" and given("enable_http2") and args.tokenizer_worker_num > 1
-        ),
+        obstacle: obstacle,
         "--enable-pd-role-switch: limits are checked once, for one role": given("enable_pd_role_switch"),
     }
     for reason, present in unguarded.items():

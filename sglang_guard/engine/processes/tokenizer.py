@@ -12,30 +12,21 @@ from xxhash import xxh3_64_hexdigest
 from sglang_guard.config import Settings
 from sglang_guard.engine import compat
 from sglang_guard.engine.compat.protocols import TemplateManager, TokenizerManager
-from sglang_guard.engine.frontends.tokenizer import TokenizerAdmission
-from sglang_guard.engine.hooks import commands, patching, run
+from sglang_guard.engine.frontends import relayed
+from sglang_guard.engine.frontends.tokenizer import TokenizerGuard
+from sglang_guard.engine.hooks import patching, run
 from sglang_guard.engine.hooks.patching import Function, hook
 from sglang_guard.engine.hooks.records import attach_guard
-from sglang_guard.engine.peer_abort.tokenizer import TokenizerAborts
-from sglang_guard.engine.tenants.tokenizer import TokenizerTenants
+from sglang_guard.engine.tenants.aborts import OwnAborts
+from sglang_guard.engine.tenants.tokenizer import Tenants
+from sglang_guard.engine.upstream_fixes.logprobs import RefusedLogprobs
 
 _SAMPLE_TEXT = "The quick brown fox, 12345 times:\n\tnaïve 世界  <b>"
-
-
-class TokenizerGuard:
-    def __init__(self, settings: Settings, manager: TokenizerManager, templates: TemplateManager) -> None:
-        self.report = run.Report(kind="tokenizer", truncates=bool(manager.allow_auto_truncate))
-        self.report.traits = _traits(manager, templates)
-        self.tenants = TokenizerTenants(settings, manager, templates, self.report)
-        self.aborts = TokenizerAborts(settings, manager, self.report.traits)
-        admission = TokenizerAdmission(settings, manager, self.aborts, self.tenants)
-        self.protections: list[object] = [self.aborts, admission, self.tenants]
 
 
 class TokenizerStart:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        patching.install(TokenizerAborts, TokenizerAdmission, TokenizerTenants)
 
     @hook(f"{compat.ENGINE}:TemplateManager.initialize_templates", called_in=compat.ENGINE)
     def initialize_templates(
@@ -48,14 +39,18 @@ class TokenizerStart:
     ) -> object:
         """Put this tokenizer's protections into effect, and report them."""
         result = original(templates, tokenizer_manager, *args, **kwargs)
-        guard = TokenizerGuard(self._settings, tokenizer_manager, templates)
+        settings, report = self._settings, run.Report(kind="tokenizer", traits=_traits(tokenizer_manager, templates))
+        report.truncates = bool(tokenizer_manager.allow_auto_truncate)
+        guard = TokenizerGuard(
+            settings, tokenizer_manager, Tenants(settings, tokenizer_manager, templates, report), report
+        )
         attach_guard(tokenizer_manager, guard)
-        guard.report.hooks = patching.confirm(patching.attach(self, *guard.protections))
-        if run.current().tokenizers > 1 and run.current().launcher == guard.report.pid:
+        report.hooks = patching.confirm(patching.attach(self, guard, OwnAborts(settings), RefusedLogprobs()))
+        if run.current().tokenizers > 1 and run.current().launcher == report.pid:
             return result  # an Engine's own tokenizer must not stand in for one of the workers that take the requests
         if run.current().status_port:
-            commands.take_relayed(guard.aborts.send, asyncio.get_event_loop(), guard.report)
-        run.publish(guard.report)
+            relayed.listen(guard.intake.send, report, asyncio.get_event_loop().call_soon_threadsafe)
+        run.publish(report)
         return result
 
 

@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from sglang_guard import events, metrics
 from sglang_guard.config import Settings
-from sglang_guard.engine.frontends.revisions import read_files
+from sglang_guard.engine.frontends.relayed import read_files
 from sglang_guard.engine.hooks import commands, run
 from sglang_guard.engine.hooks.patching import StartupRefused, on_error
 from sglang_guard.engine.tenants import setup

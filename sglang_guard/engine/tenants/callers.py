@@ -8,18 +8,17 @@ from dataclasses import dataclass
 
 from sglang_guard.engine.compat.protocols import ServerArgs
 from sglang_guard.engine.hooks.patching import on_error
-from sglang_guard.engine.objection import Objection
 from sglang_guard.engine.tenants import setup
 from sglang_guard.policy import identity, keys, namespace
 from sglang_guard.policy.identity import NOBODY, Headers, Identifier
-from sglang_guard.policy.refusal import Cause
+from sglang_guard.policy.refusal import Cause, Refusal
 
-_FAILED = Objection(Cause.ADMISSION_ERROR)
+_FAILED = Refusal(Cause.ADMISSION_ERROR)
 
 
 @dataclass(slots=True)
 class Caller:
-    tenant: bytes | Objection | None = NOBODY  # None if an explicit source finds no name in the headers
+    tenant: bytes | Refusal | None = NOBODY  # None if an explicit source finds no name in the headers
     tag: str = ""
     pseudonym: str | None = None
     wants_no_retention: bool = False
@@ -73,11 +72,11 @@ class Callers:
         return caller
 
 
-def named(identifier: Identifier, values: list[str]) -> bytes | Objection | None:
+def named(identifier: Identifier, values: list[str]) -> bytes | Refusal | None:
     """The tenant that an explicit source finds in these values."""
     try:
         return identifier.tenant(values)
     except identity.Revoked:
-        return Objection(Cause.BAD_TENANT_SIGNATURE, f"The tenant in the {identifier.carrier} has been revoked.")
+        return Refusal(Cause.BAD_TENANT_SIGNATURE, f"The tenant in the {identifier.carrier} has been revoked.")
     except identity.BadSignature:
-        return Objection(Cause.BAD_TENANT_SIGNATURE, f"The {identifier.carrier} has no valid signature.")
+        return Refusal(Cause.BAD_TENANT_SIGNATURE, f"The {identifier.carrier} has no valid signature.")

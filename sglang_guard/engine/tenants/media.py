@@ -10,7 +10,7 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
-from sglang_guard.engine.copies.receipt.inputs import media_fields
+from sglang_guard.engine.compat.messages import media_fields
 from sglang_guard.engine.hooks.patching import Function, hook
 
 BATCH = "sglang.srt.managers.schedule_batch"
@@ -32,9 +32,9 @@ def drop_hashes(request: object) -> None:
 
 
 class MediaShapes:
-    @hook(f"{BATCH}:MultimodalDataItem.set_pad_value", optional=True)
+    @hook(f"{BATCH}:MultimodalDataItem.set_pad_value", optional=True, fixed_in="1.0.1")
     def set_pad_value(self, original: Function, item: Any) -> None:
-        """Before 1.0.1, let a medium's hash cover its shape. An image may have the same patches as a wider one."""
+        """Let a medium's hash cover its shape. An image may have the same patches as a wider one."""
         is_new = item.hash is None and item.pad_value is None and not hasattr(item, "identity")
         original(item)
         if is_new and item.hash is not None and (shapes := _shapes(item.model_specific_data or {})):

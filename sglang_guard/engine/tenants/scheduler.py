@@ -11,13 +11,14 @@ from __future__ import annotations
 
 import copy
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from sglang_guard.config import Settings
 from sglang_guard.engine import compat
 from sglang_guard.engine.compat import cache
 from sglang_guard.engine.compat.protocols import Req, Scheduler
-from sglang_guard.engine.hooks import patching, run
+from sglang_guard.engine.hooks import run
 from sglang_guard.engine.hooks.patching import Function, hook, on_error
 from sglang_guard.engine.hooks.rank import Rank
 from sglang_guard.engine.hooks.records import RequestRecord, record
@@ -36,12 +37,12 @@ _TREES = f"{cache.RADIX}:RadixCache", f"{cache.UNIFIED}:UnifiedRadixCache"
 
 def protections_for(settings: Settings) -> list[type]:
     mixes_tenants = settings.tenant_source != "none" and not cache.storage_keeps_salt()
-    kinds = {Namespaces: True, NoRetention: True, NoStorage: mixes_tenants, ForkedTrees: settings.public_prefix}
+    kinds = {NoRetention: True, NoStorage: mixes_tenants, ForkedTrees: settings.public_prefix}
     return [kind for kind, wanted in kinds.items() if wanted]
 
 
-def protect(rank: Rank, report: run.Report) -> list[patching.Wrapper]:
-    """Put the hooks into effect, and say in the report whether this rank can share. All must, or none does."""
+def protections(rank: Rank, report: run.Report) -> list[object]:
+    """Build them, and say in the report whether this rank can share. All must, or none does."""
     report.traits["tenant secret"] = setup.current().secret.fingerprint()
     report.protections["tenants"] = _state(rank)
     if not rank.settings.public_prefix:
@@ -55,23 +56,23 @@ def protect(rank: Rank, report: run.Report) -> list[patching.Wrapper]:
     else:
         state, report.public_page = active("The prefix cache can share."), cache.tree(rank.scheduler).page_size
     report.protections["public_prefixes"] = state
-    return patching.attach(*(kind() for kind in protections_for(rank.settings)))
+    return [Namespaces(rank.requests.add), *(kind() for kind in protections_for(rank.settings))]
 
 
 def _state(rank: Rank) -> Protection:
     front_end = run.current().front_end
     if rank.settings.tenant_source == "none":
         return off("--guard-tenant-source is none.")
-    if front_end == "grpc" and cache.tree(rank.scheduler).disable:
+    if front_end.identity == "nothing" and cache.tree(rank.scheduler).disable:
         return off("This worker has no prefix cache.")
-    if front_end == "grpc":
+    if front_end.identity == "nothing":
         return unavailable(
-            "smg's gRPC mode passes no identity on, so all callers share one prefix cache. "
+            f"{front_end.title} passes no identity on, so all callers share one prefix cache. "
             "Keep them apart with --disable-radix-cache, or accept that with --guard-tenant-source none."
         )
-    if front_end == "http":
+    if front_end.identity == "headers":
         return active("Each tenant has a prefix cache of its own, and its own requests, sessions and responses.")
-    if front_end == "dynamo" and rank.settings.tenant_source == "auto":
+    if front_end.identity == "a replaceable salt" and rank.settings.tenant_source == "auto":
         return active(
             f"Each cache_salt of {UNGUESSABLE_SALT} characters or more has a prefix cache of its own. A request with a "
             "shorter one hits nothing, since a client could send another's in x-tenant-id."
@@ -80,7 +81,9 @@ def _state(rank: Rank) -> Protection:
 
 
 class Namespaces:
-    def __init__(self) -> None:
+    def __init__(self, register: Callable[[Req], None] = lambda _: None) -> None:
+        """`register` gets each new request, for the aborts: a target can have only one hook."""
+        self._register = register
         self._secret, self._numbers = setup.current().secret, prefixes.Numbers()
         self._needs_stamp = setup.current().identifier.is_explicit
 
@@ -105,6 +108,7 @@ class Namespaces:
             kwargs["extra_key"] = f"{kwargs['extra_key']}|"  # SGLang appends the adapter's id, which has no such end
         salt = self._salt(claim)
         original(req, rid, origin_input_text, origin_input_ids, sampling_params, *args, cache_salt=salt, **kwargs)
+        self._register(req)
         if cache.has_own_embeddings(req):
             req.extra_key = (req.extra_key or "") + namespace.private()
         if claim.owner or not claim.retained:

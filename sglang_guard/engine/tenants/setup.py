@@ -59,19 +59,21 @@ def check(args: ServerArgs) -> None:
             "with --api-key every client sends the same credential, so all would be one tenant. "
             "Check each client's own key in your gateway and drop --api-key, or use --guard-tenant-source header:NAME."
         )
-    if front_end == "grpc" and (identifier.is_explicit or current().declared):
+    if front_end.identity == "nothing" and (identifier.is_explicit or current().declared):
         raise StartupRefused(
-            "smg's gRPC mode passes on neither a header nor a cache_salt, so no request could name its tenant. "
+            f"{front_end.title} passes on neither a header nor a cache_salt, so no request could name its tenant. "
             "Drop the tenant settings, and keep tenants apart with --disable-radix-cache."
         )
-    if front_end != "http" and identifier.header:
-        raise StartupRefused(f"the {front_end} front end passes no header on. Use --guard-tenant-source cache-salt.")
-    if front_end == "dynamo" and identifier.source == "cache-salt" and not identifier.signing_keys:
+    if front_end.identity != "headers" and identifier.header:
         raise StartupRefused(
-            "Dynamo lets a client's x-tenant-id header replace the cache_salt that your gateway has set. "
+            f"the {front_end.name} front end passes no header on. Use --guard-tenant-source cache-salt."
+        )
+    if front_end.identity == "a replaceable salt" and identifier.source == "cache-salt" and not identifier.signing_keys:
+        raise StartupRefused(
+            f"{front_end.title} lets a client's x-tenant-id header replace the cache_salt that your gateway has set. "
             "Sign the tenants' names, and add --guard-tenant-signing-key-file."
         )
-    for part in () if identifier.source == "none" or front_end == "grpc" else cache.salt_losers(args):
+    for part in () if identifier.source == "none" or front_end.identity == "nothing" else cache.salt_losers(args):
         raise StartupRefused(
             f"cannot keep tenants apart on SGLang {compat.version()} with {part}. Do without that, or upgrade SGLang "
             "if a later release keeps the salt. If all callers may share one cache, set --guard-tenant-source none."

@@ -13,14 +13,12 @@ from typing import Any
 
 from sglang_guard import drill_rooms, events, metrics
 from sglang_guard.config import Settings
-from sglang_guard.engine import compat
 from sglang_guard.engine.compat import cache
 from sglang_guard.engine.compat.protocols import ApiRequest, TemplateManager, TokenizerManager
-from sglang_guard.engine.frontends.warmups import is_internal
-from sglang_guard.engine.hooks import run, tracing
-from sglang_guard.engine.hooks.patching import Function, hook, on_error
-from sglang_guard.engine.hooks.records import attach_guard, record
-from sglang_guard.engine.objection import Objection, each, refuse
+from sglang_guard.engine.hooks import calls, run
+from sglang_guard.engine.hooks.calls import each, refuse
+from sglang_guard.engine.hooks.patching import on_error
+from sglang_guard.engine.hooks.records import attach_guard
 from sglang_guard.engine.tenants import callers, media, public_prefixes, retention, setup
 from sglang_guard.engine.tenants.callers import Caller, Callers
 from sglang_guard.engine.tenants.scheduler import STAMP
@@ -29,7 +27,7 @@ from sglang_guard.policy.capacity import Role
 from sglang_guard.policy.identity import NOBODY, TENANT_HEADER, UNGUESSABLE_SALT
 from sglang_guard.policy.namespace import Claim
 from sglang_guard.policy.prefixes import Boundaries
-from sglang_guard.policy.refusal import Cause
+from sglang_guard.policy.refusal import Cause, Refusal
 from sglang_guard.policy.revision import fingerprint
 from sglang_guard.policy.sightings import Sightings
 
@@ -58,7 +56,7 @@ class Tenants:
         self._settings, self._report, self._sightings = settings, report, Sightings()
         self._is_prefill = manager.server_args.disaggregation_mode == Role.PREFILL.value
         self._setup, self._secret, self.callers = setup.current(), setup.current().secret, Callers(manager.server_args)
-        is_replaceable = run.current().front_end == "dynamo" and settings.tenant_source == "auto"
+        is_replaceable = run.current().front_end.identity == "a replaceable salt" and settings.tenant_source == "auto"
         self._shortest_salt = UNGUESSABLE_SALT if is_replaceable else 0
         self._declared = public_prefixes.tokenize(manager, templates)
         report.traits["tenant secret"] = self._secret.fingerprint()
@@ -76,7 +74,7 @@ class Tenants:
     def identify(self, obj: ApiRequest, request: Any = None) -> Tenancy:
         """Raises if the request is refused. Called before SGLang splits a batch into its items."""
         media.drop_hashes(obj)
-        if is_internal.get():
+        if calls.is_internal.get():
             return Tenancy(tenant=identity.SERVER if self._setup.identifier.is_explicit else NOBODY)
         caller = callers.current.get() or self.callers.of(self._headers(request))
         found = self._tenancy(obj, caller)
@@ -98,18 +96,18 @@ class Tenants:
         values = () if request is None else ((name, request.headers.get(name)) for name in names)
         return [(name.encode(), value.encode()) for name, value in values if value]
 
-    @on_error("name a request's tenant", Objection(Cause.ADMISSION_ERROR))
-    def _tenancy(self, obj: ApiRequest, caller: Caller) -> Tenancy | Objection:
+    @on_error("name a request's tenant", Refusal(Cause.ADMISSION_ERROR))
+    def _tenancy(self, obj: ApiRequest, caller: Caller) -> Tenancy | Refusal:
         identifier, salt, tenant = self._setup.identifier, getattr(obj, "cache_salt", None), caller.tenant
         has_pass = self._is_prefill and isinstance(salt, str) and salt.startswith(namespace.PASS)
         if identifier.source == "cache-salt" and not has_pass:  # the items of a batch may each have one, and must agree
             tenant = callers.named(identifier, list({one if isinstance(one, str) else "" for one in each(salt)}))
             if isinstance(tenant, bytes):
                 caller = dataclasses.replace(caller, tenant=tenant)
-                tracing.current.set(tracing.current.get()._replace(tenant=self._secret.pseudonym(tenant)))
+                calls.trace.set(calls.trace.get()._replace(tenant=self._secret.pseudonym(tenant)))
         elif identifier.source == "auto" and isinstance(tenant, bytes):
             tenant += caller.end_user
-        if isinstance(tenant, Objection):
+        if isinstance(tenant, Refusal):
             return tenant
         if has_pass and not tenant:
             # Decode has admitted this request already. If the pass is no good, it only loses the cache.
@@ -118,7 +116,7 @@ class Tenants:
         is_named = tenant or identifier.source == "none" or (salt and not identifier.is_explicit)
         if not is_named and self._settings.tenant_missing == "reject":
             needed = f"exactly one {identifier.carrier}" if identifier.is_explicit else f"a key or {TENANT_HEADER}"
-            return Objection(Cause.NO_TENANT, f"A request needs {needed}.")
+            return Refusal(Cause.NO_TENANT, f"A request needs {needed}.")
         return Tenancy(caller, tenant, is_counted=tenant is not None)
 
     def stamp(self, tenancy: Tenancy, tokenized: Any) -> None:
@@ -152,15 +150,3 @@ class Tenants:
     def _report_sightings(self) -> None:
         self._report.tenants_seen = [self._secret.namespace(NOBODY, name) for name in self._sightings.recent]
         run.publish(self._report)
-
-
-class TokenizerTenants(Tenants):
-    @hook(f"{compat.TOKENIZER}:TokenizerManager._create_tokenized_object", called_in=compat.TOKENIZER)
-    def create_tokenized_object(
-        self, original: Function, manager: TokenizerManager, obj: ApiRequest, *args: Any, **kwargs: Any
-    ) -> object:
-        """Stamp each item with its namespace, its owner and the end of its public prefix."""
-        tokenized = original(manager, obj, *args, **kwargs)
-        state = manager.rid_to_state.get(str(obj.rid))
-        self.stamp(Tenancy() if state is None else record(state, Tenancy), tokenized)
-        return tokenized

@@ -16,10 +16,10 @@ from pydantic import ValidationError
 from sglang_guard.config import Settings
 from sglang_guard.engine import compat
 from sglang_guard.engine.compat.messages import OPENAI
+from sglang_guard.engine.hooks.calls import refuse
 from sglang_guard.engine.hooks.patching import Function, hook
-from sglang_guard.engine.objection import Objection, refuse
 from sglang_guard.policy.fields import NOT_UNICODE
-from sglang_guard.policy.refusal import Cause
+from sglang_guard.policy.refusal import Cause, Refusal
 
 # Not OSError, MemoryError, ImportError or RuntimeError, which tell of the worker. SGLang makes a ValueError a 400.
 _OF_A_WRONG_VALUE = (
@@ -31,13 +31,11 @@ _COMPLETION = f"{OPENAI}.serving_completions:OpenAIServingCompletion"
 _EMBEDDING = f"{OPENAI}.serving_embedding:OpenAIServingEmbedding"
 
 
-def objection_to(error: BaseException) -> Objection | None:
+def refusal_for(error: BaseException) -> Refusal | None:
     if not isinstance(error, _OF_A_WRONG_VALUE):
         return None
     reason = str(error)[:500].encode(errors="replace").decode()
-    return Objection(
-        Cause.INVALID_REQUEST, f"A value in this request cannot be used ({type(error).__name__}: {reason})."
-    )
+    return Refusal(Cause.INVALID_REQUEST, f"A value in this request cannot be used ({type(error).__name__}: {reason}).")
 
 
 def _functions_of(error: BaseException) -> set[str]:
@@ -45,15 +43,15 @@ def _functions_of(error: BaseException) -> set[str]:
     return {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
 
 
-def objection_to_body(error: Exception) -> Objection | None:
+def refusal_for_body(error: Exception) -> Refusal | None:
     """For an error that left a route: one from checking the body against its schema, or from quoting it back."""
     functions = _functions_of(error)
     if "solve_dependencies" in functions:
-        return objection_to(error)
+        return refusal_for(error)
     if isinstance(error, ValidationError) and error.title == "ResponseCreatedEvent":  # it only repeats the request
-        return Objection(Cause.INVALID_REQUEST, f"A value cannot be used in a stream: {error.errors()[0]['msg']}.")
+        return Refusal(Cause.INVALID_REQUEST, f"A value cannot be used in a stream: {error.errors()[0]['msg']}.")
     if "render" in functions and "surrogates not allowed" in str(error):
-        return Objection(Cause.INVALID_REQUEST, NOT_UNICODE)
+        return Refusal(Cause.INVALID_REQUEST, NOT_UNICODE)
     return None
 
 
@@ -62,8 +60,9 @@ def blame(request: Any, settings: Settings, error: Exception) -> None:
 
     Media go through other libraries, devices and servers, so an error there may well be the worker's.
     """
-    if not any("mm_data" in name or "mm_features" in name for name in _functions_of(error)):
-        refuse(settings, request, objection_to(error))
+    is_of_media = any("mm_data" in name or "mm_features" in name for name in _functions_of(error))
+    if not is_of_media and (refusal := refusal_for(error)) is not None:
+        refuse(settings, request, refusal)
 
 
 class OpenAIRequests:
@@ -84,7 +83,7 @@ class OpenAIRequests:
     def read_labels(self, original: Function, handler: Any, request: Any, *args: Any, **kwargs: Any) -> object:
         """Answer 400 to a request for the scores of no tokens. Older releases compute it, and then answer 500."""
         if request.label_token_ids == [] and handler.tokenizer_manager.is_generation:
-            refuse(self._settings, request, Objection(Cause.INVALID_REQUEST, "label_token_ids must not be empty."))
+            refuse(self._settings, request, Refusal(Cause.INVALID_REQUEST, "label_token_ids must not be empty."))
         return original(handler, request, *args, **kwargs)
 
     @hook(f"{_CHAT}._convert_to_internal_request", f"{_CHAT}._process_messages")

@@ -12,9 +12,15 @@ from typing import Any
 
 import numpy as np
 
+from sglang_guard.engine import compat
 from sglang_guard.engine.compat import messages
+from sglang_guard.engine.compat.messages import XGRAMMAR
+from sglang_guard.engine.compat.protocols import Indices
+from sglang_guard.engine.hooks.patching import Function, hook, on_error
+from sglang_guard.engine.hooks.rank import Rank
 from sglang_guard.engine.hooks.records import attach_guard
 from sglang_guard.policy import fields
+from sglang_guard.policy.refusal import Cause, Refusal
 
 
 @dataclass(slots=True)
@@ -22,8 +28,8 @@ class GrammarRecord:
     """On a request's matcher. It knows what else the request forbids."""
 
     req: Any
-    banned: set[int]
-    banned_early: set[int]  # until min_new_tokens is reached
+    allowed: Indices  # a bit for each token, as in a grammar's mask
+    allowed_early: Indices  # until min_new_tokens is reached
     stuck: bool = False  # whether the last mask allowed nothing
     tokens_in_doubt: int = 0  # at the end of output_ids: SGLang may add a token there before the grammar has seen it
 
@@ -31,12 +37,7 @@ class GrammarRecord:
         """Whether the request's other constraints forbid every token that this mask allows."""
         bits = vocab_mask.numpy()[row].view(np.uint32)
         early = len(self.req.output_ids) - self.tokens_in_doubt < self.req.sampling_params.min_new_tokens
-        allowed = bits
-        if banned := self.banned_early if early else self.banned:
-            allowed = bits.copy()
-            for token in banned:
-                allowed[token >> 5] &= 0xFFFFFFFF ^ (1 << (token & 31))
-        self.stuck = not allowed[allowed.argmax()]
+        self.stuck = not (bits & (self.allowed_early if early else self.allowed)[: len(bits)]).any()
         return self.stuck
 
     def is_stuck(self, grammar: Any, matcher: Any) -> bool:
@@ -54,8 +55,48 @@ class GrammarRecord:
             self.tokens_in_doubt = 0
 
 
-def record_of(matcher: object) -> GrammarRecord | None:
-    return getattr(matcher, "_guard", None)
+class DeadEnds:
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+
+    @hook(f"{XGRAMMAR}:XGrammarGrammar.fill_vocab_mask", optional=True)
+    def fill_vocab_mask(self, original: Function, matcher: object, vocab_mask: Any, idx: int) -> None:
+        """Keep the sampler alive at a step where a request's constraints allow no token."""
+        original(matcher, vocab_mask, idx)
+        if (watch := getattr(matcher, "_guard", None)) is not None and _may_be_stuck(watch, vocab_mask, idx):
+            # The sampler may then draw any token. The grammar rejects a wrong one, on every rank.
+            vocab_mask.numpy()[idx] = -1
+
+    @hook(f"{XGRAMMAR}:XGrammarGrammar.accept_token", optional=True)
+    def accept_token(self, original: Function, matcher: object, token: int) -> None:
+        """End that request with 400. A token that breaks a grammar for another reason stays SGLang's 500."""
+        try:
+            original(matcher, token)
+        except ValueError:
+            if not self._end_if_stuck(matcher):
+                raise
+
+    @on_error("look for a dead end", False)
+    def _end_if_stuck(self, matcher: object) -> bool:
+        watch: GrammarRecord | None = getattr(matcher, "_guard", None)
+        if watch is None or not watch.was_stuck(matcher):
+            return False
+        if compat.abort_of(watch.req) is None:
+            self._rank.report(watch.req, refusal := Refusal(Cause.DEAD_END), True, watch.req.bootstrap_host)
+            messages.finish_with(watch.req, refusal)
+        return True
+
+
+@on_error("look for a dead end", True)
+def _may_be_stuck(watch: GrammarRecord, vocab_mask: object, row: int) -> bool:
+    return watch.allows_nothing(vocab_mask, row)
+
+
+def _all_but(banned: set[int], vocabulary: int) -> Indices:
+    """Made once for a request, so that a step costs the same however many tokens it bans."""
+    allowed = np.ones(-(-vocabulary // 32) * 32, bool)
+    allowed[list(banned)] = False
+    return np.packbits(allowed, bitorder="little").view(np.uint32)
 
 
 def is_constrained(req: Any) -> bool:
@@ -69,7 +110,8 @@ def cannot_begin(req: Any, vocabulary: int, keep_watching: bool) -> bool:
     early = {token for token in early if 0 <= token < vocabulary}
     if (matcher := messages.xgrammar_of(req)) is None:
         return len(early) >= vocabulary
-    attach_guard(matcher, watch := GrammarRecord(req, fields.banned(sampling), early))
+    size = max(vocabulary, matcher.vocab_size)
+    attach_guard(matcher, watch := GrammarRecord(req, _all_but(fields.banned(sampling), size), _all_but(early, size)))
     try:
         return sampling.max_new_tokens != 0 and watch.is_stuck(req.grammar, matcher)
     finally:

@@ -18,9 +18,9 @@ class _Turns(dict[str, Any]):
 
 
 class Sessions:
-    @hook("sglang.srt.session.session_controller:Session.__init__")
+    @hook("sglang.srt.session.session_controller:Session.__init__", fixed_in="1.0.1")
     def open(self, original: Function, session: Any, *args: Any, **kwargs: Any) -> None:
-        """Let a turn replace all of a session's turns, or two with one id. Before 1.0.1 that ends the scheduler."""
+        """Let a turn replace all of a session's turns, or two with one id. That would end the scheduler."""
         original(session, *args, **kwargs)
         if hasattr(session, "req_nodes"):
             session.req_nodes = _Turns(session.req_nodes)

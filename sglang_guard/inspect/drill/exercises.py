@@ -27,7 +27,7 @@ _COMMAND_LAG_S = 0.5  # with several tokenizers, a request could overtake a comm
 _IDLE_WITHIN_S, _STUCK_AFTER_S = 3.0, 15.0
 _BROKEN = "Take the worker out of service, keep its log, and report this as SECURITY.md says."
 _SEE_LOG = "Look for this room in the logs of both workers."
-_BY_BYTES = {"kv_digest": "digest_mismatch", "write_check": "write_mismatch"}
+_BY_BYTES = ("kv_digest", "write_check")
 # What an honest hand-off moves, if decode has the protection. Other traffic moves these too.
 _TRACES = {
     "receipt": (metrics.DRILL_HANDOFFS.name, "verified"),
@@ -86,7 +86,7 @@ def withheld(pair: Pair) -> Iterator[Finding]:
     answer = _in_time(pair.hand_off(prompt, prompt, 1, room)[1])
     if answer.served and not on_prefill.rose(metrics.DRILL_HANDOFFS.name, drill_rooms.WITHHELD):
         raise Unanswered("Prefill did not withhold a write.", "That takes Mooncake or NIXL, and chunks of two pages.")
-    reasons = [_BY_BYTES[name] for name in checks_of_bytes(pair)]
+    reasons = checks_of_bytes(pair)
     yield _refusal(WITHHELD, "A hand-off with one page unwritten", pair.decode, answer, on_decode, 500, *reasons)
 
 
@@ -103,7 +103,7 @@ def over_long(leg: Leg, pair: Pair | None) -> Iterator[Finding]:
 def skipped(leg: Leg, pair: Pair) -> Iterator[Finding]:
     watch, room = Watch(leg), {**pair.room(), "bootstrap_host": _NO_TRANSFER}
     answer = leg.generate(made_up_prompt(pair.several_pages), 1, room, made_up_tenant())
-    yield _refusal(SKIPPED, "A request that skips the transfer", leg, answer, watch, 400, "skip_transfer")
+    yield _refusal(SKIPPED, "A request that skips the transfer", leg, answer, watch, 400, "skip")
 
 
 def other_leg(pair: Pair) -> Iterator[Finding]:

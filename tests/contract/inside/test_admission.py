@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import timeit
 from array import array
 from types import SimpleNamespace
 
@@ -10,9 +11,10 @@ import xgrammar
 
 from sglang_guard.config import Settings
 from sglang_guard.engine import compat
-from sglang_guard.engine.capacity.admission import SchedulerAdmission
+from sglang_guard.engine.capacity.admission import Admission
 from sglang_guard.engine.compat import windows
 from sglang_guard.engine.hooks.records import attach_guard
+from sglang_guard.engine.peers.endings import Endings
 from sglang_guard.engine.processes import activation
 from sglang_guard.engine.upstream_fixes import dead_ends
 from sglang_guard.policy.capacity import Role
@@ -31,7 +33,8 @@ def first_rank(monkeypatch):
 
 def admission(**settings):
     runtime()
-    return SchedulerAdmission(rank_of(SimpleNamespace(), Role.DECODE, Settings(**settings), tokens=64))
+    rank = rank_of(SimpleNamespace(), Role.DECODE, Settings(**settings), tokens=64)
+    return Admission(rank, Endings(rank))
 
 
 def request(length, host):
@@ -59,9 +62,22 @@ def test_an_error_in_the_check_for_skipping_refuses_the_request(monkeypatch):
 
 def test_an_error_in_the_look_for_a_dead_end_never_gives_the_sampler_an_empty_mask():
     matcher, mask = SimpleNamespace(), xgrammar.allocate_token_bitmask(2, 64)
-    attach_guard(matcher, dead_ends.GrammarRecord(None, set(), set()))  # without a request, it fails
-    admission().fill_vocab_mask(lambda _, mask, row: mask.zero_(), matcher, mask, 1)
+    attach_guard(matcher, dead_ends.GrammarRecord(None, None, None))  # without a request, it fails
+    dead_ends.DeadEnds(None).fill_vocab_mask(lambda _, mask, row: mask.zero_(), matcher, mask, 1)
     assert mask.tolist() == [[0, 0], [-1, -1]]
+
+
+def test_a_step_costs_the_same_however_many_tokens_a_request_bans():
+    mask = xgrammar.allocate_token_bitmask(1, 50_000)
+    req = SimpleNamespace(output_ids=[], sampling_params=SimpleNamespace(min_new_tokens=5))
+
+    def step(banned):
+        watch = dead_ends.GrammarRecord(req, *[dead_ends._all_but(set(range(banned)), 50_000)] * 2)
+        return min(timeit.repeat(lambda: watch.allows_nothing(mask, 0), number=20, repeat=20)), watch.stuck
+
+    mask[0, -1] = (1 << 50_000 % 32) - 1  # as a grammar leaves the bits past the vocabulary
+    (few, _), (many, is_stuck) = step(1), step(49_000)
+    assert (many < 5 * few, is_stuck, step(50_000)[1]) == (True, False, True)
 
 
 def test_sglang_still_has_what_the_check_of_a_window_pool_reads():

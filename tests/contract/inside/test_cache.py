@@ -46,7 +46,7 @@ def secret(monkeypatch, tmp_path):
     monkeypatch.setattr(setup, "current", functools.cache(setup.current.__wrapped__))
     others = dict(patching.wrappers)
     calls = {wrapper: wrapper.call for wrapper in others.values()}
-    attached = patching.attach(*(kind() for kind in tenants.protections_for(settings)))
+    attached = patching.attach(tenants.Namespaces(), *(kind() for kind in tenants.protections_for(settings)))
     yield setup.current().secret
     for wrapper in attached:
         if wrapper in calls:  # a default worker's, which another file has installed
@@ -71,7 +71,7 @@ def request(ids, salt=None, custom_params=None):
 def test_every_method_of_the_trees_is_forked():
     methods = [patch.name.partition(".")[2] for patch in patching.patches_of(tenants.ForkedTrees)]
     assert (len(methods), set(methods) <= set(cache.FORKED)) == (7 if since("0.5.22") else 4, True)
-    assert "target=_wait_and_warmup" in patching.source_of(compat.HTTP)
+    assert "target=_wait_and_warmup" in compat.source_of(compat.HTTP)
 
 
 def test_only_a_stamp_gives_a_shared_namespace(secret):
@@ -196,7 +196,7 @@ def test_keys_that_leave_the_process_turn_sharing_off(secret, monkeypatch, caplo
     scheduler = SimpleNamespace(tree_cache=make_tree("plain", 4, False, monkeypatch), server_args=SimpleNamespace())
 
     def sharing():
-        tenants.protect(
+        tenants.protections(
             rank_of(scheduler, Role.ORDINARY, run.current().settings), report := run.Report(kind="scheduler")
         )
         return report.public_page, report.protections["public_prefixes"].state

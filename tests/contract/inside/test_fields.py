@@ -11,9 +11,9 @@ import pytest
 from sglang_guard.config import Settings
 from sglang_guard.engine import compat
 from sglang_guard.engine.compat import messages
-from sglang_guard.engine.objection import Refused
 from sglang_guard.engine.upstream_fixes import bad_values, fields
 from sglang_guard.policy.fields import Bounds
+from sglang_guard.policy.refusal import Refusal
 
 BOUNDS = Bounds(vocabulary=100, prompt_vocabulary=100, hidden_size=2, top_logprobs=8, sampling_mask=4, seeded=True)
 
@@ -97,7 +97,7 @@ def test_only_an_enforcing_check_converts_a_value(convert, kind):
 
 @pytest.mark.parametrize(
     ("error", "plain_chat_works", "raised"),
-    [(TypeError, True, Refused), (TypeError, False, TypeError), (OSError, True, OSError)],
+    [(TypeError, True, Refusal), (TypeError, False, TypeError), (OSError, True, OSError)],
 )
 def test_a_fault_of_the_worker_is_not_blamed_on_a_chat(error, plain_chat_works, raised):
     def render(handler, request, raw_request):

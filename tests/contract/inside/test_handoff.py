@@ -19,17 +19,19 @@ from sglang_guard.engine.copies.kv_bytes.storage_reads import StorageReads
 from sglang_guard.engine.copies.receipt import first_token
 from sglang_guard.engine.copies.receipt.decode import DecodeReceipts
 from sglang_guard.engine.frontends import dynamo, rust, smg_grpc
-from sglang_guard.engine.frontends.warmups import is_internal
 from sglang_guard.engine.hooks import patching
+from sglang_guard.engine.hooks.calls import is_internal
 from sglang_guard.engine.hooks.records import RequestRecord
 from sglang_guard.engine.peers.fences import PrefillFences
 from sglang_guard.engine.processes import activation
+from sglang_guard.engine.processes.launcher import GrpcLauncher
 from sglang_guard.engine.processes.preflight import NoRay
 from sglang_guard.policy import receipt
-from sglang_guard.policy.fences import Progress, RankFences
+from sglang_guard.policy.exchange import Notice
+from sglang_guard.policy.fences import RankFences
 from sglang_guard.policy.handoff import PATIENCE_S, Finding, Wait
-from sglang_guard.policy.notice import fixed_part, is_length_error
-from sglang_guard.policy.receipt import Verdict
+from sglang_guard.policy.receipt import Passed
+from sglang_guard.policy.refusal import Cause
 from sglang_guard.policy.releases import TESTED
 from tests.lab.measure import hooks
 from tests.lab.rig import ROOM, Rig, ignore
@@ -59,7 +61,7 @@ def test_every_hook_fits_its_target_and_no_two_share_one(backend):
     scheduler = SimpleNamespace(transfer_backend=compat.upstream(compat.PD, "TransferBackend")(backend))
     classes = transfer.classes(scheduler)
     # test_local_copies.py has the storage's hooks. Those in other packages are tried by the workers of tests/e2e.
-    elsewhere = {StorageReads, NoRay, dynamo.DynamoWorker, smg_grpc.GrpcStart, smg_grpc.GrpcRequests}
+    elsewhere = {StorageReads, NoRay, GrpcLauncher, dynamo.DynamoWorker, smg_grpc.GrpcStart, smg_grpc.GrpcRequests}
     if TESTED.index(compat.version()) < TESTED.index("0.5.23"):
         elsewhere |= {rust.RustLimits, rust.RustIntake}
     kinds = [kind for kind in hooks.protections() if kind not in elsewhere]
@@ -82,15 +84,26 @@ def fences():
     return fences
 
 
+def stop(fences, room):
+    """Fence the room, and say how far the rank has got with it."""
+    fences.take([Notice([room])], SimpleNamespace(leases={}))
+    writes = fences.writes()
+    return "writing" if room in writes.writing else "unsettled" if room in writes.unsettled else "stopped"
+
+
+def renew(fences, seconds):
+    fences.take([], SimpleNamespace(stamp=time.monotonic(), leases={"session/1": seconds}))
+
+
 def test_a_fence_waits_for_the_chunk_in_hand_and_fails_the_rest(fences):
     manager, queue = fences.manager, compat.upstream(compat.QUEUES, "FastQueue")()
     get = inspect.unwrap(type(queue).get)
     for room in (ROOM, 7, ROOM):
         queue.put(SimpleNamespace(room=room))
     fences.get(get, queue)
-    assert (fences.stop(ROOM), manager.request_status[ROOM]) == (Progress.WRITING, compat.FAILED)
+    assert (stop(fences, ROOM), manager.request_status[ROOM]) == ("writing", compat.FAILED)
     fences.get(get, queue)
-    assert fences.stop(ROOM) is Progress.STOPPED
+    assert stop(fences, ROOM) == "stopped"
     manager.request_status[ROOM] = compat.WAITING  # as when decode's addresses arrive after the fence
     fences.get(get, queue)
     assert manager.request_status[ROOM] == compat.FAILED
@@ -113,7 +126,7 @@ def test_a_failed_write_is_never_confirmed(fences, backend):
         fences.record_failure(ignore, manager, ROOM, "NIXL transfer encountered ERR")
     fences.get(get, queue)
     fences.get(get, queue)
-    assert [fences.stop(room) for room in (ROOM, 7)] == [Progress.UNSETTLED, Progress.STOPPED]
+    assert [stop(fences, room) for room in (ROOM, 7)] == ["unsettled", "stopped"]
 
 
 def test_a_chunk_without_a_lease_waits_for_one_while_other_rooms_go_on(fences, monkeypatch):
@@ -125,9 +138,9 @@ def test_a_chunk_without_a_lease_waits_for_one_while_other_rooms_go_on(fences, m
             queue.put(SimpleNamespace(room=room))
         return fences.get(inspect.unwrap(type(queue).get), queue).room, manager.request_status[ROOM]
 
-    fences.fences.renew(time.monotonic(), {"session/1": 0})
+    renew(fences, 0)
     assert next_chunk(ROOM, ROOM, 7) == (7, compat.WAITING)
-    fences.fences.renew(time.monotonic(), {"session/1": 0.2})
+    renew(fences, 0.2)
     assert next_chunk() == (ROOM, compat.WAITING)
     time.sleep(0.2)
     monkeypatch.setattr(f"{PrefillFences.__module__}.LEASE_PATIENCE_S", 0)
@@ -136,20 +149,20 @@ def test_a_chunk_without_a_lease_waits_for_one_while_other_rooms_go_on(fences, m
 
 def test_a_rank_with_no_room_for_a_fence_says_so_and_confirms_nothing(fences, caplog):
     fences.fences = RankFences(limit=2)
-    assert [fences.stop(room) is Progress.STOPPED for room in (1, 2, 3, 4, 1)] == [True, True, False, False, True]
+    assert [stop(fences, room) and fences.writes().can_fence for room in (1, 2, 1, 3, 4)] == [True] * 3 + [False] * 2
     assert caplog.text.count("too many rooms are fenced") == 1
 
 
 def test_a_receipt_that_cannot_be_made_is_not_mistaken_for_none(rig):
     rig.hand_off(PROMPT, origin_input_ids=[None] * len(PROMPT))
-    assert receipt.decode(ROOM, rig.buffers.bootstrap_room[0, 1:].tolist()) is Verdict.UNREADABLE_RECEIPT
+    assert receipt.decode(ROOM, rig.buffers.bootstrap_room[0, 1:].tolist()) is Cause.UNREADABLE_RECEIPT
 
 
 def test_a_row_that_cannot_be_prepared_is_refused(rig, monkeypatch):
     rig.hand_off(PROMPT)  # so that the row holds a good receipt for this room
     monkeypatch.setattr(first_token.FirstToken, "prepare", lambda *_: 1 / 0)
     rig.hand_off(PROMPT)
-    assert receipt.decode(ROOM, rig.buffers.bootstrap_room[0, 1:].tolist()) is Verdict.UNREADABLE_RECEIPT
+    assert receipt.decode(ROOM, rig.buffers.bootstrap_room[0, 1:].tolist()) is Cause.UNREADABLE_RECEIPT
 
 
 def test_sglang_leaves_the_spare_cells_alone_and_transfers_them(rig):
@@ -168,7 +181,7 @@ def test_sglangs_own_checksum_and_the_receipt_leave_each_other_alone(rig):
         assert rig.buffers.kv_checksum[0].tolist() == [5] * 8
         numbers = [9] * (len(inspect.signature(rig.buffers.set_kv_checksum).parameters) - 1)
         rig.buffers.set_kv_checksum(rig.prefill_request(PROMPT), *numbers)
-        assert rig.reduce(rig.reservation(PROMPT)) == Finding(Verdict.VERIFIED)
+        assert rig.reduce(rig.reservation(PROMPT)) == Finding(Passed.VERIFIED)
 
 
 def test_decode_clears_the_whole_row_on_release(rig):
@@ -177,18 +190,18 @@ def test_decode_clears_the_whole_row_on_release(rig):
         rig.buffers.clear_slot(0)
         assert rig.buffers.bootstrap_room[0].tolist() == [0] * 8
     else:
-        source = patching.source_of(compat.DECODE)
+        source = compat.source_of(compat.DECODE)
         assert source.count("bootstrap_room[idx] = 0") == source.count("metadata_buffer_idx_allocator.free(idx)") > 0
 
 
 @pytest.mark.parametrize(
     ("sent", "chunks", "verdict"),
     [
-        (PROMPT, [40], Verdict.VERIFIED),
-        (PROMPT, [16, 16, 8], Verdict.VERIFIED),
-        (PROMPT, [16, 8], Verdict.COUNT_MISMATCH),  # the prompt is right, but a chunk was never handed over
-        ([0], [1], Verdict.COUNT_MISMATCH),
-        (PROMPT[::-1], [40], Verdict.CHECKSUM_MISMATCH),
+        (PROMPT, [40], Passed.VERIFIED),
+        (PROMPT, [16, 16, 8], Passed.VERIFIED),
+        (PROMPT, [16, 8], Cause.COUNT_MISMATCH),  # the prompt is right, but a chunk was never handed over
+        ([0], [1], Cause.COUNT_MISMATCH),
+        (PROMPT[::-1], [40], Cause.CHECKSUM_MISMATCH),
     ],
 )
 def test_a_verdict_survives_sglangs_reduction(rig, sent, chunks, verdict):
@@ -211,13 +224,13 @@ def test_a_stale_word_in_any_metadata_buffer_that_prefill_filled_is_noticed(rig,
         vars(req).update(drafted, return_logprob=True)
         rig.buffers.set_buf(req)
         rig.prefill.send(ignore, req.disagg_kv_sender, (), num_kv_tokens=len(PROMPT))
-        assert rig.reduce(rig.reservation(PROMPT)) == Finding(Verdict.VERIFIED)
+        assert rig.reduce(rig.reservation(PROMPT)) == Finding(Passed.VERIFIED)
         if "sampling" not in name:  # those are filled only for a request that asks for its mask
             found[name][0, 0] += 1
             entry = rig.reservation(PROMPT)
             assert rig.reduce(entry) is None
             time.sleep(PATIENCE_S[Wait.METADATA])
-            assert rig.reduce(entry) == Finding(Verdict.METADATA_MISMATCH), name
+            assert rig.reduce(entry) == Finding(Cause.METADATA_MISMATCH), name
 
 
 def test_metadata_on_a_device_has_the_same_checksum():
@@ -227,8 +240,8 @@ def test_metadata_on_a_device_has_the_same_checksum():
 
 def test_decodes_own_prefix_is_allowed_for(rig):
     rig.hand_off(PROMPT, [8], held=32)
-    assert rig.reduce(rig.reservation(PROMPT, held=32)) == Finding(Verdict.VERIFIED)
-    assert rig.reduce(rig.reservation(PROMPT, held=16)) == Finding(Verdict.COUNT_MISMATCH)
+    assert rig.reduce(rig.reservation(PROMPT, held=32)) == Finding(Passed.VERIFIED)
+    assert rig.reduce(rig.reservation(PROMPT, held=16)) == Finding(Cause.COUNT_MISMATCH)
 
 
 def test_a_rebootstrap_covers_the_outputs(rig):
@@ -237,7 +250,7 @@ def test_a_rebootstrap_covers_the_outputs(rig):
     if not compat.has(compat.PD, "pre_alloc_fill_len"):
         entry.req.pd_rebootstrap_in_progress = True
     rig.hand_off(entry.req.build_rebootstrap_payload()["input_ids"])
-    assert rig.reduce(entry) == Finding(Verdict.VERIFIED)
+    assert rig.reduce(entry) == Finding(Passed.VERIFIED)
 
 
 def test_placeholder_ids_may_differ_but_the_text_around_them_may_not(rig):
@@ -245,8 +258,8 @@ def test_placeholder_ids_may_differ_but_the_text_around_them_may_not(rig):
     first = compat.upstream(f"sglang.srt.managers.{home}", "MM_PAD_SHIFT_VALUE")
     media = SimpleNamespace(compute_mm_token_counts=lambda: (1, 0, 0), mm_items=[])
     rig.hand_off([5, first, 6], multimodal_inputs=media)
-    assert rig.reduce(rig.reservation([5, first + 99, 6])) == Finding(Verdict.VERIFIED)
-    assert rig.reduce(rig.reservation([5, first, 7])) == Finding(Verdict.CHECKSUM_MISMATCH)
+    assert rig.reduce(rig.reservation([5, first + 99, 6])) == Finding(Passed.VERIFIED)
+    assert rig.reduce(rig.reservation([5, first, 7])) == Finding(Cause.CHECKSUM_MISMATCH)
 
 
 def verdict_on(rig, on_prefill, on_decode):
@@ -273,12 +286,12 @@ def overriding(value):
 )
 def test_the_same_tokens_with_other_inputs_are_another_prompt(rig, given):
     verdicts = [verdict_on(rig, given(5), given(other)) for other in (5, 6)]
-    assert verdicts == [Verdict.VERIFIED, Verdict.CHECKSUM_MISMATCH]
+    assert verdicts == [Passed.VERIFIED, Cause.CHECKSUM_MISMATCH]
 
 
 def test_legs_may_process_the_same_media_differently(rig):
-    assert verdict_on(rig, image(1, as_sent=5), image(2, as_sent=5)) is Verdict.VERIFIED
-    assert verdict_on(rig, image(1, as_sent=5), image(2)) is Verdict.VERIFIED  # behind another front end
+    assert verdict_on(rig, image(1, as_sent=5), image(2, as_sent=5)) is Passed.VERIFIED
+    assert verdict_on(rig, image(1, as_sent=5), image(2)) is Passed.VERIFIED  # behind another front end
 
 
 def test_prompts_are_arrays_so_they_are_hashed_in_place():
@@ -323,7 +336,7 @@ def test_a_row_that_lands_in_two_parts_is_no_false_alarm(rig):
     row[4:] = 0
     assert rig.reduce(entry) is None
     row[:] = whole
-    assert rig.reduce(entry) == Finding(Verdict.VERIFIED)
+    assert rig.reduce(entry) == Finding(Passed.VERIFIED)
 
 
 def test_a_rejected_request_is_a_stub_that_says_so(rig, monkeypatch):
@@ -354,8 +367,7 @@ def test_custom_warmups_count_as_sglangs_own_and_nothing_after_them_does():
 
 
 def test_the_length_error_is_sglangs():
-    assert is_length_error(error := compat.length_error(506, 505))
-    assert fixed_part(error) == error
+    assert compat.length_error(506, 505).startswith("Input length (506 tokens) exceeds the maximum allowed length")
 
 
 @pytest.mark.parametrize(
@@ -367,12 +379,9 @@ def test_the_length_error_is_sglangs():
     ],
 )
 def test_the_structural_check_names_what_moved(monkeypatch, module, old, new, complaint):
-    real = patching.source_of
-    for owner in (patching, compat):
-        monkeypatch.setattr(
-            owner,
-            "source_of",
-            lambda name: real(name).replace(old, new) if module in (name, None) else real(name),
-        )
+    real = compat.source_of
+    monkeypatch.setattr(
+        compat, "source_of", lambda name: real(name).replace(old, new) if module in (name, None) else real(name)
+    )
     found = [*compat.broken_assumptions(), *(patch.problem() or "" for patch in patching.patches_of(DecodeReceipts))]
     assert complaint in " ".join(found)

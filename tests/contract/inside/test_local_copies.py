@@ -41,7 +41,7 @@ def test_the_hooks_fit():
     ],
 )
 def test_sglang_still_has(module, words):
-    assert [word for word in words if word not in patching.source_of(module)] == []
+    assert [word for word in words if word not in compat.source_of(module)] == []
 
 
 def test_every_load_from_the_host_names_its_request():

@@ -12,18 +12,18 @@ import torch
 
 from sglang_guard.config import Settings
 from sglang_guard.engine import compat
-from sglang_guard.engine.compat import handoff, transfer
+from sglang_guard.engine.compat import handoff, source_of, transfer
 from sglang_guard.engine.copies.kv_bytes.digest import Digest
 from sglang_guard.engine.copies.kv_bytes.looks import Looks
 from sglang_guard.engine.copies.kv_bytes.staging import Staging
 from sglang_guard.engine.copies.reservations import Reservations
 from sglang_guard.engine.hooks import patching
-from sglang_guard.engine.hooks.patching import source_of
 from sglang_guard.engine.hooks.records import Part, ReceiverRecord, record
 from sglang_guard.engine.hooks.stream import Stream
-from sglang_guard.engine.late_writes.client import FenceClient
 from sglang_guard.engine.peers.holds import HELD, DecodeHolds
 from sglang_guard.engine.peers.last_in_line import LastInLine
+from sglang_guard.engine.peers.line import Line
+from sglang_guard.engine.peers.prefills import Prefills
 from sglang_guard.engine.processes import activation
 from sglang_guard.policy.capacity import Role
 from sglang_guard.policy.handoff import PATIENCE_S, Marks, Wait
@@ -57,13 +57,18 @@ def decode_scheduler(state_types=(), dcp_size=1, **fields):
     )
 
 
+def holds_of(scheduler, **settings):
+    rank = rank_of(scheduler, Role.DECODE, Settings(**settings))
+    return DecodeHolds(rank, Prefills(rank, ignore))
+
+
 def cannot_start(_):
     raise RuntimeError("can't start new thread")
 
 
 @pytest.mark.parametrize("broken", ["the writers' addresses", "the asking thread"])
 def test_an_error_in_a_hold_keeps_the_pages_until_sglangs_time_out(monkeypatch, caplog, broken):
-    holds = DecodeHolds(rank_of(decode_scheduler(), Role.DECODE, Settings()))
+    holds = holds_of(decode_scheduler())
     receiver = SimpleNamespace(
         bootstrap_addr=f"127.0.0.1:{free_port()}", bootstrap_room=ROOM, kv_mgr=SimpleNamespace(rank_port=1)
     )
@@ -76,7 +81,19 @@ def test_an_error_in_a_hold_keeps_the_pages_until_sglangs_time_out(monkeypatch, 
     assert time.monotonic() >= began + TIMEOUT_S
     assert caplog.text.count("until the time-out") == 1
     holds.freed(receiver)
-    assert holds.prefills[receiver.bootstrap_addr].holds.holds == {}
+    assert receiver._guard.holds.holds == {}
+
+
+@pytest.mark.parametrize("queue", [None, "waiting", "grammar", "queue", "retracted_queue"])
+def test_a_flush_passes_over_holds_only_if_no_queue_has_a_request(queue):
+    lists = {name: ["a request"] * (name == queue) for name in ("waiting", "grammar", "queue", "retracted_queue")}
+    scheduler = decode_scheduler(waiting_queue=lists["waiting"], tree_cache=SimpleNamespace(disable=True))
+    scheduler.grammar_manager = SimpleNamespace(grammar_queue=lists["grammar"])
+    scheduler.running_batch = SimpleNamespace(is_empty=lambda: True)
+    vars(scheduler.disagg_decode_prealloc_queue).update(lists)
+    holds = holds_of(scheduler)
+    holds._agreed, scheduler.disagg_decode_transfer_queue.queue = {1}, ["a held request"]
+    assert holds.flush_cache(lambda _: "left to SGLang", scheduler) == ("left to SGLang" if queue else True)
 
 
 @pytest.mark.parametrize("ending", [Outcome.LEASE_EXPIRED, Outcome.TIMED_OUT])
@@ -86,8 +103,8 @@ def test_a_page_move_waits_for_a_hold_and_never_for_ever(monkeypatch, ending):
     assert waits == compat.has(compat.PD, "NetworkTransferWaiter") == (compat.version() == "1.0.1")
     if not waits:
         return
-    monkeypatch.setattr(FenceClient, "keep_running", ignore)
-    holds = DecodeHolds(rank_of(decode_scheduler(), Role.DECODE, Settings(hold_until="confirmed")))
+    monkeypatch.setattr(Line, "start", ignore)
+    holds = holds_of(decode_scheduler(), hold_until="confirmed")
     patching.attach(Reservations(holds._rank, cpu_stream(), holds, None))
     receiver = SimpleNamespace(bootstrap_addr="127.0.0.1:1", bootstrap_room=ROOM, bootstrap_infos=[])
     receiver.kv_mgr, receiver._guard = SimpleNamespace(rank_port=1), ReceiverRecord(reserved=Part([1], 0, None))
@@ -193,7 +210,7 @@ def test_a_failed_scrub_refuses_the_request_even_in_observe_mode(skips, fails):
 
 
 @pytest.mark.parametrize("failing", ["prefill", "decode"])
-@pytest.mark.parametrize(("observed", "status"), [("receipt", 500), ("digest", None)])
+@pytest.mark.parametrize(("observed", "status"), [("receipt", 500), ("kv_digest", None)])
 def test_an_error_in_the_digest_follows_the_digests_own_mode(failing, observed, status, monkeypatch):
     monkeypatch.setitem(PATIENCE_S, Wait.BYTES, 0.05)
     rig = Rig(Settings(checks={observed: "observe"}), digest=without_memory(lambda: side == failing))
@@ -300,7 +317,7 @@ def test_unified_memory_moves_no_page_before_its_marks_are_checked():
     assert [reservations.receive_done(lambda *_: True, None, entry) for _ in range(3)] == [False, True, True]
 
 
-@pytest.mark.parametrize(("checks", "status"), [({}, 500), ({"write": "observe"}, None)])
+@pytest.mark.parametrize(("checks", "status"), [({}, 500), ({"write_check": "observe"}, None)])
 def test_an_error_in_marking_follows_the_write_checks_mode(checks, status):
     rig = Rig(Settings(checks=checks), write_check=write_check(lambda _: 1 / 0))
     rig.hand_off(PROMPT)
@@ -359,6 +376,6 @@ def test_a_lease_is_offered_under_the_name_that_the_hand_offs_carry(backend):
         r"self\.transport\.agent_name": {"transport": SimpleNamespace(agent_name="name")},
     }
     (fields,) = [fields for pattern, fields in ways.items() if re.search(pattern, source)]
-    on_decode = transfer.decode_name(SimpleNamespace(kv_mgr=SimpleNamespace(rank_port=7, **fields)))
+    on_decode = transfer.decode_name(SimpleNamespace(rank_port=7, **fields))
     prefill = SimpleNamespace(transfer_infos={ROOM: {"name": SimpleNamespace(dst_port=7)}})
     assert transfer.decodes_of(prefill, ROOM) == [on_decode]

@@ -15,7 +15,6 @@ import torch
 from sglang_guard.engine import compat
 from sglang_guard.engine.compat import side_stores
 from sglang_guard.engine.compat.side_stores import BATCHES, CAPTURE, RESULTS, RUNNER
-from sglang_guard.engine.hooks import patching
 from sglang_guard.engine.ownership.side_stores import SideStores, _Stamper
 from tests.lab.rig import runtime
 
@@ -75,8 +74,8 @@ def test_the_stamped_stores_are_these_two_and_have_no_other_reader(sources):
     assert sorted(kinds) == ["IndexerTopkCapturer", "RoutedExpertsCapturer"]
     outputs = dataclasses.fields(compat.upstream(RUNNER, "ModelRunnerOutput"))
     assert [field.name for field in outputs if "TopkCapture" in str(field.type)] == [*side_stores.STORES.values()]
-    assert everything.count(".get_topk(") == patching.source_of(RESULTS).count(".get_topk(") == 2
-    assert everything.count("host_cache.buffer") == patching.source_of(CAPTURE).count("host_cache.buffer[") == 3
+    assert everything.count(".get_topk(") == compat.source_of(RESULTS).count(".get_topk(") == 2
+    assert everything.count("host_cache.buffer") == compat.source_of(CAPTURE).count("host_cache.buffer[") == 3
 
 
 def test_what_the_other_verdicts_rest_on_still_holds(sources):

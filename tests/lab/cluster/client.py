@@ -36,8 +36,21 @@ class Reply:
         return json.loads(events[-1] if events else self.text)
 
     @property
+    def verdict(self) -> int:
+        """The status, or that of the refusal with which a stream of /generate has ended after its 200."""
+        if self.status != 200 or not self.text.startswith("data: {"):
+            return self.status
+        last = self.json()
+        finish = last.get("meta_info", {}).get("finish_reason") or {}
+        return int(last.get("error", {}).get("code") or finish.get("status_code") or 200)
+
+    @property
+    def has_tokens(self) -> bool:
+        return re.search(r'"output_ids": ?\[\d', self.text) is not None
+
+    @property
     def tokens(self) -> list[int]:
-        if self.status != 200:
+        if self.verdict != 200:
             raise AssertionError(f"expected an answer, got {self}")
         return list(self.json()["output_ids"])
 
@@ -134,11 +147,12 @@ def busy(worker: Worker) -> int:
     return int(sum(load["num_used_tokens"] + load["num_running_reqs"] + load["num_waiting_reqs"] for load in loads))
 
 
-def breaker_openings(router: Router) -> int:
+def breaker_openings(router: Router, worker: Worker | None = None) -> int:
     text = requests.get(f"{router.metrics_url}/metrics", timeout=10).text
     if "smg_worker_cb_state" not in text:
         raise RuntimeError("the router no longer reports its breakers")
-    return sum(map(int, re.findall(r'^smg_worker_cb_transitions_total\{.*to="open".*\} (\d+)', text, re.M)))
+    found = re.findall(r'^smg_worker_cb_transitions_total(\{.*to="open".*\}) (\d+)', text, re.M)
+    return sum(int(count) for labels, count in found if worker is None or f'"{worker.url}"' in labels)
 
 
 def eventually(condition: Callable[[], object], seconds: float) -> bool:

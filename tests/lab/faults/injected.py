@@ -19,6 +19,7 @@ from wrapt import register_post_import_hook
 
 STALL_S, LONG_STALL_S = 2.0, 45.0
 SLOW_START = "GUARD_LAB_SLOW_START_S"  # the seconds by which this worker's schedulers are late in becoming ready
+LOSSY = "GUARD_LAB_LOSSY"  # this prefill erases every receipt
 _IN_METADATA = -1  # LOSE_METADATA, while the metadata is being written
 
 
@@ -116,7 +117,7 @@ def _in_row(sender_class: Any) -> None:
         if not hasattr(sender, "lab"):  # not the last chunk
             return original(sender, *args, **kwargs)
         ids, row = sender.lab
-        fault = ids[0]
+        fault = Fault.ERASE_RECEIPT if LOSSY in os.environ else ids[0]
         last_rank = sender.kv_mgr.attn_tp_rank == sender.kv_mgr.attn_tp_size - 1
         last_stage = sender.kv_mgr.pp_rank == sender.kv_mgr.pp_size - 1
         if fault == Fault.GARBLE_RECEIPT or (fault == Fault.GARBLE_ON_LAST_RANK and last_rank):

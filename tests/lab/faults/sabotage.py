@@ -16,27 +16,27 @@ from typing import Any
 from wrapt import register_post_import_hook
 
 from sglang_guard import launch
-from sglang_guard.policy.receipt import Verdict
+from sglang_guard.policy.receipt import Passed
 
 LAUNCHER = ("-m", "tests.lab.faults.sabotage")
 VARIABLE = "GUARD_LAB_SABOTAGE"
 
 # A step of the guard, the protections whose sabotage replaces it, and what it then returns.
 _STEPS: list[tuple[str, tuple[str, ...], Callable[..., object]]] = [
-    ("engine.admission.pairing:Pairing.measure", ("admission",), lambda *_: None),
-    ("engine.admission.pairing:Pairing.pair", ("skip",), lambda *_: None),
-    ("engine.admission.scheduler:SchedulerAdmission._objection", ("admission",), lambda *_: None),
-    ("engine.admission.scheduler:SchedulerAdmission._skips_without_leave", ("skip",), lambda *_: False),
-    ("engine.peer_abort.client:NoticeClient.tell", ("notices",), lambda *_: None),
-    ("policy.receipt:judge", ("receipt",), lambda *_: Verdict.VERIFIED),
+    ("engine.frontends.intake:Intake.measure", ("admission",), lambda *_: None),
+    ("engine.frontends.intake:Intake.pair", ("skip",), lambda *_: None),
+    ("engine.capacity.admission:Admission._refusal", ("admission",), lambda *_: None),
+    ("engine.capacity.admission:Admission._skips_without_leave", ("skip",), lambda *_: False),
+    ("policy.exchange:Link.tell", ("notices",), lambda *_: None),
+    ("policy.receipt:judge", ("receipt",), lambda *_: Passed.VERIFIED),
     ("policy.receipt:same_bytes", ("kv_digest",), lambda *_: True),
     (
-        "engine.kv_bytes.write_check:WriteCheck._queue_check",
+        "engine.copies.kv_bytes.write_check:WriteCheck._queue_check",
         ("write_check",),
         lambda _, due: lambda: [False] * len(due),
     ),
-    ("engine.kv_bytes.write_check:WriteCheck.prepare", ("scrub",), lambda *_: None),
-    ("engine.late_writes.decode:DecodeHolds._keeps", ("hold_pages",), lambda *_: False),
+    ("engine.copies.kv_bytes.write_check:WriteCheck.prepare", ("scrub",), lambda *_: None),
+    ("engine.peers.holds:DecodeHolds._keeps", ("hold_pages",), lambda *_: False),
     ("policy.namespace:Secret.namespace", ("tenants",), lambda *_: "0" * 32),
 ]
 

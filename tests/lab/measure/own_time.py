@@ -22,19 +22,20 @@ import msgspec
 
 from sglang_guard.config import Settings
 from sglang_guard.engine import compat
-from sglang_guard.engine.capacity.admission import SchedulerAdmission
+from sglang_guard.engine.capacity.admission import Admission
 from sglang_guard.engine.compat import messages
 from sglang_guard.engine.copies.reservations import Reservations
 from sglang_guard.engine.frontends.sglang_http import GuardMiddleware
-from sglang_guard.engine.frontends.tokenizer import TokenizerAdmission
+from sglang_guard.engine.frontends.tokenizer import TokenizerGuard
 from sglang_guard.engine.hooks import patching, run
 from sglang_guard.engine.hooks.records import ReceiverRecord, record
-from sglang_guard.engine.peer_abort.tokenizer import TokenizerAborts
-from sglang_guard.engine.peers.endings import SchedulerAborts
+from sglang_guard.engine.peers.aborts import Aborts
+from sglang_guard.engine.peers.endings import Endings
 from sglang_guard.engine.peers.fences import PrefillFences
 from sglang_guard.engine.peers.holds import DecodeHolds
+from sglang_guard.engine.peers.prefills import Prefills
 from sglang_guard.engine.processes import activation
-from sglang_guard.engine.tenants.tokenizer import TokenizerTenants
+from sglang_guard.engine.tenants.tokenizer import Tenants
 from sglang_guard.engine.upstream_fixes.bad_values import OpenAIRequests
 from sglang_guard.policy.capacity import Limits, Role
 from sglang_guard.policy.fields import Bounds
@@ -69,7 +70,8 @@ def front_end(role: Role, ids: list[int], guarded: bool) -> Callable[[], Awaitab
     port = free_port()  # nothing listens: a request that goes well sends no message
     args = SimpleNamespace(host="127.0.0.1", disaggregation_bootstrap_port=port, disaggregation_transfer_backend="")
     args.disaggregation_mode, args.port, args.api_key, args.admin_api_key = role.value, port, None, None
-    manager: Any = SimpleNamespace(server_args=args, allow_auto_truncate=False, disaggregation_mode=role)
+    args.allow_auto_truncate = False
+    manager: Any = SimpleNamespace(server_args=args, is_pause=False, disaggregation_mode=role)
     obj = compat.upstream(compat.TOKENIZER, "GenerateReqInput")(
         input_ids=ids, stream=True, bootstrap_host="127.0.0.1", bootstrap_port=port, bootstrap_room=ROOM
     )
@@ -103,24 +105,18 @@ def front_end(role: Role, ids: list[int], guarded: bool) -> Callable[[], Awaitab
     async def wire(*_: Any) -> Any:
         return {"type": "http.request"}
 
-    aborts = TokenizerAborts(Settings(), manager, {})
-    tenants = TokenizerTenants(Settings(), manager, None, run.Report(kind="tokenizer"))
-    protections = [
-        aborts,
-        TokenizerAdmission(Settings(), manager, aborts, tenants),
-        tenants,
-        OpenAIRequests(Settings()),
-    ]
+    report = run.Report(kind="tokenizer")
+    guard = TokenizerGuard(Settings(), manager, Tenants(Settings(), manager, None, report), report)
     hooks = _hooks(
         guarded,
-        protections,
+        [guard, OpenAIRequests(Settings())],
         generate_request=generate,
         _tokenize_one_request=tokenize,
         _create_tokenized_object=tokenized,
         normalize_batch_and_arguments=lambda _: setattr(obj, "rid", rid),
     )
     middleware: Any = GuardMiddleware(app) if guarded else app
-    middleware._callers = tenants.callers
+    middleware._guard = guard
     return lambda: middleware(_SCOPE, wire, wire)
 
 
@@ -142,7 +138,8 @@ def scheduler(role: Role, ids: list[int], guarded: bool) -> Callable[[], None]:
     rig.queue.kv_manager = SimpleNamespace(system_dp_rank=0, attn_dp_rank=0, pp_size=1, rank_port=1)
     rig.queue.kv_manager.kv_args = SimpleNamespace(state_data_lens=[], state_item_lens=[])
     rig.queue.kv_manager.transfer_infos = {ROOM: {"session": SimpleNamespace(dst_port=1)}}
-    receiver.kv_mgr, receiver.bootstrap_addr = rig.queue.kv_manager, f"127.0.0.1:{free_port()}"
+    receiver.kv_mgr, receiver.bootstrap_addr = rig.queue.kv_manager, f"127.0.0.1:{(port := free_port())}"
+    entry.req.bootstrap_port = port
     rows = SimpleNamespace(available_size=lambda: 8)
     queues = {"disagg_decode_transfer_queue": rig.queue, "disagg_decode_prealloc_queue": rig.queue}
     rank = rank_of(
@@ -154,7 +151,9 @@ def scheduler(role: Role, ids: list[int], guarded: bool) -> Callable[[], None]:
         _ROOMY,
     )
     chunk = SimpleNamespace(room=ROOM)
-    admission, message = SchedulerAdmission(rank), _message(req)
+    endings, message = Endings(rank), _message(req)
+    admission, prefills = Admission(rank, endings), Prefills(rank, ignore)
+    endings.prefills = prefills if role is Role.DECODE else None
     admission._bounds = Bounds(_ROOMY, _ROOMY, 8, 128, None, False)
     assert admission._find_flaw(message) is None
 
@@ -164,9 +163,10 @@ def scheduler(role: Role, ids: list[int], guarded: bool) -> Callable[[], None]:
 
     def on_prefill() -> None:
         req._guard = sender._guard = None
+        hooks.process_input_requests(None, hooks._pull_raw_reqs(None))
         hooks.handle_generate_request(None, message)
         hooks.init_req_max_new_tokens(None, req)
-        hooks.validate_input_length(req)
+        rank.requests.add(req)
         hooks._add_request_to_queue(None, req)
         hooks.finalize_bootstrap(None, req)
         hooks.set_buf(rig.buffers, req)
@@ -175,9 +175,10 @@ def scheduler(role: Role, ids: list[int], guarded: bool) -> Callable[[], None]:
 
     def on_decode() -> None:
         entry.req._guard = receiver._guard = None
+        hooks.process_input_requests(None, hooks._pull_raw_reqs(None))
         hooks.handle_generate_request(None, message)
         hooks.init_req_max_new_tokens(None, entry.req)
-        hooks.validate_input_length(entry.req)
+        rank.requests.add(entry.req)
         hooks._add_request_to_queue(None, entry.req)
         hooks.poll(receiver)
         hooks.send_metadata(receiver, (), decode_prefix_len=0)
@@ -192,11 +193,12 @@ def scheduler(role: Role, ids: list[int], guarded: bool) -> Callable[[], None]:
     side = (
         [rig.prefill, fences]
         if role is Role.PREFILL
-        else [rig.decode, Reservations(rank, cpu_stream(), DecodeHolds(rank), None)]
+        else [rig.decode, Reservations(rank, cpu_stream(), DecodeHolds(rank, prefills), None)]
     )
     hooks = _hooks(
         guarded,
-        [admission, SchedulerAborts(rank, {}), *side],
+        [admission, endings, Aborts(rank, {}), *side],
+        _pull_raw_reqs=lambda _: [message],
         _poll_with_metadata_gate=poll,
         finalize_bootstrap=lambda *_: True,
         get=lambda _: chunk,

@@ -38,6 +38,10 @@ workers:
     speculative-eagle-topk: 1
     speculative-num-draft-tokens: 3
     disaggregation-ib-device: mlx5_0,mlx5_1,mlx5_2,mlx5_3
+  env:
+    # How long one leg waits for the other. SGLang's 300 s would fail a request that queues behind one long prompt.
+    SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT: "3600"
+    SGLANG_DISAGGREGATION_WAITING_TIMEOUT: "3600"
   resources:
     requests: {cpu: 64, memory: 512Gi}
     limits:

@@ -4,7 +4,11 @@
 {{- end }}
 
 {{- define "sglang-guard.routerUrl" -}}
-http://{{ .Release.Name }}-router:{{ int .Values.router.service.port }}
+{{ include "sglang-guard.routerScheme" . }}://{{ .Release.Name }}-router:{{ int .Values.router.service.port }}
+{{- end }}
+
+{{- define "sglang-guard.routerScheme" -}}
+{{ get (.Values.router.args | default dict) "tls-cert-path" | empty | ternary "http" "https" }}
 {{- end }}
 
 {{/*

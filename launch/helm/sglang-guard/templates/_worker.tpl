@@ -184,14 +184,19 @@ spec:
         timeoutSeconds: 25
         failureThreshold: {{ div (add $worker.unresponsiveSeconds 29) 30 }}
       {{- end }}
-      {{- /* A leader needs its followers while draining. The gRPC server gives requests only 5 s after SIGTERM. */}}
-      {{- if or (eq $node "follower") (eq $frontEnd "grpc") }}
-      {{- $leave = add $leave $.Values.drainSeconds }}
+      {{- $wait := list "sleep" $leave }}
+      {{- $drained := add $leave $.Values.drainSeconds | toString }}
+      {{- if eq $node "follower" }}
+      {{- /* A leader needs its followers while draining, and no longer than it lives. */}}
+      {{- $wait = list "python3" "-m" "sglang_guard.inspect.linger" (int $.Values.ports.distributed | toString) $drained }}
+      {{- else if eq $frontEnd "grpc" }}
+      {{- /* The gRPC server gives requests only 5 s after SIGTERM. */}}
+      {{- $wait = list "sleep" $drained }}
       {{- end }}
       lifecycle:
         preStop:
           exec:
-            command: [sleep, "{{ $leave }}"]
+            command: {{ toJson $wait }}
       volumeMounts:
         - {name: shm, mountPath: /dev/shm}
         {{- if $files }}

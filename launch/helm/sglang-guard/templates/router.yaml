@@ -1,4 +1,5 @@
 {{- $router := .Values.router }}
+{{- $scheme := include "sglang-guard.routerScheme" . | upper }}
 {{- $metadata := include "sglang-guard.metadata" (list . "router") | nindent 2 }}
 {{- $selector := include "sglang-guard.selector" (list . "router") }}
 {{- $revision := include "sglang-guard.revision" . }}
@@ -65,16 +66,16 @@ spec:
             - {name: http, containerPort: {{ int .Values.ports.http }}}
             - {name: metrics, containerPort: {{ int .Values.ports.routerMetrics }}}
           startupProbe:
-            httpGet: {path: /liveness, port: http}
+            httpGet: {path: /liveness, port: http, scheme: {{ $scheme }}}
             periodSeconds: 5
             timeoutSeconds: 5
             failureThreshold: 60
           readinessProbe:
-            httpGet: {path: /readiness, port: http}
+            httpGet: {path: /readiness, port: http, scheme: {{ $scheme }}}
             periodSeconds: 5
             timeoutSeconds: 5
           livenessProbe:
-            httpGet: {path: /liveness, port: http}
+            httpGet: {path: /liveness, port: http, scheme: {{ $scheme }}}
             periodSeconds: 20
             timeoutSeconds: 10
             failureThreshold: 6

@@ -72,6 +72,9 @@ tests/deploy/test_chart_refusals.py gives the cases to SGLang and the guard them
 {{- end }}
 
 {{- /* Front ends */}}
+{{- if or (get $args "ssl-certfile") (get $args "ssl-keyfile") }}
+{{- $reasons = append $reasons "The probes and the router's discovery speak plain HTTP to a worker, so it takes no ssl-certfile. End TLS at the router, or use a service mesh." }}
+{{- end }}
 {{- if or (and $on.SGLANG_RUST_SERVER (ne $frontEnd "rust")) (get $args "smg-grpc-mode") (get $args "grpc-mode") }}
 {{- $reasons = append $reasons "Ports and probes depend on the front end. Choose it with `sglang.frontEnd`, not in args or env." }}
 {{- end }}

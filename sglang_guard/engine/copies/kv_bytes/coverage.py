@@ -78,7 +78,7 @@ class Coverage:
             sentences.append(f"Zeroed first, and not checked: {', '.join(dict.fromkeys(self.zeroed))}.")
         if self._left_alone:
             sentences.append(f"Left as it is: {', '.join(dict.fromkeys(self._left_alone))}.")
-        return by_mode(self._settings, "write", " ".join(sentences))
+        return by_mode(self._settings, "write_check", " ".join(sentences))
 
 
 def require_sound(pools: Iterable[Pool], kernels: Collection[Kernel], stream: Stream) -> None:

@@ -52,7 +52,7 @@ class Digest:
         shape = [self._tp_size, args.page_size, args.kv_item_lens, args.state_item_lens, windows]
         self.layout = receipt.short_hash(json.dumps(shape, default=int).encode())
         self.layout_name = f"{self.layout:08x}"
-        self.state = by_mode(rank.settings, "digest", "Decode compares a digest of the KV bytes with prefill's.")
+        self.state = by_mode(rank.settings, "kv_digest", "Decode compares a digest of the KV bytes with prefill's.")
 
     @on_error("digest a chunk", None)
     def add_chunk(
@@ -119,7 +119,7 @@ class Digest:
         queued = [self._pages.queue_digest([(numpy.asarray(part.pages), part.first) for part in parts])]
         for i, (pool, kind) in enumerate(zip(self._states, self._manager.kv_args.state_types, strict=True)):
             queued.append(pool.queue_digest([(_own_slots(part, i, kind.value != "mamba"), 0) for part in parts]))
-        events.time_step("digest", began)
+        events.time_step("kv_digest", began)
         return lambda: [
             sum((2 * i + 1) * digest for i, digest in enumerate(of_one))
             for of_one in zip(*(read() for read in queued), strict=True)

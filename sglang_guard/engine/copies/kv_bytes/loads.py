@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from sglang_guard.engine.compat import cache
+from sglang_guard.engine.compat import cache, messages
 from sglang_guard.engine.compat import local_copies as sglang
 from sglang_guard.engine.compat.local_copies import Controller, Transfer
 from sglang_guard.engine.compat.protocols import DecodeRequest, Indices, Req
@@ -20,7 +20,7 @@ from sglang_guard.engine.hooks.patching import Function, hook, on_error
 from sglang_guard.engine.hooks.records import RequestRecord, record
 from sglang_guard.kv.pool import Marked
 from sglang_guard.policy.capacity import Role
-from sglang_guard.policy.refusal import Cause
+from sglang_guard.policy.refusal import Refusal
 
 
 class Loads:
@@ -48,10 +48,10 @@ class Loads:
         marked = self._prepare(slots, transfers)
         if self._copies.checks:
             sglang.load_now(controller)
-        (cause,) = self._copies.judge([self._req], [self._copies.inspect(marked)])
-        if cause is not None:
+        (refusal,) = self._copies.judge([self._req], [self._copies.inspect(marked)])
+        if refusal is not None:
             sglang.undo_load(controller, slots, allocated, started=self._copies.checks)
-            self._refuse(self._req, cause)
+            self._refuse(self._req, refusal)
             return None
         return slots
 
@@ -65,12 +65,12 @@ class Loads:
     def queue_load_back(self, original: Function, queue: object, dr: DecodeRequest) -> object:
         """On decode, end a request whose load is refused as an abort would, so that its pages are held."""
         known = record(dr.req, RequestRecord)
-        if known.cause is not None:
+        if known.refusal is not None:
             return False
         queued = original(queue, dr)
         if queued or sglang.has_failed(dr):
             self._judge_reads([dr.req])
-        if known.cause is not None:
+        if known.refusal is not None:
             sglang.fail_by_receiver(dr)
         return queued
 
@@ -80,15 +80,15 @@ class Loads:
 
     def _judge_reads(self, reqs: Sequence[Req]) -> None:
         if self._storage is not None and self._storage.checks and sglang.has_storage(self._copies.rank.scheduler):
-            causes = self._copies.judge(reqs, [self._storage.take_finding(req.rid) for req in reqs])
-            for req, cause in zip(reqs, causes, strict=True):
-                if cause is not None:
-                    self._refuse(req, cause)
+            refusals = self._copies.judge(reqs, [self._storage.take_finding(req.rid) for req in reqs])
+            for req, refusal in zip(reqs, refusals, strict=True):
+                if refusal is not None:
+                    self._refuse(req, refusal)
 
-    def _refuse(self, req: Req, cause: Cause) -> None:
+    def _refuse(self, req: Req, refusal: Refusal) -> None:
         """Prefill and an ordinary server still compute the prefix, which puts good pages in the cache."""
-        record(req, RequestRecord).cause = cause
+        record(req, RequestRecord).refusal = refusal
         if self._copies.rank.role is Role.PREFILL:
             req.disagg_kv_sender.abort()
         elif self._copies.rank.role is Role.ORDINARY:
-            sglang.finish_with(req, cause.message, cause.status)
+            messages.finish_with(req, refusal)

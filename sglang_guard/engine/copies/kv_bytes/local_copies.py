@@ -15,7 +15,7 @@ from sglang_guard.engine.hooks.patching import on_error
 from sglang_guard.engine.hooks.rank import Rank
 from sglang_guard.kv.pool import Marked
 from sglang_guard.policy.local_copies import COUNTED, Copy, Found, cause_of
-from sglang_guard.policy.refusal import Cause
+from sglang_guard.policy.refusal import Refusal
 
 
 class LocalCopies:
@@ -55,20 +55,20 @@ class LocalCopies:
         results = [span.pool.queue_check([span]) for span in marked]
         for span in marked[-1:]:
             span.pool.wait()
-        events.time_step("write", began)
+        events.time_step("write_check", began)
         return Found.UNWRITTEN if any(read()[0] for read in results) else Found.WRITTEN if marked else Found.NO_COPY
 
-    def judge(self, reqs: Sequence[Req], found: Sequence[Found]) -> list[Cause | None]:
-        """Agree with the other ranks, report, and return for each request the cause to refuse it with, if any."""
+    def judge(self, reqs: Sequence[Req], found: Sequence[Found]) -> list[Refusal | None]:
+        """Agree with the other ranks, report, and return each request's refusal, if it has one."""
         agreed = sglang.largest(self.rank.scheduler, found)
         return [self._refusal(req, Found(worst)) for req, worst in zip(reqs, agreed, strict=True)]
 
-    def _refusal(self, req: Req, found: Found) -> Cause | None:
+    def _refusal(self, req: Req, found: Found) -> Refusal | None:
         self._count(found, 1)
         if (cause := cause_of(self._copy, found)) is None:
             return None
-        self.rank.report(req, cause, enforced := self.rank.settings.enforces(cause.check), None)
-        return cause if enforced else None
+        self.rank.report(req, refusal := Refusal(cause), enforced := self.rank.settings.enforces(cause.check), None)
+        return refusal if enforced else None
 
     @on_error("count a write check", None)
     def _count(self, found: Found, amount: int) -> None:

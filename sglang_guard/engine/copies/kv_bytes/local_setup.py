@@ -30,16 +30,17 @@ _DOES = {
 }
 
 
-def protect(rank: Rank, states: dict[str, Protection]) -> list[patching.Wrapper]:
-    """Put the write check and scrub into effect for restores and loads, and enter their states."""
+def protections(rank: Rank, states: dict[str, Protection]) -> list[object]:
+    """Build the write check and scrub for restores and loads, and enter their states."""
     made = [Copy.RESTORE] if sglang.makes_restores(rank.scheduler) else []
     made += [Copy.LOAD] if sglang.makes_loads(rank.scheduler) else []
-    attached, unscrubbed = [], []
+    built: list[object] = []
+    unscrubbed = []
     for copy in Copy:
         state = off(_NOT_MADE[copy])
         if copy in made:
-            protections, coverage = _cover(rank, copy)
-            attached += patching.attach(*protections)
+            parts, coverage = _cover(rank, copy)
+            built += parts
             unscrubbed += [f"{copy.value}s with {gap}" for gap in coverage.gaps]
             state = coverage.state(_DOES[copy])
             if coverage.gaps:
@@ -48,7 +49,7 @@ def protect(rank: Rank, states: dict[str, Protection]) -> list[patching.Wrapper]
             states[copy.protection] = state
     if rank.settings.scrub:
         states["scrub"] = scrub_state(states["scrub"], made, unscrubbed)
-    return attached
+    return built
 
 
 def _cover(rank: Rank, copy: Copy) -> tuple[Sequence[object], Coverage]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from sglang_guard.engine import compat
 from sglang_guard.engine.compat import local_copies as sglang
+from sglang_guard.engine.compat import messages
 from sglang_guard.engine.compat.protocols import Req
 from sglang_guard.engine.copies.kv_bytes.local_copies import LocalCopies
 from sglang_guard.engine.hooks.patching import Function, hook, on_error
@@ -22,10 +23,10 @@ class Restores:
         """Mark or zero a resumed request's pages, and refuse it if its restore leaves a mark."""
         marked = self._prepare(req)
         original(req, *args, **kwargs)  # it waits for the copy, or makes this stream wait
-        (cause,) = self._copies.judge([req], [self._copies.inspect(marked)])
-        if cause is not None:
+        (refusal,) = self._copies.judge([req], [self._copies.inspect(marked)])
+        if refusal is not None:
             # SGLang ends it on its way into the running batch, before any forward pass.
-            sglang.finish_with(req, cause.message, cause.status)
+            messages.finish_with(req, refusal)
             req.skip_radix_cache_insert = True
 
     @on_error("prepare the pages of a restore", None)

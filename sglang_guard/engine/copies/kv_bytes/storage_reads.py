@@ -78,7 +78,7 @@ class StorageReads:
         found = self._copies.inspect(read)
         with self._lock:
             self._findings.put(operation.request_id, max(found, self._findings.get(operation.request_id) or found))
-        return pages if found is Found.WRITTEN or not self._copies.rank.settings.enforces("write") else 0
+        return pages if found is Found.WRITTEN or not self._copies.rank.settings.enforces("write_check") else 0
 
     @hook(
         f"{sglang.HOST_POOLS}.mha:MHATokenToKVPoolHost.get_dummy_flat_data_page",

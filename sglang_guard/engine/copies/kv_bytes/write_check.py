@@ -143,7 +143,7 @@ class WriteCheck:
 
     def _sample_time(self, began: float) -> None:
         if next(self._steps) % _TIMED_ONE_IN < 2:  # a marking, and mostly its check
-            events.time_step("write", began)
+            events.time_step("write_check", began)
 
 
 def _live_slots(indices: PageNumbers) -> PageNumbers:

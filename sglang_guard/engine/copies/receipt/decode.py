@@ -28,10 +28,10 @@ from sglang_guard.engine.hooks.rank import Rank
 from sglang_guard.engine.hooks.records import ReceiverRecord, RequestRecord, record
 from sglang_guard.engine.peers.holds import HELD, DecodeHolds
 from sglang_guard.policy import receipt
-from sglang_guard.policy.handoff import CAUSES, MARK_CAUSES, UNCHECKED, Finding, Judge, Marks
+from sglang_guard.policy.handoff import MARK_CAUSES, UNCHECKED, Finding, Judge, Marks
 from sglang_guard.policy.protections import KnownPrefill, KnownPrefills
-from sglang_guard.policy.receipt import Bytes, Receipt, Verdict
-from sglang_guard.policy.refusal import Cause
+from sglang_guard.policy.receipt import Bytes, Passed, Receipt, Verdict
+from sglang_guard.policy.refusal import Cause, Refusal
 
 if TYPE_CHECKING:
     from sglang_guard.engine.copies.kv_bytes.digest import Digest
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 
 _QUEUE = f"{compat.DECODE}:DecodeTransferQueue"
 _TIMED_ONE_IN = 16  # timing a receipt costs as much as checking it
-_SAY_WHAT_PREFILL_SENDS = (Verdict.VERIFIED, Verdict.UNVERIFIED, Verdict.DIGEST_MISMATCH)
+_SAY_WHAT_PREFILL_SENDS = (Passed.VERIFIED, Passed.UNVERIFIED, Cause.DIGEST_MISMATCH)
 
 
 class DecodeReceipts:
@@ -136,14 +136,14 @@ class DecodeReceipts:
     def _check_receipt(self, entry: DecodeRequest, known: ReceiverRecord, landed: bool) -> bool:
         req, handoff, judge, began = entry.req, known.handoff, self._judge_of(entry.req), time.perf_counter()
         if compat.skips_transfer(req):  # admission has let it in
-            handoff.finding = Finding(Verdict.SKIPPED)
+            handoff.finding = Finding(Passed.SKIPPED)
         elif not landed:
             judge.row_absent(handoff)
         elif isinstance(
             found := receipt.decode(req.bootstrap_room, self._cells.read(entry.metadata_buffer_index)), Receipt
         ):
             verdict = self._judge_prompt(req, known.cached, found)
-            verdict = self._judge_metadata(entry, found) if verdict is Verdict.VERIFIED else verdict
+            verdict = self._judge_metadata(entry, found) if verdict is Passed.VERIFIED else verdict
             judge.receipt_read(handoff, found, verdict)
             if next(self._receipts_read) % _TIMED_ONE_IN == 0:
                 events.time_step("receipt", began)
@@ -172,23 +172,27 @@ class DecodeReceipts:
         known = record(entry.kv_receiver, ReceiverRecord)
         if known.handoff.refused is None:
             known.handoff.refused = self._judge_of(entry.req).refuses(finding)
-            cause = CAUSES.get(finding.verdict)
+            cause = finding.verdict if isinstance(finding.verdict, Cause) else None
             if cause is Cause.CHECKSUM_MISMATCH and entry.req.session is not None:
                 cause = Cause.SESSION_MISMATCH
             if known.handoff.refused:  # SGLang frees an aborted request's pages uncached
-                compat.upstream(compat.PD, "prepare_abort")(entry.req, *self._refusal(entry.req, finding, cause))
+                refusal, req = self._refusal(entry, finding, cause), entry.req
+                compat.upstream(compat.PD, "prepare_abort")(req, str(refusal), HTTPStatus(refusal.status_code))
+                assert req.finished_reason is not None
+                req.finished_reason.err_type = refusal.cause.label
             if self._rank.speaks:
                 self._report(entry, known, finding, cause)
         return known.handoff.refused
 
-    def _refusal(self, req: Req, finding: Finding, cause: Cause | None) -> tuple[str, HTTPStatus]:
-        """The message and status. What a tenant can repeat is a 400, whichever check has refused it."""
-        refused = self._judge_of(req).refused
+    def _refusal(self, entry: DecodeRequest, finding: Finding, cause: Cause | None) -> Refusal:
+        """What a tenant can repeat is a 400, whichever check has refused it."""
+        req, refused = entry.req, self._judge_of(entry.req).refused
         if cause is None or (finding.verdict not in refused and cause.status != HTTPStatus.BAD_REQUEST):
             cause = MARK_CAUSES[finding.marks]
         # A session's turns, and a request that decode has had computed again, can lose their adapter on one leg.
         repeatable = cause is Cause.ADAPTER_MISMATCH and (req.session is not None or len(req.output_ids) > 0)
-        return cause.message, HTTPStatus.BAD_REQUEST if repeatable else HTTPStatus(cause.status)
+        differences = self._rank.differences.get(getattr(entry.kv_receiver, "bootstrap_addr", ""), "")
+        return Refusal(cause, f"{cause.message} {differences}".strip(), HTTPStatus.BAD_REQUEST if repeatable else 0)
 
     @on_error("report a verdict", None)
     def _report(self, entry: DecodeRequest, known: ReceiverRecord, finding: Finding, cause: Cause | None) -> None:
@@ -203,14 +207,16 @@ class DecodeReceipts:
                 reserved = len(req.origin_input_ids) + len(_outputs_sent_again(req)) - known.cached
                 counts = {"held": known.cached, "reserved": reserved}
                 counts |= {"sent": handoff.receipt.sent} if handoff.receipt else {}
-                self._rank.report(req, found, enforced, f"{req.bootstrap_host}:{req.bootstrap_port}", **counts)
+                self._rank.report(
+                    req, Refusal(found, "", 0, **counts), enforced, f"{req.bootstrap_host}:{req.bootstrap_port}"
+                )
         tells = finding.verdict in _SAY_WHAT_PREFILL_SENDS
         if tells and self._prefills.note(entry.kv_receiver.bootstrap_addr, finding.of_bytes):
             self._report_prefills(self._prefills.list())
 
     def _count(self, finding: Finding, marks_checked: bool, drill: bool) -> None:
         """Alerts watch these counters, so a drill's deliberate failures stay out of them."""
-        verified, unwritten = finding.verdict is Verdict.VERIFIED, finding.marks is Marks.LEFT
+        verified, unwritten = finding.verdict is Passed.VERIFIED, finding.marks is Marks.LEFT
         if drill:
             result = drill_rooms.UNWRITTEN if verified and unwritten else finding.verdict.label
             events.count(metrics.DRILL_HANDOFFS, result)

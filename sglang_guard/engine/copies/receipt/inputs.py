@@ -7,9 +7,8 @@ from typing import Any
 import msgspec
 from xxhash import xxh3_64, xxh3_64_intdigest
 
+from sglang_guard.engine.compat.messages import media_fields
 from sglang_guard.policy import receipt
-
-_MEDIA = ("image_data", "video_data", "audio_data")
 
 
 def embeddings(req: Any) -> int:
@@ -23,10 +22,6 @@ def embeddings(req: Any) -> int:
 
 def _numbers(array: Any) -> object:
     return array.tolist()
-
-
-def media_fields(obj: object) -> list[Any]:
-    return [value for name in _MEDIA if (value := getattr(obj, name, None)) is not None]
 
 
 def media_as_sent(obj: object) -> int:

@@ -17,7 +17,7 @@ from sglang_guard.engine.hooks.rank import Rank
 from sglang_guard.engine.hooks.records import Part, RequestRecord, SenderRecord, record
 from sglang_guard.policy import receipt
 from sglang_guard.policy.receipt import Receipt
-from sglang_guard.policy.refusal import Cause
+from sglang_guard.policy.refusal import Cause, Refusal
 
 if TYPE_CHECKING:
     from sglang_guard.engine.copies.kv_bytes.digest import Digest
@@ -74,16 +74,16 @@ class PrefillReceipts:
         """In these cases decode would never get to read a receipt, and would wait for its time-out."""
         cached, length = req.disagg_decode_prefix_len, len(req.origin_input_ids)
         if cached > length:  # SGLang would send nothing
-            cause = answer = Cause.PREFIX_OUTGROWS_PROMPT
+            cause = Cause.PREFIX_OUTGROWS_PROMPT
         elif handoff.misses_staged_pages(req.disagg_kv_sender):  # one leg would wait for a chunk that the other lacks
-            # The client's answer must not read as decode's verdict, of which the other leg gets no notice.
-            cause, answer = Cause.COUNT_MISMATCH, Cause.INVALID_REQUEST
+            cause = Cause.COUNT_MISMATCH
         else:
             return
+        refusal = Refusal(cause, held=cached, prompt=length)
         if enforced := self._rank.settings.enforces(cause.check):
-            record(req, RequestRecord).cause = answer
+            record(req, RequestRecord).refusal = refusal
             req.disagg_kv_sender.abort()
-        self._rank.report(req, cause, enforced, None, held=cached, prompt=length)
+        self._rank.report(req, refusal, enforced, None)
 
     @on_error("prepare a metadata row", None)  # the row stays unreadable, so decode refuses
     def _prepare_row(self, req: Req) -> int | None:

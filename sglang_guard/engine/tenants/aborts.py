@@ -1,33 +1,24 @@
-"""Ending the other leg, in SGLang's tokenizer."""
+"""An abort that a caller asks for ends that tenant's requests alone."""
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
 from sglang_guard.config import Settings
 from sglang_guard.engine import compat
-from sglang_guard.engine.compat.protocols import ApiRequest, TokenizerManager
+from sglang_guard.engine.compat.protocols import TokenizerManager
 from sglang_guard.engine.hooks import commands, run
 from sglang_guard.engine.hooks.patching import Function, hook
 from sglang_guard.engine.hooks.records import record
-from sglang_guard.engine.peer_abort.requests import Aborts, Output
 from sglang_guard.engine.tenants import callers
 from sglang_guard.engine.tenants.callers import Caller
 from sglang_guard.engine.tenants.tokenizer import Tenancy
 from sglang_guard.policy import keys
 
 
-class TokenizerAborts(Aborts):
-    def __init__(self, settings: Settings, manager: TokenizerManager, traits: Mapping[str, object]) -> None:
-        super().__init__(settings, manager.server_args, traits, lambda message: manager._dispatch_to_scheduler(message))
-
-    @hook(f"{compat.TOKENIZER}:TokenizerManager.generate_request")
-    def generate_request(
-        self, original: Function, manager: TokenizerManager, obj: ApiRequest, *args: Any, **kwargs: Any
-    ) -> AsyncGenerator[Output, None]:
-        """Follow a request to its first output; end it when its other leg refuses."""
-        return self.follow(obj, original(manager, obj, *args, **kwargs))
+class OwnAborts:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
 
     @hook(f"{compat.TOKENIZER}:TokenizerManager.abort_request")
     def abort_request(
@@ -62,4 +53,4 @@ class TokenizerAborts(Aborts):
         elif (rid := caller.own(start)) not in manager.rid_to_state:  # it may be another tokenizer's, or on its way
             abort_request(manager, rid)
         if run.current().tokenizers > 1:
-            commands.send(self.send, commands.Command.ABORT_PREFIX, f"{owner}:{start}")
+            commands.send(manager._dispatch_to_scheduler, commands.Command.ABORT_PREFIX, f"{owner}:{start}")
