@@ -86,10 +86,14 @@ class KnownPrefills:
 
     def __init__(self, clock: Clock = time.monotonic) -> None:
         self._reasons: BoundedTable[str, str] = BoundedTable(_MAX_PREFILLS, _PREFILL_LIFETIME_S, clock)
-        self._count = 0
+        self._count, self._clock = 0, clock
+        self._last: object = None
 
     def note(self, address: str, of_bytes: Bytes) -> bool:
         """Note one hand-off, and say whether that changed the list."""
+        last, self._last = self._last, (address, of_bytes, int(self._clock()))
+        if last == self._last:  # as for most hand-offs
+            return False
         before, reason = (self._reasons.get(address), self._count), _WHY_NOT_COMPARABLE.get(of_bytes, "")
         self._reasons.put(address, reason)
         self._count = len(self._reasons)

@@ -27,7 +27,7 @@ from tests.deploy.chart_helm import (
 )
 from tests.lab import home
 from tests.lab.cluster.client import eventually
-from tests.lab.cluster.processes import free_port
+from tests.lab.cluster.processes import chart_router_flags, free_port
 from tests.lab.home import CHECKOUT
 
 SCHEMA = json.loads((CHART / "values.schema.json").read_text())
@@ -375,6 +375,13 @@ def test_the_grace_period_covers_the_drain(everything):
         waits[name] = int(container(pod)["lifecycle"]["preStop"]["exec"]["command"][-1])
         assert pod["spec"]["terminationGracePeriodSeconds"] > waits["router"] + drain
     assert waits["prefill-follower"] >= waits["prefill"] + drain
+
+
+@pytest.mark.parametrize(("kind", "values"), [("sglang-router", {}), ("smg", {"command": ["smg", "launch"]})])
+def test_the_routers_settings_are_those_that_the_soak_measures(kind, values):
+    words = " ".join(container(pods(render(router=values))["router"])["args"]).replace("=", " ")
+    assert all(f"--{each.strip()}" in words for each in chart_router_flags(kind).split("--")[1:])
+    assert ("overload" in words) == (kind == "smg")
 
 
 def test_a_follower_waits_only_while_its_leader_lives(everything):

@@ -56,7 +56,7 @@ def test_held_pages_are_no_waiting_requests_and_a_lossy_prefill_takes_no_decode_
     with Cluster("1.0.1") as cluster, ThreadPoolExecutor(12) as pool:
         lossy, sound = cluster.worker("prefill", ROOMY, env={LOSSY: "1"}), cluster.worker("prefill", ROOMY)
         decode = cluster.worker("decode", ROOMY)
-        routers = [cluster.router(kind, lossy, sound, decode, flags=chart_router_flags()) for kind in ROUTERS]
+        routers = [cluster.router(kind, lossy, sound, decode, flags=chart_router_flags(kind)) for kind in ROUTERS]
         expected = Pair(sound, decode).ask(body := greedy(prompt(40))).tokens
         for router in routers:
             before = metric(decode.url, "sglang_guard_handoffs_total", result="missing_receipt")

@@ -93,7 +93,7 @@ def test_status_gauges_and_log_agree_on_what_is_in_effect(fleet):
 def test_damaged_bytes_are_refused_before_any_token(fleet, fault, stream):
     before = digests(fleet.pair.decode, "mismatch"), handoffs(fleet.pair.decode, "kv_digest")
     reply = fleet.pair.ask(greedy(prompt(80, stream, fault), stream=stream))
-    assert (reply.status, "KV bytes differ" in reply.text, "output_ids" in reply.text) == (500, True, False)
+    assert (reply.verdict, "KV bytes differ" in reply.text, reply.has_tokens) == (500, True, False)
     after = digests(fleet.pair.decode, "mismatch"), handoffs(fleet.pair.decode, "kv_digest")
     assert after == (before[0] + 1, before[1] + 1)
 

@@ -1,9 +1,12 @@
 """Servers that must not start, and the command line."""
 
 import re
+import signal
 import socket
 import subprocess
+import time
 
+import psutil
 import pytest
 
 from tests.e2e.tenants import files
@@ -175,6 +178,20 @@ def test_the_offline_engine_is_guarded_by_the_plugin(tmp_path):
     (tmp_path / "offline.py").write_text(OFFLINE)
     result = command([tmp_path / "offline.py"], home.model_folder("llama"), SGLANG_GUARD_ENABLE="1")
     assert "refused: This bootstrap_host is reserved" in result.stdout, result.stderr[-3000:]
+
+
+@pytest.mark.full
+def test_a_loading_worker_that_is_a_containers_first_process_stops_on_sigterm():
+    """It needs the same privileges as the partitions."""
+    worker = [home.PYTHON, "-m", "sglang_guard.launch", "--model-path", home.model_folder("llama"), "--device", "cpu"]
+    with subprocess.Popen(["unshare", "--pid", "--kill-child", *worker], env=home.environment("1.0.1")) as outer:
+        time.sleep(3)
+        (first,) = psutil.Process(outer.pid).children()
+        first.terminate()
+        try:
+            assert outer.wait(5) == 128 + signal.SIGTERM
+        finally:
+            outer.kill()
 
 
 LOADED = """

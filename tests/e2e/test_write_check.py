@@ -22,7 +22,7 @@ def assert_unwritten(pair, fault, length=60, seed=0, **fields):
 
     before = counts()
     reply = pair.ask(greedy(prompt(length, seed, fault), **fields), timeout=120)
-    assert (reply.status, "never written" in reply.text, "output_ids" in reply.text) == (500, True, False), reply
+    assert (reply.verdict, "never written" in reply.text, reply.has_tokens) == (500, True, False), reply
     assert counts() == [before[0] + 1, before[1] + 1]
 
 

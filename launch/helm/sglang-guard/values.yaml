@@ -99,8 +99,9 @@ router:
   image: {}  # merged over `image`
   command: [python3, -m, sglang_router.launch_router]  # or [smg, launch]
   args:
-    # docs/kubernetes.md gives the reasons for the first three.
+    # docs/kubernetes.md gives the reasons for these.
     policy: round_robin
+    decode-policy: random
     disable-circuit-breaker: true
     health-check-interval-secs: 10
     health-check-timeout-secs: 25  # a worker's /health generates a token, and waits up to 20 s for it

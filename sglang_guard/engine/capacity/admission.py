@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 from http import HTTPStatus
-from typing import Any
 
 from sglang_guard.engine import compat
 from sglang_guard.engine.capacity import windows
@@ -51,7 +50,7 @@ class Admission:
 
     @hook(f"{compat.SCHEDULER}:Scheduler.handle_generate_request")
     @hook(f"{compat.SCHEDULER}:Scheduler.handle_embedding_request")
-    def handle_request(self, original: Function, scheduler: Scheduler, recv_req: Message, **kwargs: Any) -> object:
+    def handle_request(self, original: Function, scheduler: Scheduler, recv_req: Message, **kwargs: object) -> object:
         """Refuse a request with a value that would end the scheduler, before SGLang reads it."""
         self._rider, self._length = calls.detach_trace(recv_req), len(recv_req.input_ids or ())
         self._flaw = self._find_flaw(recv_req)
@@ -62,14 +61,14 @@ class Admission:
             self._flaw, self._rider, self._length = None, None, 0
 
     @hook(f"{compat.SCHEDULER}:Scheduler.init_req_max_new_tokens", called_in=compat.SCHEDULER)
-    def init_req(self, original: Function, scheduler: Scheduler, req: Req, *args: Any, **kwargs: Any) -> object:
+    def init_req(self, original: Function, scheduler: Scheduler, req: Req, *args: object, **kwargs: object) -> object:
         """Give a new request its trace, before it may have to wait for its grammar."""
         self._note(req)
         return original(scheduler, req, *args, **kwargs)
 
     @hook(f"{compat.SCHEDULER}:Scheduler._add_request_to_queue", called_in=compat.SCHEDULER)
     def add_request_to_queue(
-        self, original: Function, scheduler: Scheduler, req: Req, is_retracted: bool = False, **kwargs: Any
+        self, original: Function, scheduler: Scheduler, req: Req, is_retracted: bool = False, **kwargs: object
     ) -> None:
         """Keep rejected, unpaired and over-long requests, and outsiders that skip the transfer, out of the queues."""
         self._note(req)

@@ -5,18 +5,17 @@ The pool check covers what depends only on a prompt's length. This covers what d
 
 from __future__ import annotations
 
-from typing import Any
-
 from sglang_guard.engine import compat
 from sglang_guard.engine.compat import windows
+from sglang_guard.engine.compat.protocols import Req
 from sglang_guard.engine.hooks.rank import Rank
 from sglang_guard.policy.capacity import Role
 from sglang_guard.policy.refusal import Cause, Refusal
 
 
-def refusal(rank: Rank, size: int, req: Any) -> Refusal | None:
+def refusal(rank: Rank, size: int, req: Req) -> Refusal | None:
     """Why a window pool of this size would not admit the request even when it is empty."""
-    scheduler: Any = rank.scheduler
+    scheduler = rank.scheduler
     length = len(req.origin_input_ids)
     if rank.role is Role.DECODE:
         most = windows.most_new_tokens(scheduler, size, length)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 Indices = Any  # page or slot numbers, as a numpy array, a tensor or a list
+Tensor = Any  # or a numpy array; we do not type-check against either library
 
 
 class Named(Protocol):
@@ -28,6 +29,7 @@ class ServerArgs(Protocol):
     disaggregation_mode: str
     disaggregation_transfer_backend: str
     disaggregation_bootstrap_port: int
+    skip_server_warmup: bool
     weight_version: str
     json_model_override_args: str | None
 
@@ -59,8 +61,16 @@ class Req(Protocol):
     cache_salt: str | None
     extra_key: str | None
     skip_radix_cache_insert: bool
+    lora_id: str | None
     session: Any
-    multimodal_inputs: object
+    grammar: Any
+    sampling_params: Any
+    input_embeds: list[list[float]] | None
+    positional_embed_overrides: Any
+    token_type_ids: list[int] | None
+    hidden_states_tensor: Tensor
+    output_ids_through_stop: Sequence[int]
+    multimodal_inputs: Any
     return_logprob: bool
     is_retracted: bool
     finished_reason: Finish | None
@@ -165,6 +175,12 @@ class Scheduler(Protocol):
     transfer_backend: Named
     device: str
     device_module: Any
+    forward_stream: Any
+    schedule_stream: Any
+    enable_overlap: bool
+    chunked_prefill_size: int | None
+    tp_worker: Any
+    token_to_kv_pool_allocator: Any
     enable_hisparse: bool
     page_size: int
     max_req_len: int
@@ -185,7 +201,7 @@ class Scheduler(Protocol):
 
 
 class AbortReq(Protocol):
-    finished_reason: object
+    finished_reason: dict[str, Any] | None
     abort_message: str | None
     rid: str
     abort_all: bool

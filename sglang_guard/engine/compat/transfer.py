@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -44,6 +45,7 @@ def broken_assumptions(scheduler: Scheduler) -> Iterator[str]:
     yield from (f"{type(found).__name__}.{name} is gone" for name in names if not hasattr(found, name))
 
 
+@functools.lru_cache(1024)
 def address(host: str, port: int) -> str:
     """As a receiver's bootstrap_addr spells it."""
     return str(compat.upstream(compat.CONN, "NetworkAddress")(host, port).to_host_port_str())

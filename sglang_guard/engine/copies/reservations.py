@@ -45,7 +45,7 @@ class Reservations:
         state_indices: list[Indices] | None = None,
         *,
         decode_prefix_len: int | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         """Note what decode has reserved, and keep the addresses back until the pages are ready."""
         known = record(receiver, ReceiverRecord)

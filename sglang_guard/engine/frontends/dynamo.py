@@ -33,7 +33,7 @@ class DynamoWorker:
         self._raise = compat.upstream(f"{_HANDLERS}.decode_handler", "_raise_if_sglang_error")
 
     @hook(f"{DYNAMO}._disagg:warmup_prefill_engine", f"{DYNAMO}.snapshot:warmup_engine")
-    async def warm_up(self, original: Function, *args: Any, **kwargs: Any) -> object:
+    async def warm_up(self, original: Function, *args: object, **kwargs: object) -> object:
         """Let Dynamo's warm-ups skip the transfer."""
         with _internal():
             return await original(*args, **kwargs)
@@ -46,7 +46,7 @@ class DynamoWorker:
     @hook(f"{_HANDLERS}.prefill_handler:PrefillWorkerHandler.generate")
     @hook(f"{_HANDLERS}.decode_handler:DecodeWorkerHandler.generate")
     async def generate(
-        self, original: Function, handler: object, request: dict[str, Any], *args: Any, **kwargs: Any
+        self, original: Function, handler: object, request: dict[str, Any], *args: object, **kwargs: object
     ) -> AsyncGenerator[object, None]:
         """Know a signed health check for the server's own request; give a refusal its status and its message."""
         signed = hmac.compare_digest(ascii(request.pop(_TOKEN, "")), ascii(run.current().token))
@@ -63,7 +63,7 @@ class DynamoWorker:
             raise
 
     @hook(f"{DYNAMO}.gateway:subprocess.Popen.__init__")
-    def start_process(self, original: Function, process: object, *given: Any, **kwargs: Any) -> None:
+    def start_process(self, original: Function, process: object, *given: object, **kwargs: object) -> None:
         """Start each gateway worker guarded. It would load no plugin."""
         if given and isinstance(command := given[0], list) and command[1:3] == ["-m", DYNAMO]:
             given = [*command[:2], _GATEWAY_WORKER, *command[3:]], *given[1:]

@@ -19,7 +19,7 @@ from sglang_guard import http
 from sglang_guard.engine import compat
 from sglang_guard.engine.compat import front_ends, transfer
 from sglang_guard.engine.compat.front_ends import RUST, RUST_WARMUPS
-from sglang_guard.engine.compat.protocols import AbortReq, Req
+from sglang_guard.engine.compat.protocols import AbortReq, Req, Scheduler
 from sglang_guard.engine.frontends import relayed
 from sglang_guard.engine.frontends.intake import FAILED, Intake, Leg
 from sglang_guard.engine.hooks import calls, commands, patching, run
@@ -36,7 +36,9 @@ _SERVER = f"{RUST}:RustServer"
 
 class RustLimits:
     @hook(f"{RUST}:_build_server_args", called_in=RUST)
-    def build_server_args(self, original: Function, scheduler: Any, *, extension: Any, **kwargs: Any) -> object:
+    def build_server_args(
+        self, original: Function, scheduler: Scheduler, *, extension: Any, **kwargs: object
+    ) -> object:
         """Leave a prompt that only the pool rules out to the scheduler. Rust would refuse it and tell no other leg."""
 
         def build(**fields: Any) -> object:
@@ -50,7 +52,7 @@ class RustLimits:
 
 class RustWarmups:
     @hook(f"{RUST_WARMUPS}:_ListenerClient.__init__", optional=True)
-    def init_client(self, original: Function, client: Any, *args: Any, **kwargs: Any) -> None:
+    def init_client(self, original: Function, client: Any, *args: object, **kwargs: object) -> None:
         """Sign the requests of --warmups with a secret of this launch. Rust passes no header on, so it is their id."""
         original(client, *args, **kwargs)
         payload = client._payload
@@ -59,7 +61,7 @@ class RustWarmups:
 
 class RustIntake:
     def __init__(self, rank: Rank, endings: Endings) -> None:
-        scheduler: Any = rank.scheduler
+        scheduler: Any = rank.scheduler  # which also stands in for a tokenizer
         args = scheduler.server_args
         self._rank, self._endings, self._warming_up, self._warmup_is_due = (
             rank,
@@ -78,7 +80,7 @@ class RustIntake:
         threading.Thread(target=self._await_warmup, args=(address,), name="sglang-guard-listener", daemon=True).start()
 
     @hook(f"{_SERVER}._admit", called_in=RUST)
-    def admit(self, original: Function, server: Any, *args: Any, **kwargs: Any) -> object:
+    def admit(self, original: Function, server: Any, *args: object, **kwargs: object) -> object:
         """Mark the server's own requests; refuse a room that is in use; name the tenant; follow the hand-off."""
         obj = original(server, *args, **kwargs)
         if isinstance(obj, compat.upstream(compat.SCHEDULER, "AbortReq")):
@@ -94,13 +96,15 @@ class RustIntake:
         return obj
 
     @hook(f"{_SERVER}.drain")
-    def drain(self, original: Function, server: object, *args: Any, **kwargs: Any) -> list[object]:
+    def drain(self, original: Function, server: object, *args: object, **kwargs: object) -> list[object]:
         """Put the guard's commands ahead of the new requests."""
         queued = self._commands
         return [queued.popleft() for _ in range(len(queued))] + list(original(server, *args, **kwargs))
 
     @hook(f"{_SERVER}.push_generation")
-    def push_generation(self, original: Function, server: object, payload: Any, *args: Any, **kwargs: Any) -> None:
+    def push_generation(
+        self, original: Function, server: object, payload: Any, *args: object, **kwargs: object
+    ) -> None:
         """End the other leg of a request whose first output is a refusal."""
         if not self._legs.keys().isdisjoint(payload.rids):
             for rid, finish in zip(payload.rids, payload.finished_reasons, strict=False):
@@ -108,7 +112,7 @@ class RustIntake:
         original(server, payload, *args, **kwargs)
 
     @hook(f"{_SERVER}.push_abort")
-    def push_abort(self, original: Function, server: object, abort: Any, req: Req) -> None:
+    def push_abort(self, original: Function, server: object, abort: AbortReq, req: Req) -> None:
         """The same for a request that ends in a queue, which gets the other leg's status if that has ended it."""
         self._endings.amend(abort, req)
         self._settle(abort.rid, abort.finished_reason or {"type": "abort"})

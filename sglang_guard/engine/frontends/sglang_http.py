@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import functools
 import json
-from typing import Any
 
 from fastapi import FastAPI
 from fastapi.responses import JSONResponse
@@ -45,7 +44,7 @@ def _guard() -> TokenizerGuard:
 
 class TokenizerWorkers:
     @hook(f"{compat.HTTP}:uvicorn.run")
-    def uvicorn_run(self, original: Function, app: object, *args: Any, **kwargs: Any) -> object:
+    def uvicorn_run(self, original: Function, app: object, *args: object, **kwargs: object) -> object:
         """Start each of several tokenizer workers guarded."""
         return original(WORKER_APP if app == run.current().worker_app else app, *args, **kwargs)
 

@@ -27,7 +27,7 @@ class GrpcStart:
         self._report = run.Report(kind="tokenizer")
 
     @hook(f"{_MANAGER}.__init__")
-    def init_manager(self, original: Function, manager: Any, *args: Any, **kwargs: Any) -> None:
+    def init_manager(self, original: Function, manager: Any, *args: object, **kwargs: object) -> None:
         """Put the servicer's protections into effect."""
         original(manager, *args, **kwargs)
         self._requests = GrpcRequests(run.current().settings, manager, self._report)
@@ -47,7 +47,7 @@ class GrpcStart:
         original(stub, channel)
         generate = stub.Generate
 
-        def warm_up(request: Any, **kwargs: Any) -> object:
+        def warm_up(request: Any, **kwargs: object) -> object:
             # Servicer 0.12 leaves this at 0, which admission refuses.
             request.sampling_params.repetition_penalty = 1.0
             return generate(request, metadata=[(HEADER, run.current().token)], **kwargs)
@@ -55,7 +55,7 @@ class GrpcStart:
         stub.Generate = warm_up
 
     @hook(f"{GRPC_SERVER}:serve_rust", optional=True)
-    def serve_rust(self, original: Function, *args: Any, **kwargs: Any) -> None:
+    def serve_rust(self, original: Function, *args: object, **kwargs: object) -> None:
         """Refuse the servicer's Rust implementation."""
         raise StartupRefused("cannot guard smg's Rust servicer, whose schedulers load no hooks. Use its Python one.")
 
@@ -68,7 +68,7 @@ class GrpcRequests:
         self._settings, self._reports_refusals = settings, grpc_reports_refusals()
 
     @hook(f"{GRPC}.servicer:SGLangSchedulerServicer.HealthCheck")
-    async def health_check(self, original: Function, *args: Any, **kwargs: Any) -> object:
+    async def health_check(self, original: Function, *args: object, **kwargs: object) -> object:
         """Let the health check, which builds its own request, skip the transfer."""
         is_internal.set(True)  # each call has a task, and so a context, of its own
         return await original(*args, **kwargs)

@@ -34,7 +34,7 @@ class TokenizerGuard:
 
     @hook(f"{_MANAGER}.generate_request")
     def generate_request(
-        self, original: Function, manager: TokenizerManager, obj: ApiRequest, *args: Any, **kwargs: Any
+        self, original: Function, manager: TokenizerManager, obj: ApiRequest, *args: object, **kwargs: object
     ) -> AsyncGenerator[Output, None]:
         """Follow a request to its first output; end its other leg if it ends before that."""
         return self.intake.follow(obj, original(manager, obj, *args, **kwargs))
@@ -62,8 +62,8 @@ class TokenizerGuard:
         manager: TokenizerManager,
         obj: ApiRequest,
         request: object = None,
-        *args: Any,
-        **kw: Any,
+        *args: object,
+        **kw: object,
     ) -> object:
         """Refuse unusable rooms and outsiders that skip the transfer; name the tenant."""
         if leg := self.intake.arriving.pop(
@@ -122,8 +122,8 @@ class TokenizerGuard:
         manager: TokenizerManager,
         obj: ApiRequest,
         input_ids: Sized | None,
-        *args: Any,
-        **kw: Any,
+        *args: object,
+        **kw: object,
     ) -> object:
         """Refuse a prompt that this worker cannot hold."""
         try:
@@ -139,7 +139,7 @@ class TokenizerGuard:
 
     @hook(f"{_MANAGER}._create_tokenized_object", called_in=compat.TOKENIZER)
     def create_tokenized_object(
-        self, original: Function, manager: TokenizerManager, obj: ApiRequest, *args: Any, **kwargs: Any
+        self, original: Function, manager: TokenizerManager, obj: ApiRequest, *args: object, **kwargs: object
     ) -> object:
         """Stamp each item with its namespace, its owner and the end of its public prefix."""
         tokenized = original(manager, obj, *args, **kwargs)

@@ -28,14 +28,14 @@ def is_signed(headers: Iterable[tuple[bytes, bytes]]) -> bool:
 
 class Warmups:
     @hook(f"{compat.HTTP}:_send_disaggregation_warmup_requests", called_in=compat.HTTP)
-    async def send_warmup(self, original: Function, *args: Any, **kwargs: Any) -> object:
+    async def send_warmup(self, original: Function, *args: object, **kwargs: object) -> object:
         """Sign the start-up warm-up with a secret of this launch."""
         call = inspect.signature(original).bind(*args, **kwargs)
         call.arguments["headers"] = {**call.arguments["headers"], HEADER: run.current().token}
         return await original(*call.args, **call.kwargs)
 
     @hook(f"{compat.HTTP}:execute_warmups", called_in=compat.HTTP)
-    async def execute_warmups(self, original: Function, *args: Any, **kwargs: Any) -> object:
+    async def execute_warmups(self, original: Function, *args: object, **kwargs: object) -> object:
         """Let --warmups skip the transfer."""
         before = is_internal.set(True)
         try:
@@ -44,7 +44,7 @@ class Warmups:
             is_internal.reset(before)
 
     @hook(f"{compat.HTTP}:_wait_and_warmup")
-    def wait_and_warmup(self, original: Function, server_args: ServerArgs, *args: Any, **kwargs: Any) -> object:
+    def wait_and_warmup(self, original: Function, server_args: ServerArgs, *args: object, **kwargs: object) -> object:
         """Know the thread of an ordinary server's warm-up, which has no tenant."""
         before = _warming.set(f"{server_args.url()}/")
         try:
@@ -53,7 +53,7 @@ class Warmups:
             _warming.reset(before)
 
     @hook(f"{compat.HTTP}:requests.post", called_in=compat.HTTP)
-    def post(self, original: Function, url: object, *args: Any, **kwargs: Any) -> object:
+    def post(self, original: Function, url: object, *args: object, **kwargs: Any) -> object:
         """Sign that warm-up. It makes its headers and posts them in one function, so only the post can be wrapped."""
         if (own := _warming.get()) and str(url).startswith(own):
             kwargs["headers"] = {**(kwargs.get("headers") or {}), HEADER: run.current().token}

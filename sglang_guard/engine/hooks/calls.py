@@ -12,6 +12,7 @@ from typing import Any
 
 from sglang_guard import events
 from sglang_guard.config import Settings
+from sglang_guard.engine.compat.messages import Message
 from sglang_guard.events import NO_TRACE, Trace
 from sglang_guard.policy.receipt import UNKNOWN
 from sglang_guard.policy.refusal import Refusal
@@ -53,14 +54,14 @@ def trace_of(headers: Iterable[tuple[bytes, bytes]]) -> Trace:
     return Trace(request_id, trace_id)
 
 
-def attach_trace(message: Any, media: int = UNKNOWN) -> None:
+def attach_trace(message: Message, media: int = UNKNOWN) -> None:
     """Let the trace and the media's hash ride to the scheduler in the one field of a message that is free in form."""
     own, current = message.sampling_params.custom_params, trace.get()
     if isinstance(own, dict) or (own is None and (current != NO_TRACE or media)):  # a client's own is replaced
         message.sampling_params.custom_params = {**(own or {}), _KEY: [*current, media]}
 
 
-def detach_trace(message: Any) -> tuple[Trace, int]:
+def detach_trace(message: Message) -> tuple[Trace, int]:
     """The message is left as its client made it, before SGLang reads it."""
     params = message.sampling_params.custom_params
     match params.pop(_KEY, None) if isinstance(params, dict) else None:

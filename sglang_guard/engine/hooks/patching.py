@@ -96,10 +96,10 @@ class Wrapper:
         self.original: Function = _plain(found)
         self.call = self.original
 
-        def plain(*args: Any, **kwargs: Any) -> Any:
+        def plain(*args: object, **kwargs: object) -> Any:
             return self.call(*args, **kwargs)
 
-        async def awaited(*args: Any, **kwargs: Any) -> Any:
+        async def awaited(*args: object, **kwargs: object) -> Any:
             return await self.call(*args, **kwargs)
 
         # Servers look at the kind of a function to learn how to call it.

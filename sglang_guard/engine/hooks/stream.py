@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Protocol
 
 from sglang_guard.engine.compat import handoff
+from sglang_guard.engine.compat.protocols import Scheduler
 
 
 class Event(Protocol):
@@ -24,7 +25,7 @@ DONE: Event = _Done()
 class Stream:
     """On a CPU, work has ended when its call returns."""
 
-    def __init__(self, scheduler: Any) -> None:
+    def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler, self._device = scheduler, scheduler.device_module
         self._on_device = scheduler.device != "cpu"
         # Torch hands streams out in turn from a small pool for each priority. At the forward pass's own priority we

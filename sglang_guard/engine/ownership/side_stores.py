@@ -21,6 +21,7 @@ import wrapt
 from xxhash import xxh3_64
 
 from sglang_guard.engine.compat import side_stores
+from sglang_guard.engine.compat.protocols import Req, Tensor
 from sglang_guard.engine.compat.side_stores import BATCHES, CAPTURE, RESULTS, RUNNER
 from sglang_guard.engine.hooks.patching import Function, hook, on_error
 from sglang_guard.engine.hooks.rank import Rank
@@ -52,7 +53,7 @@ def protections(rank: Rank, states: dict[str, Protection]) -> list[object]:
 class _Stamper:
     """The stamps of one request's rows. They are equal to another's exactly where the prefix cache may share KV."""
 
-    def __init__(self, req: Any, has_public_prefixes: bool) -> None:
+    def __init__(self, req: Req, has_public_prefixes: bool) -> None:
         # With embeddings the ids do not say what was computed, so such a request shares with nobody.
         embedded = req.input_embeds is not None or req.positional_embed_overrides is not None
         self._empty = xxh3_64(secrets.token_bytes() if embedded else ascii(req.extra_key).encode(), _SEED)
@@ -61,7 +62,7 @@ class _Stamper:
         self._public = int(forked[1]) if forked else 0
         self._hash, self._hashed = self._empty.copy(), 0
 
-    def stamps(self, req: Any, start: int, tokens: Iterable[int]) -> list[int]:
+    def stamps(self, req: Req, start: int, tokens: Iterable[int]) -> list[int]:
         """For these tokens, if they follow the request's first `start`."""
         if start < self._hashed:
             self._hash, self._hashed = self._empty.copy(), 0
@@ -74,7 +75,7 @@ class _Stamper:
         return stamps
 
 
-def _tokens(req: Any, start: int, stop: int) -> array[int]:
+def _tokens(req: Req, start: int, stop: int) -> array[int]:
     prompt = len(req.origin_input_ids)
     tokens = array("q", req.origin_input_ids[start:stop])
     tokens.extend(req.output_ids[max(0, start - prompt) : max(0, stop - prompt)])
@@ -85,9 +86,9 @@ def _tokens(req: Any, start: int, stop: int) -> array[int]:
 class _Pass:
     """What a forward pass computes. It travels to the host on the tensor of the pass's slots."""
 
-    reqs: list[Any] = field(default_factory=list)
+    reqs: list[Req] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)  # of each request's rows
-    inputs: Any = None  # each row's token, and each row's position
+    inputs: Tensor = None  # each row's token, and each row's position
 
 
 _DRAFT = _Pass()
@@ -96,17 +97,17 @@ _DRAFT = _Pass()
 class _StampedRows(wrapt.ObjectProxy):  # type: ignore[type-arg]
     """Stands in for a store's tensor. SGLang indexes that with slots that it has already copied to the host."""
 
-    def __init__(self, rows: Any, guard: SideStores) -> None:
+    def __init__(self, rows: Tensor, guard: SideStores) -> None:
         super().__init__(rows)
         self._self_guard, self._self_stamps = guard, np.full(len(rows), _NOBODYS, np.uint64)
 
-    def __setitem__(self, slots: Any, rows: Any) -> None:
+    def __setitem__(self, slots: Tensor, rows: Tensor) -> None:
         computed = getattr(slots, "_guard", self._self_guard.running)
         if computed is not _DRAFT:  # a draft model shares the slots, and would overwrite the served model's rows
             self.__wrapped__[slots] = rows
             self._self_stamps[slots.numpy()] = self._self_guard.stamps_written(computed, len(slots))
 
-    def __getitem__(self, slots: Any) -> Any:
+    def __getitem__(self, slots: Tensor) -> Any:
         rows = self.__wrapped__[slots]  # a copy
         rows[self._self_guard.foreign(self._self_stamps[slots.numpy()])] = 0
         return rows
@@ -116,20 +117,20 @@ class SideStores:
     def __init__(self, capturers: list[Any], has_public_prefixes: bool) -> None:
         self._capturers, self._has_public_prefixes = capturers, has_public_prefixes
         self._stampers: weakref.WeakKeyDictionary[object, _Stamper] = weakref.WeakKeyDictionary()
-        self._reader: Any = None
+        self._reader: Req | None = None
         self.running: _Pass | None = None  # without the overlap scheduler, a pass stores its rows before it returns
         for capturer in capturers:
             capturer.host_cache.buffer = _StampedRows(capturer.host_cache.buffer, self)
 
     @hook(f"{BATCHES}:ForwardBatch.init_new")
-    def init_new(self, original: Function, kind: type, batch: Any, *args: Any, **kwargs: Any) -> object:
+    def init_new(self, original: Function, kind: type, batch: Any, *args: object, **kwargs: object) -> object:
         """With a store beside the KV, know the requests of each forward pass."""
         forward_batch = original(kind, batch, *args, **kwargs)
         attach_guard(forward_batch, list(batch.reqs))
         return forward_batch
 
     @hook(f"{RUNNER}:ModelRunner.forward")
-    def forward(self, original: Function, runner: Any, forward_batch: Any, *args: Any, **kwargs: Any) -> object:
+    def forward(self, original: Function, runner: Any, forward_batch: Any, *args: object, **kwargs: object) -> object:
         """Note which token each of its rows is for."""
         self.running = computed = _DRAFT if runner.is_draft_worker else self._describe(forward_batch)
         try:
@@ -151,7 +152,7 @@ class SideStores:
         attach_guard(captured.out_cache_loc, computed)
 
     @hook(f"{_PROCESSOR}._maybe_collect_routed_experts", f"{_PROCESSOR}._maybe_collect_indexer_topk", called_in=RESULTS)
-    def collect(self, original: Function, processor: object, req: object) -> None:
+    def collect(self, original: Function, processor: object, req: Req) -> None:
         """Give a request zeros in place of each row that was computed for other tokens."""
         self._reader = req
         try:
@@ -186,14 +187,15 @@ class SideStores:
         return np.array(stamps[:size], np.uint64)
 
     @on_error("tell whose rows a request reads", slice(None))
-    def foreign(self, found: Any) -> Any:
+    def foreign(self, found: Tensor) -> Any:
         """An index of the rows that are not the reader's. SGLang reads up to the token before its last."""
         req = self._reader
+        assert req is not None
         stop = len(req.origin_input_ids) + len(req.output_ids_through_stop) - 1
         start = stop - len(found)
         return torch.from_numpy(found != np.array(self._stamps(req, start, _tokens(req, start, stop)), np.uint64))
 
-    def _stamps(self, req: object, start: int, tokens: Iterable[int]) -> list[int]:
+    def _stamps(self, req: Req, start: int, tokens: Iterable[int]) -> list[int]:
         if (stamper := self._stampers.get(req)) is None:
             stamper = self._stampers[req] = _Stamper(req, self._has_public_prefixes)
         return stamper.stamps(req, start, tokens)

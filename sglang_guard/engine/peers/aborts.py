@@ -34,7 +34,7 @@ def for_own_group(command: Command, argument: object) -> object:
 class _Unmatched(str):
     """The same id in every use, except that it begins with nothing."""
 
-    def startswith(self, *args: Any) -> bool:
+    def startswith(self, *args: object) -> bool:
         return False
 
 

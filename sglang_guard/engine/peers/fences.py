@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from typing import Any, Protocol
+from typing import Protocol
 
 from sglang_guard.engine import compat
 from sglang_guard.engine.compat import transfer
@@ -71,7 +71,7 @@ class PrefillFences:
         return chunk
 
     @hook(f"{compat.CONN}:CommonKVManager.record_failure")
-    def record_failure(self, original: Function, manager: KVManager, *args: Any, **kwargs: Any) -> object:
+    def record_failure(self, original: Function, manager: KVManager, *args: object, **kwargs: object) -> object:
         """Know of a NIXL write that has failed. Before 0.5.22 the chunk's other writes may then still be running."""
         if transfer.fails_by_record(manager):
             self.fences.write_failed(threading.get_ident())

@@ -12,7 +12,6 @@ import importlib
 import time
 from collections.abc import Sequence
 from http import HTTPStatus
-from typing import Any
 
 from sglang_guard import events, metrics
 from sglang_guard.engine import compat
@@ -67,13 +66,13 @@ class DecodeHolds:
             self._rank.count(metrics.HOLDS, holds.outcome_of(hold).value)
 
     @hook(f"{compat.DECODE}:DecodePreallocQueue._active_req_count", called_in=compat.DECODE)
-    def active_req_count(self, original: Function, queue: Queue, *args: Any, **kwargs: Any) -> int:
+    def active_req_count(self, original: Function, queue: Queue, *args: object, **kwargs: object) -> int:
         """Reserve no decode tokens for a held request, which will never be decoded."""
         # Pipeline stages hear of a hold in different steps, and must still admit the same requests.
         return int(original(queue, *args, **kwargs)) - (len(self._agreed) if self._one_stage else 0)
 
     @hook(f"{compat.DECODE}:DecodePreallocQueue._update_handshake_waiters", called_in=compat.DECODE)
-    def update_handshake_waiters(self, original: Function, queue: Queue, *args: Any, **kwargs: Any) -> object:
+    def update_handshake_waiters(self, original: Function, queue: Queue, *args: object, **kwargs: object) -> object:
         """While pages are held, poll again the requests that wait for pages, so that failed ones get none."""
         # SGLang would give them the pages that a hold has just freed, and they would be held in their turn.
         for entry in compat.entries(queue) if self._agreed and self._one_stage else ():
@@ -81,7 +80,7 @@ class DecodeHolds:
         return original(queue, *args, **kwargs)
 
     @hook(f"{compat.LOADS}:SchedulerLoadInquirer.get_loads")
-    def get_loads(self, original: Function, *args: Any, **kwargs: Any) -> object:
+    def get_loads(self, original: Function, *args: object, **kwargs: object) -> object:
         """Report no held request as waiting. A router would shun this worker for its queue."""
         load = original(*args, **kwargs)
         if self._agreed:
@@ -89,7 +88,7 @@ class DecodeHolds:
         return load
 
     @hook(f"{compat.SCHEDULER}:Scheduler.flush_cache")
-    def flush_cache(self, original: Function, scheduler: Scheduler, *args: Any, **kwargs: Any) -> object:
+    def flush_cache(self, original: Function, scheduler: Scheduler, *args: object, **kwargs: object) -> object:
         """Let a flush or a weight update succeed when only holds keep the worker from being idle."""
         if self._has_only_holds() and scheduler.tree_cache.disable:
             return True  # nothing is cached, and resetting the pool would free the held pages
@@ -97,14 +96,14 @@ class DecodeHolds:
         return original(scheduler, *args, **kwargs)
 
     @hook(f"{compat.WEIGHTS}:SchedulerWeightUpdaterManager.release_memory_occupation")
-    def release_memory_occupation(self, original: Function, *args: Any, **kwargs: Any) -> object:
+    def release_memory_occupation(self, original: Function, *args: object, **kwargs: object) -> object:
         """Wait for the holds to end before the pool is given up."""
         self._wait_for_holds()
         return original(*args, **kwargs)
 
     @hook(f"{compat.CONN}:CommonKVManager.is_abort_release_safe", optional=True)
     def is_abort_release_safe(
-        self, original: Function, manager: KVManager, bootstrap_room: int, *args: Any, **kwargs: Any
+        self, original: Function, manager: KVManager, bootstrap_room: int, *args: object, **kwargs: object
     ) -> bool:
         """Spare a request whose hold has ended a second wait, in SGLang's own deferred release (from 0.5.19)."""
         return bootstrap_room in self._ended or bool(original(manager, bootstrap_room, *args, **kwargs))

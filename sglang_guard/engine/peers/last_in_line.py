@@ -37,7 +37,7 @@ class _Doubtful:
 
 class LastInLine:
     def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler: Any = scheduler
+        self._scheduler = scheduler
         self._doubtful: dict[object, _Doubtful] = {}  # by allocator
 
     @hook(f"{_ALLOCATORS}.token:TokenToKVPoolAllocator.alloc", f"{_PAGED}.alloc")
@@ -77,7 +77,7 @@ class LastInLine:
             self._doubtful[allocator] = _Doubtful(torch.cat([*earlier, pages]))
 
     def _allocate(
-        self, original: Function, allocator: Any, tokens: int, requests: int, /, *args: Any, **kwargs: Any
+        self, original: Function, allocator: Any, tokens: int, requests: int, /, *args: object, **kwargs: object
     ) -> object:
         doubtful = self._doubtful.pop(allocator, None)
         # Each request may begin one more page. If that reaches the doubtful pages, others may have been freed since.

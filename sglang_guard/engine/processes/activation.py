@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 from wrapt import register_post_import_hook
 
@@ -34,7 +33,7 @@ def resume() -> bool:
     return resumed
 
 
-def run_scheduler(original: patching.Function, *args: Any, **kwargs: Any) -> None:
+def run_scheduler(original: patching.Function, *args: object, **kwargs: object) -> None:
     """A scheduler process starts here, whether or not it would load our plugin."""
     if not resume():
         raise patching.StartupRefused("this scheduler did not inherit its launcher's environment")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-from typing import Any
 
 from sglang_guard.engine import compat, status
 from sglang_guard.engine.capacity import pool
@@ -35,8 +34,8 @@ class Launcher:
         server_args: ServerArgs,
         port_args: object,
         run_scheduler_process_func: Function,
-        *args: Any,
-        **kwargs: Any,
+        *args: object,
+        **kwargs: object,
     ) -> object:
         """Start each scheduler guarded; check their reports and the pool."""
         hub = _prepare(server_args)
@@ -54,7 +53,7 @@ class Launcher:
 
 class GrpcLauncher:
     @hook(f"{front_ends.GRPC_SERVER}:launch_scheduler_process_only", called_in=front_ends.GRPC_SERVER)
-    def launch_schedulers(self, original: Function, server_args: ServerArgs, *args: Any, **kwargs: Any) -> object:
+    def launch_schedulers(self, original: Function, server_args: ServerArgs, *args: object, **kwargs: object) -> object:
         """The same under smg's servicer, whose schedulers are guarded as plugins."""
         hub = _prepare(server_args)
         os.environ["SGLANG_GUARD_ENABLE"] = "1"

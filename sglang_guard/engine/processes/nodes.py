@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import time
 from datetime import timedelta
-from typing import Any
 
 from sglang_guard.engine import compat
 from sglang_guard.engine.compat.protocols import ServerArgs
@@ -23,7 +22,7 @@ _LOOK_AGAIN_S = 0.2
 
 class Announcement:
     @hook(f"{_GROUPS}:init_world_group", called_in=_GROUPS)
-    def init_world_group(self, original: Function, *args: Any, **kwargs: Any) -> object:
+    def init_world_group(self, original: Function, *args: object, **kwargs: object) -> object:
         """Tell the ranks of other nodes that this one is guarded, before it loads the model."""
         import torch.distributed as dist
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from sglang_guard.config import Settings
 from sglang_guard.engine import compat
 from sglang_guard.engine.compat import front_ends
@@ -52,14 +50,14 @@ def check_tenants(settings: Settings, args: ServerArgs) -> None:
 
 class Preflight:
     @hook(f"{compat.ARGS}:prepare_server_args")
-    def prepare_server_args(self, original: Function, *args: Any, **kwargs: Any) -> ServerArgs:
+    def prepare_server_args(self, original: Function, *args: object, **kwargs: object) -> ServerArgs:
         """Refuse a command line that cannot be guarded."""
         server_args: ServerArgs = original(*args, **kwargs)
         check(server_args)
         return server_args
 
     @hook(f"{compat.ARGS}:ServerArgs.check_server_args")
-    def check_server_args(self, original: Function, server_args: ServerArgs, *args: Any, **kwargs: Any) -> object:
+    def check_server_args(self, original: Function, server_args: ServerArgs, *args: object, **kwargs: object) -> object:
         """Refuse such arguments from a stack that builds them itself."""
         check(server_args)
         return original(server_args, *args, **kwargs)
@@ -67,6 +65,6 @@ class Preflight:
 
 class NoRay:
     @hook(f"{front_ends.RAY}:RayEngine._launch_scheduler_processes")
-    def launch_scheduler_processes(self, original: Function, *args: Any, **kwargs: Any) -> None:
+    def launch_scheduler_processes(self, original: Function, *args: object, **kwargs: object) -> None:
         """Refuse a RayEngine, which need not have set use_ray."""
         raise StartupRefused(f"cannot guard a server with RayEngine: {_RAY}.")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 from sglang_guard.config import Settings
 from sglang_guard.engine import compat
@@ -52,7 +51,7 @@ class SchedulerStart:
         patching.attach(MediaShapes(), nodes.Announcement(), *adapters.current().before_scheduler())
 
     @hook(f"{compat.SCHEDULER}:Scheduler.get_init_info", called_in=compat.SCHEDULER)
-    def get_init_info(self, original: Function, scheduler: Scheduler, *args: Any, **kwargs: Any) -> object:
+    def get_init_info(self, original: Function, scheduler: Scheduler, *args: object, **kwargs: object) -> object:
         """Put this rank's protections into effect, and report them with its pool."""
         if not run.current().folder:
             raise RuntimeError("sglang-guard: this scheduler was not launched by a guarded SGLang engine")

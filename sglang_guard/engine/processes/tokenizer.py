@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
-from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
@@ -34,8 +33,8 @@ class TokenizerStart:
         original: Function,
         templates: TemplateManager,
         tokenizer_manager: TokenizerManager,
-        *args: Any,
-        **kwargs: Any,
+        *args: object,
+        **kwargs: object,
     ) -> object:
         """Put this tokenizer's protections into effect, and report them."""
         result = original(templates, tokenizer_manager, *args, **kwargs)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from sglang_guard.config import Settings
 from sglang_guard.engine import compat
 from sglang_guard.engine.compat.protocols import TokenizerManager
@@ -22,7 +20,7 @@ class OwnAborts:
 
     @hook(f"{compat.TOKENIZER}:TokenizerManager.abort_request")
     def abort_request(
-        self, original: Function, manager: TokenizerManager, rid: str = "", *args: Any, **kwargs: Any
+        self, original: Function, manager: TokenizerManager, rid: str = "", *args: object, **kwargs: object
     ) -> None:
         """Let an abort that a caller asks for end that tenant's requests alone, or with the admin key anybody's."""
         # A call that has not come over HTTP is the embedding program's, or a router's.

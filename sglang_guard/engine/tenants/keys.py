@@ -60,13 +60,15 @@ class HttpKeys:
         return body
 
     @hook(f"{_MANAGER}.open_session", f"{_MANAGER}.close_session", called_in=compat.HTTP)
-    async def session(self, original: Function, manager: object, obj: Any, *args: Any, **kwargs: Any) -> object:
+    async def session(self, original: Function, manager: object, obj: Any, *args: object, **kwargs: object) -> object:
         """Give a session to the tenant who opens it."""
         obj.session_id = own(uuid.uuid4().hex if obj.session_id is None else obj.session_id)
         return await original(manager, obj, *args, **kwargs)
 
     @hook(f"{_RESPONSES}.create_responses", called_in=compat.HTTP)
-    async def create_response(self, original: Function, serving: Any, request: Any, *args: Any, **kw: Any) -> object:
+    async def create_response(
+        self, original: Function, serving: Any, request: Any, *args: object, **kw: object
+    ) -> object:
         """Give a response to the tenant who asks for it, and store none without retention."""
         request.request_id, request.previous_response_id = own([request.request_id, request.previous_response_id])
         if retention.is_refused(callers.current.get() or Caller(), getattr(request, "cache_salt", None)):
@@ -81,7 +83,7 @@ class HttpKeys:
         return await original(serving, own(response_id))
 
     @hook("sglang.srt.utils.auth:decide_request_auth", called_in="sglang.srt.utils.auth")
-    def authorize(self, original: Function, *, path: str, auth_level: Any, **kwargs: Any) -> object:
+    def authorize(self, original: Function, *, path: str, auth_level: Any, **kwargs: object) -> object:
         """Let the admin key abort any request. From 1.0.1, SGLang takes only the API key on that route."""
         if path == "/abort_request":
             as_admin = original(path=path, auth_level=type(auth_level).ADMIN_FORCE, **kwargs)

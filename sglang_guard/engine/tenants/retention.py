@@ -6,8 +6,6 @@ beneath it. These hooks cover the two places in which that flag is not enough.
 
 from __future__ import annotations
 
-from typing import Any
-
 from sglang_guard.engine import compat
 from sglang_guard.engine.compat.protocols import Req
 from sglang_guard.engine.hooks.patching import Function, hook
@@ -27,7 +25,7 @@ def is_refused(caller: Caller, salt: object) -> bool:
 
 class NoRetention:
     @hook(*(f"{module}:maybe_cache_unfinished_req" for module in (compat.SCHEDULER, compat.PREFILL)), optional=True)
-    def after_chunk(self, original: Function, req: Req, tree_cache: object, **kwargs: Any) -> None:
+    def after_chunk(self, original: Function, req: Req, tree_cache: object, **kwargs: object) -> None:
         """Go on to the next chunk as a server without a prefix cache does. Before 0.5.22, SGLang would repeat one."""
         if kwargs.get("chunked") and not record(req, RequestRecord).retained:
             compat.upstream(_CHUNKS, "ChunkCache").cache_unfinished_req(tree_cache, req, **kwargs)

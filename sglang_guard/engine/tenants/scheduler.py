@@ -96,9 +96,9 @@ class Namespaces:
         origin_input_text: object,
         origin_input_ids: object,
         sampling_params: object,
-        *args: Any,
+        *args: object,
         cache_salt: object = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         """Give a request the namespace of its stamp, and a cache key that stands for no other KV."""
         if cache_salt is None and isinstance(custom := getattr(sampling_params, "custom_params", None), dict):
@@ -117,7 +117,9 @@ class Namespaces:
             req.skip_radix_cache_insert |= not claim.retained
 
     @hook(f"{compat.SCHEDULER}:Req.build_rebootstrap_payload", called_in=compat.DECODE)
-    def build_rebootstrap_payload(self, original: Function, req: Req, *args: Any, **kwargs: Any) -> dict[str, object]:
+    def build_rebootstrap_payload(
+        self, original: Function, req: Req, *args: object, **kwargs: object
+    ) -> dict[str, object]:
         """Carry the namespace back to prefill, when decode asks it to compute a request again."""
         payload, name = original(req, *args, **kwargs), req.cache_salt or ""
         if not record(req, RequestRecord).retained:
@@ -159,7 +161,7 @@ class NoStorage:
 class ForkedTrees:
     @hook(*(f"{tree}.{method}" for tree in _TREES for method in ("match_prefix", "insert")))
     @hook(*(f"{tree}._match_tree" for tree in _TREES), optional=True)
-    def with_params(self, original: Function, tree: object, params: Any, *args: Any, **kwargs: Any) -> object:
+    def with_params(self, original: Function, tree: object, params: Any, *args: object, **kwargs: object) -> object:
         """With public prefixes, fork the key by tenant where its public part ends."""
         key = params.key
         params.key = _forked(key)  # in place, because the caller reads what the tree writes to the other fields
@@ -169,7 +171,7 @@ class ForkedTrees:
             params.key = key
 
     @hook(*(f"{tree}.touch_prefix" for tree in _TREES), optional=True)
-    def with_key(self, original: Function, tree: object, key: object, *args: Any, **kwargs: Any) -> object:
+    def with_key(self, original: Function, tree: object, key: object, *args: object, **kwargs: object) -> object:
         """The same, for the method that takes a bare key (from 0.5.22)."""
         return original(tree, _forked(key), *args, **kwargs)
 

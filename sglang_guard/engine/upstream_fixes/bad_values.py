@@ -71,7 +71,7 @@ class OpenAIRequests:
 
     @hook(*(f"{handler}._validate_request" for handler in (_CHAT, _COMPLETION, _EMBEDDING)))
     @hook(*(f"{handler}._convert_to_internal_request" for handler in (_COMPLETION, _EMBEDDING)))
-    def read(self, original: Function, handler: object, request: object, *args: Any, **kwargs: Any) -> object:
+    def read(self, original: Function, handler: object, request: object, *args: object, **kwargs: object) -> object:
         """Answer 400 when a request's values break its validation or conversion."""
         try:
             return original(handler, request, *args, **kwargs)
@@ -80,14 +80,16 @@ class OpenAIRequests:
             raise
 
     @hook(f"{OPENAI}.serving_score:OpenAIServingScore._convert_to_internal_request")
-    def read_labels(self, original: Function, handler: Any, request: Any, *args: Any, **kwargs: Any) -> object:
+    def read_labels(self, original: Function, handler: Any, request: Any, *args: object, **kwargs: object) -> object:
         """Answer 400 to a request for the scores of no tokens. Older releases compute it, and then answer 500."""
         if request.label_token_ids == [] and handler.tokenizer_manager.is_generation:
             refuse(self._settings, request, Refusal(Cause.INVALID_REQUEST, "label_token_ids must not be empty."))
         return original(handler, request, *args, **kwargs)
 
     @hook(f"{_CHAT}._convert_to_internal_request", f"{_CHAT}._process_messages")
-    def apply_template(self, original: Function, handler: object, request: object, *args: Any, **kwargs: Any) -> object:
+    def apply_template(
+        self, original: Function, handler: object, request: object, *args: object, **kwargs: object
+    ) -> object:
         """The same for the chat template, unless a plain chat fails too: then the template is broken."""
         try:
             return original(handler, request, *args, **kwargs)

@@ -15,7 +15,7 @@ import numpy as np
 from sglang_guard.engine import compat
 from sglang_guard.engine.compat import messages
 from sglang_guard.engine.compat.messages import XGRAMMAR
-from sglang_guard.engine.compat.protocols import Indices
+from sglang_guard.engine.compat.protocols import Indices, Req, Tensor
 from sglang_guard.engine.hooks.patching import Function, hook, on_error
 from sglang_guard.engine.hooks.rank import Rank
 from sglang_guard.engine.hooks.records import attach_guard
@@ -27,13 +27,13 @@ from sglang_guard.policy.refusal import Cause, Refusal
 class GrammarRecord:
     """On a request's matcher. It knows what else the request forbids."""
 
-    req: Any
+    req: Req
     allowed: Indices  # a bit for each token, as in a grammar's mask
     allowed_early: Indices  # until min_new_tokens is reached
     stuck: bool = False  # whether the last mask allowed nothing
     tokens_in_doubt: int = 0  # at the end of output_ids: SGLang may add a token there before the grammar has seen it
 
-    def allows_nothing(self, vocab_mask: Any, row: int) -> bool:
+    def allows_nothing(self, vocab_mask: Tensor, row: int) -> bool:
         """Whether the request's other constraints forbid every token that this mask allows."""
         bits = vocab_mask.numpy()[row].view(np.uint32)
         early = len(self.req.output_ids) - self.tokens_in_doubt < self.req.sampling_params.min_new_tokens
@@ -60,7 +60,7 @@ class DeadEnds:
         self._rank = rank
 
     @hook(f"{XGRAMMAR}:XGrammarGrammar.fill_vocab_mask", optional=True)
-    def fill_vocab_mask(self, original: Function, matcher: object, vocab_mask: Any, idx: int) -> None:
+    def fill_vocab_mask(self, original: Function, matcher: object, vocab_mask: Tensor, idx: int) -> None:
         """Keep the sampler alive at a step where a request's constraints allow no token."""
         original(matcher, vocab_mask, idx)
         if (watch := getattr(matcher, "_guard", None)) is not None and _may_be_stuck(watch, vocab_mask, idx):
@@ -99,11 +99,11 @@ def _all_but(banned: set[int], vocabulary: int) -> Indices:
     return np.packbits(allowed, bitorder="little").view(np.uint32)
 
 
-def is_constrained(req: Any) -> bool:
+def is_constrained(req: Req) -> bool:
     return bool(req.grammar is not None or req.sampling_params.logit_bias or req.sampling_params.min_new_tokens)
 
 
-def cannot_begin(req: Any, vocabulary: int, keep_watching: bool) -> bool:
+def cannot_begin(req: Req, vocabulary: int, keep_watching: bool) -> bool:
     """Whether the first token is a dead end already."""
     sampling = req.sampling_params
     early = fields.banned(sampling, messages.stop_ids(req) if sampling.min_new_tokens else ())

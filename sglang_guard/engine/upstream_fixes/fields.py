@@ -9,6 +9,7 @@ import numpy as np
 
 from sglang_guard.engine.compat import messages
 from sglang_guard.engine.compat.messages import Message
+from sglang_guard.engine.compat.protocols import Tensor
 from sglang_guard.policy import fields
 from sglang_guard.policy.fields import Bounds
 
@@ -65,7 +66,7 @@ def _prompt_flaw(message: Message, bounds: Bounds) -> str | None:
     return None
 
 
-def _are_placeholders(ids: Any, media: Any, bounds: Bounds) -> bool:
+def _are_placeholders(ids: Tensor, media: Any, bounds: Bounds) -> bool:
     """Whether each id outside the vocabulary stands for an image, a video or a sound that came with the prompt."""
     items = getattr(media, "mm_items", None)
     if not items:

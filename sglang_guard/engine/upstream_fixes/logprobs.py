@@ -11,7 +11,7 @@ from sglang_guard.engine.hooks.patching import Function, hook
 
 class SharedBatches:
     @hook(f"{LOGPROBS}:get_token_ids_logprobs", called_in=LOGPROBS, fixed_in="1.0.1")
-    def get_token_ids_logprobs(self, original: Function, *args: Any, **kwargs: Any) -> object:
+    def get_token_ids_logprobs(self, original: Function, *args: object, **kwargs: object) -> object:
         """Let a request with token_ids_logprob share a batch. That would end the scheduler."""
         values, ids = original(*args, **kwargs)
         tensor = next((row for row in values if not isinstance(row, list)), None)
@@ -21,7 +21,13 @@ class SharedBatches:
 class RefusedLogprobs:
     @hook(f"{compat.TOKENIZER}:TokenizerManager.convert_logprob_style", called_in=compat.TOKENIZER)
     def convert_logprob_style(
-        self, original: Function, manager: object, meta_info: dict[str, Any], state: Any, *args: Any, **kwargs: Any
+        self,
+        original: Function,
+        manager: object,
+        meta_info: dict[str, Any],
+        state: Any,
+        *args: object,
+        **kwargs: object,
     ) -> None:
         """Look for no logprobs in a scheduler's refusal. It has none, and that would end the tokenizer."""
         ending = meta_info.get("finish_reason") or {}

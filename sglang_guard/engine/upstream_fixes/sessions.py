@@ -19,7 +19,7 @@ class _Turns(dict[str, Any]):
 
 class Sessions:
     @hook("sglang.srt.session.session_controller:Session.__init__", fixed_in="1.0.1")
-    def open(self, original: Function, session: Any, *args: Any, **kwargs: Any) -> None:
+    def open(self, original: Function, session: Any, *args: object, **kwargs: object) -> None:
         """Let a turn replace all of a session's turns, or two with one id. That would end the scheduler."""
         original(session, *args, **kwargs)
         if hasattr(session, "req_nodes"):

@@ -6,7 +6,7 @@ from typing import Any
 
 from sglang_guard.engine import compat
 from sglang_guard.engine.compat import windows
-from sglang_guard.engine.compat.protocols import Scheduler
+from sglang_guard.engine.compat.protocols import Req, Scheduler
 from sglang_guard.engine.hooks.patching import Function, hook, on_error
 
 
@@ -19,7 +19,7 @@ class StalledChunks:
         self._given_up: object = None  # a request for which making room has failed; the scheduler asks in every loop
 
     @hook(f"{compat.SCHEDULER}:PrefillAdder.add_chunked_req", called_in=compat.SCHEDULER)
-    def add_chunked_req(self, original: Function, adder: Any, req: Any, *args: Any, **kwargs: Any) -> object:
+    def add_chunked_req(self, original: Function, adder: Any, req: Req, *args: object, **kwargs: object) -> object:
         """Serve a prompt that has filled a sliding window's pool. SGLang frees its slots only with its next chunk."""
         unfinished = original(adder, req, *args, **kwargs)
         is_uncached = self._scheduler.tree_cache.disable or req.skip_radix_cache_insert

@@ -210,9 +210,10 @@ class Router(Process):
         return has_tokenizer and sum(worker["is_healthy"] for worker in listed) >= self._workers
 
 
-def chart_router_flags() -> str:
-    """What the chart gives a router by default."""
+def chart_router_flags(kind: str) -> str:
+    """What the chart gives a router by default. A test of the chart compares them."""
     args = yaml.safe_load((home.CHECKOUT / "launch/helm/sglang-guard/values.yaml").read_bytes())["router"]["args"]
+    args |= {"disable-worker-overload-protection": True} if kind == "smg" else {}
     return " ".join(f"--{name}" if value is True else f"--{name} {value}" for name, value in args.items())
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 import itertools
+import multiprocessing
 import random
 import threading
 import time
@@ -139,7 +139,7 @@ def run(case: Case, release: str, rounds: int, rate: float) -> Result:
     jobs = [Job("honest", greedy(ids, _NEW_TOKENS, stream=dice.random() < 0.5)) for ids in prompts]
     with Network() as network, Cluster(release, launcher=SIDES[side], env=_ENV) as cluster:
         fleet = chaos.Fleet(network, cluster, _WORKER_FLAGS)
-        flags = chart_router_flags() if case.settings == "chart" else ""
+        flags = chart_router_flags(case.router) if case.settings == "chart" else ""
         router = cluster.router(case.router, *fleet.workers.values(), flags=flags)
         answers = _calm_answers(fleet)
         print(f"{time.strftime('%X')} {case}: {len(jobs)} requests in {plan.seconds:.0f} s; {router.log_file}")
@@ -197,7 +197,11 @@ def summary(results: Mapping[Case, Result], release: str) -> tuple[str, list[str
 
 
 def soak(cases: Sequence[Case], release: str, rounds: int, rate: float) -> tuple[str, list[str]]:
-    """Two fleets run at a time."""
-    with ProcessPoolExecutor(2) as lanes:
-        results = lanes.map(functools.partial(run, release=release, rounds=rounds, rate=rate), cases)
-        return summary(dict(zip(cases, results, strict=True)), release)
+    """Two fleets run at a time, so both sides of a case share the same minutes. A fork would share their ports too."""
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as lanes:
+        results: dict[Case, Result] = {}
+        for _, sides in itertools.groupby(cases, lambda case: case[:3]):
+            running = {case: lanes.submit(run, case, release, rounds, rate) for case in sides}
+            results |= {case: future.result() for case, future in running.items()}
+            print(summary(results, release)[0].splitlines()[-1], flush=True)
+        return summary(results, release)

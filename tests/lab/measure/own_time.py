@@ -35,10 +35,13 @@ from sglang_guard.engine.peers.fences import PrefillFences
 from sglang_guard.engine.peers.holds import DecodeHolds
 from sglang_guard.engine.peers.prefills import Prefills
 from sglang_guard.engine.processes import activation
+from sglang_guard.engine.tenants import setup
+from sglang_guard.engine.tenants.scheduler import Namespaces
 from sglang_guard.engine.tenants.tokenizer import Tenants
 from sglang_guard.engine.upstream_fixes.bad_values import OpenAIRequests
 from sglang_guard.policy.capacity import Limits, Role
 from sglang_guard.policy.fields import Bounds
+from sglang_guard.policy.namespace import Claim
 from tests.lab.cluster.processes import free_port
 from tests.lab.rig import ROOM, Rig, cpu_stream, ignore, rank_of
 
@@ -150,7 +153,7 @@ def scheduler(role: Role, ids: list[int], guarded: bool) -> Callable[[], None]:
         Settings(),
         _ROOMY,
     )
-    chunk = SimpleNamespace(room=ROOM)
+    chunk, stamp = SimpleNamespace(room=ROOM), setup.stamps().stamp(Claim("guard-t" + "0" * 32, 0, "0" * 24))
     endings, message = Endings(rank), _message(req)
     admission, prefills = Admission(rank, endings), Prefills(rank, ignore)
     endings.prefills = prefills if role is Role.DECODE else None
@@ -166,7 +169,7 @@ def scheduler(role: Role, ids: list[int], guarded: bool) -> Callable[[], None]:
         hooks.process_input_requests(None, hooks._pull_raw_reqs(None))
         hooks.handle_generate_request(None, message)
         hooks.init_req_max_new_tokens(None, req)
-        rank.requests.add(req)
+        hooks.__init__(req, "", "", ids, None, cache_salt=stamp)
         hooks._add_request_to_queue(None, req)
         hooks.finalize_bootstrap(None, req)
         hooks.set_buf(rig.buffers, req)
@@ -178,7 +181,7 @@ def scheduler(role: Role, ids: list[int], guarded: bool) -> Callable[[], None]:
         hooks.process_input_requests(None, hooks._pull_raw_reqs(None))
         hooks.handle_generate_request(None, message)
         hooks.init_req_max_new_tokens(None, entry.req)
-        rank.requests.add(entry.req)
+        hooks.__init__(entry.req, "", "", ids, None, cache_salt=stamp)
         hooks._add_request_to_queue(None, entry.req)
         hooks.poll(receiver)
         hooks.send_metadata(receiver, (), decode_prefix_len=0)
@@ -197,7 +200,7 @@ def scheduler(role: Role, ids: list[int], guarded: bool) -> Callable[[], None]:
     )
     hooks = _hooks(
         guarded,
-        [admission, endings, Aborts(rank, {}), *side],
+        [admission, endings, Aborts(rank, {}), Namespaces(rank.requests.add), *side],
         _pull_raw_reqs=lambda _: [message],
         _poll_with_metadata_gate=poll,
         finalize_bootstrap=lambda *_: True,

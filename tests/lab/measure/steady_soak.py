@@ -89,8 +89,8 @@ def judge(job: Job, reply: Reply, answers: dict[str, list[int]]) -> str:
         return "as expected" if job.kind == "hang-up" else "hang"
     expected = answers.get(str(job.body["input_ids"]))
     if expected is None:
-        return {400: "as expected", 200: "wrong answer"}.get(reply.status, "wrong status")
-    if reply.status != 200:
+        return {400: "as expected", 200: "wrong answer"}.get(reply.verdict, "wrong status")
+    if reply.verdict != 200:
         return "false alarm"
     return "as expected" if reply.json().get("output_ids") == expected else "wrong answer"
 

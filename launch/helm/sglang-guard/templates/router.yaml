@@ -7,6 +7,10 @@
 {{- $own = merge $own (dict "prometheus-host" .Values.listenAddress "prometheus-port" .Values.ports.routerMetrics) }}
 {{- $own = merge $own (dict "service-discovery" true "service-discovery-namespace" .Release.Namespace "service-discovery-port" .Values.ports.http) }}
 {{- $_ := set $own "pd-disaggregation" (ne .Values.topology "ordinary") }}
+{{- /* sglang-router has no such flag. */}}
+{{- if and (eq (first $router.command) "smg") (not (regexMatch "worker-overload" (keys ($router.args | default dict) | join " "))) }}
+{{- $_ := set $own "disable-worker-overload-protection" true }}
+{{- end }}
 {{- /* sglang-router takes only the last of a repeated flag, so the operator's own keys join the chart's. */}}
 {{- $keys := get ($router.args | default dict) "control-plane-api-keys" | default list }}
 {{- $keys = append (kindIs "slice" $keys | ternary $keys (list $keys)) "sglang-guard:sglang-guard:admin:$(ROUTER_KEY)" }}

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from sglang_guard.engine.compat import pools
 from sglang_guard.engine.compat.pools import Array, Kind
+from sglang_guard.engine.compat.protocols import Scheduler
 from sglang_guard.engine.hooks.patching import on_error
 from sglang_guard.kv.marks import DEFAULT_STEP, MARK_BYTES, SPACING
 
@@ -63,13 +64,13 @@ class Buffers:
     gaps: list[str] = field(default_factory=list)  # in words that can follow "cannot cover"
 
 
-def of_rank(scheduler: Any) -> Buffers:
+def of_rank(scheduler: Scheduler) -> Buffers:
     """A pool that cannot be described is a gap, and does not stop the start."""
     return _of_rank(scheduler) or Buffers(1, gaps=[f"a pool of the class {type(pools.target(scheduler)).__name__}"])
 
 
 @on_error("list the KV pool's buffers", None)
-def _of_rank(scheduler: Any) -> Buffers | None:
+def _of_rank(scheduler: Scheduler) -> Buffers | None:
     listing = {array.tensor.data_ptr(): array for array in pools.of_target(scheduler) if array.tensor.numel()}
     args, buffers = pools.registered(scheduler), Buffers(pools.target(scheduler).page_size)
     drafts = pools.addresses(pools.draft(scheduler)) - pools.addresses(pools.target(scheduler)) - listing.keys()
@@ -90,7 +91,7 @@ def _of_rank(scheduler: Any) -> Buffers | None:
     return buffers
 
 
-def _components(scheduler: Any, args: Any, buffers: Buffers) -> Iterator[tuple[Component, _Table]]:
+def _components(scheduler: Scheduler, args: Any, buffers: Buffers) -> Iterator[tuple[Component, _Table]]:
     # Under decode context parallelism, the allocator's page spans a page of each rank.
     pages = Component("KV pages", Kind.PAGES, scheduler.token_to_kv_pool_allocator.page_size)
     yield pages, (args.kv_data_ptrs, args.kv_data_lens, args.kv_item_lens)

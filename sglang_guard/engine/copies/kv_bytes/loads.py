@@ -39,7 +39,7 @@ class Loads:
             del self._req
 
     @hook(f"{sglang.HYBRID}:HybridCacheController.load", f"{sglang.CONTROLLER}:HiCacheController.load")
-    def load(self, original: Function, controller: Controller, *args: Any, **kwargs: Any) -> Indices | None:
+    def load(self, original: Function, controller: Controller, *args: object, **kwargs: Any) -> Indices | None:
         """Mark or zero a load's pages. Copy marked ones at once. If a mark is left, take the pages back and refuse."""
         transfers: Sequence[Transfer] = kwargs.get("extra_pools") or ()
         allocated = [transfer for transfer in transfers if transfer.device_indices is None]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from sglang_guard.engine import compat
 from sglang_guard.engine.compat import local_copies as sglang
 from sglang_guard.engine.compat import messages
@@ -19,7 +17,7 @@ class Restores:
 
     @hook(f"{compat.DECODE}:restore_kv_cache", called_in=compat.DECODE, optional=True)
     @hook(f"{compat.DECODE}:retraction_restore", called_in=compat.DECODE, optional=True)
-    def restore_kv_cache(self, original: Function, req: Req, *args: Any, **kwargs: Any) -> None:
+    def restore_kv_cache(self, original: Function, req: Req, *args: object, **kwargs: object) -> None:
         """Mark or zero a resumed request's pages, and refuse it if its restore leaves a mark."""
         marked = self._prepare(req)
         original(req, *args, **kwargs)  # it waits for the copy, or makes this stream wait

@@ -9,8 +9,8 @@ import json
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
+from sglang_guard.engine.compat.protocols import Tensor
 from sglang_guard.policy import weights
 from sglang_guard.policy.weights import Samples
 
@@ -22,7 +22,7 @@ def of_files(paths: Sequence[str]) -> Samples:
         return {name: sample for found in readers.map(_of_file, paths) for name, sample in found.items()}
 
 
-def of_tensor(tensor: Any) -> int:
+def of_tensor(tensor: Tensor) -> int:
     import torch
 
     contents = tensor.detach().contiguous().view(-1).view(torch.uint8)

@@ -11,7 +11,7 @@ import itertools
 import time
 from collections.abc import Callable, Sequence
 from http import HTTPStatus
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from sglang_guard import drill_rooms, events, metrics
 from sglang_guard.config import Settings
@@ -71,7 +71,7 @@ class DecodeReceipts:
         polls: list[int],
         decode_reqs: Sequence[DecodeRequest],
         metadata_buffers: MetadataBuffers,
-        *args: Any,
+        *args: object,
     ) -> None:
         """Find this rank's verdict on each finished transfer, just before the ranks compare their poll states."""
         if polls and min(polls) <= HELD and self._holds is not None:
@@ -80,18 +80,23 @@ class DecodeReceipts:
         original(polls, decode_reqs, metadata_buffers, *args)  # holds SUCCESS back until the row has landed
         if not done:
             return
-        records = [record(decode_reqs[i].kv_receiver, ReceiverRecord) for i in done]
-        for i, known in zip(done, records, strict=True):
+        arrived = []
+        for i in done:
+            entry = decode_reqs[i]
+            known, judge = record(entry.kv_receiver, ReceiverRecord), self._judge_of(entry.req)
             undecided = known.handoff.finding is None and known.handoff.receipt is None
-            if undecided and not self._check_receipt(decode_reqs[i], known, landed=polls[i] == SUCCESS):
+            if undecided and not self._check_receipt(entry, known, judge, landed=polls[i] == SUCCESS):
                 known.handoff.finding = UNCHECKED
-        judges = [self._judge_of(decode_reqs[i].req) for i in done]
+            arrived.append((i, known, judge))
         if self.write_check is not None:
-            marked = [known for known, judge in zip(records, judges, strict=True) if judge.awaits_marks(known.handoff)]
-            self.write_check.check(self.judge, marked)
+            self.write_check.check(
+                self.judge, [known for _, known, judge in arrived if judge.awaits_marks(known.handoff)]
+            )
         if self.digest is not None:
-            self.digest.compare(self.judge, [known for known in records if self.judge.awaits_digest(known.handoff)])
-        for i, known, judge in zip(done, records, judges, strict=True):
+            self.digest.compare(
+                self.judge, [known for _, known, _ in arrived if self.judge.awaits_digest(known.handoff)]
+            )
+        for i, known, judge in arrived:
             code = judge.code(known.handoff)
             if self._stages is not None and code is not None and not compat.skips_transfer(decode_reqs[i].req):
                 code = self._stages.worst(decode_reqs[i].req, known, code)
@@ -113,7 +118,9 @@ class DecodeReceipts:
         return polls
 
     @hook(f"{_QUEUE}._commit_transfer_to_req", called_in=compat.DECODE)
-    def commit(self, original: Function, queue: Queue, decode_req: DecodeRequest, *args: Any, **kwargs: Any) -> object:
+    def commit(
+        self, original: Function, queue: Queue, decode_req: DecodeRequest, *args: object, **kwargs: object
+    ) -> object:
         """Commit nothing without a good verdict."""
         if self._stages is not None:
             self._stages.forget(decode_req.req, record(decode_req.kv_receiver, ReceiverRecord), failed=False)
@@ -133,8 +140,8 @@ class DecodeReceipts:
         return self._latest_judge[1]
 
     @on_error("check a receipt", False)
-    def _check_receipt(self, entry: DecodeRequest, known: ReceiverRecord, landed: bool) -> bool:
-        req, handoff, judge, began = entry.req, known.handoff, self._judge_of(entry.req), time.perf_counter()
+    def _check_receipt(self, entry: DecodeRequest, known: ReceiverRecord, judge: Judge, landed: bool) -> bool:
+        req, handoff, began = entry.req, known.handoff, time.perf_counter()
         if compat.skips_transfer(req):  # admission has let it in
             handoff.finding = Finding(Passed.SKIPPED)
         elif not landed:

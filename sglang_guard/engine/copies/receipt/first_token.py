@@ -10,7 +10,7 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
-from sglang_guard.engine.compat.protocols import MetadataBuffers
+from sglang_guard.engine.compat.protocols import MetadataBuffers, Req, Tensor
 from sglang_guard.policy.receipt import HIDDEN_STATES, LOGPROBS, SAMPLING_MASK
 
 _ALWAYS = 0
@@ -37,7 +37,7 @@ class FirstToken:
         self._buffers = buffers
         self._chosen: dict[int, tuple[_Rows, _Rows]] = {}  # by flags
 
-    def prepare(self, req: Any) -> int:
+    def prepare(self, req: Req) -> int:
         """Called before prefill fills a row. Returns the flags of what it will hold."""
         flags = _ALWAYS
         if req.return_logprob:
@@ -73,7 +73,7 @@ class FirstToken:
 class _OnDevice:
     """Some transports keep the buffers on the device. SGLang's own reads of a row wait for it too."""
 
-    def __init__(self, tensor: Any) -> None:
+    def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor
 
     def __getitem__(self, row: int) -> Any:

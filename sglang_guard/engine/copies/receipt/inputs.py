@@ -8,10 +8,11 @@ import msgspec
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from sglang_guard.engine.compat.messages import media_fields
+from sglang_guard.engine.compat.protocols import Req
 from sglang_guard.policy import receipt
 
 
-def embeddings(req: Any) -> int:
+def embeddings(req: Req) -> int:
     """Zero for a request that has only tokens."""
     rows, overrides, types = req.input_embeds, req.positional_embed_overrides, req.token_type_ids
     if rows is None and overrides is None and types is None:
@@ -46,7 +47,7 @@ def media_as_sent(obj: object) -> int:
     return receipt.short_hash(state.digest()) if found else receipt.UNKNOWN
 
 
-def media_as_processed(req: Any) -> int:
+def media_as_processed(req: Req) -> int:
     """In a scheduler, for a front end that has no such tokenizer: SGLang's own hashes of the media's contents."""
     hashes = [item.hash for item in req.multimodal_inputs.mm_items] if req.multimodal_inputs is not None else []
     return receipt.short_hash(repr(hashes).encode()) if hashes and None not in hashes else receipt.UNKNOWN

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from sglang_guard.engine import compat
 from sglang_guard.engine.compat import handoff
@@ -30,14 +30,16 @@ class PrefillReceipts:
         self._first_token = FirstToken(rank.scheduler.disagg_metadata_buffers)
 
     @hook(f"{compat.PREFILL}:PrefillBootstrapQueue.finalize_bootstrap", called_in=compat.PREFILL)
-    def finalize_bootstrap(self, original: Function, queue: Queue, req: Req, *args: Any, **kwargs: Any) -> object:
+    def finalize_bootstrap(self, original: Function, queue: Queue, req: Req, *args: object, **kwargs: object) -> object:
         """Refuse a request whose legs differ so in length that its transfer would never end."""
         if finalized := original(queue, req, *args, **kwargs):
             self._check_lengths(req)
         return finalized
 
     @hook(f"{compat.PD}:MetadataBuffers.set_buf", called_in=compat.PREFILL)
-    def set_buf(self, original: Function, buffers: MetadataBuffers, req: Req, *args: Any, **kwargs: Any) -> object:
+    def set_buf(
+        self, original: Function, buffers: MetadataBuffers, req: Req, *args: object, **kwargs: object
+    ) -> object:
         """Take the checksums of the prompt and of the metadata row, which SGLang fills just before the last chunk."""
         flags = self._prepare_row(req)
         result = original(buffers, req, *args, **kwargs)
@@ -52,9 +54,9 @@ class PrefillReceipts:
         sender: Sender,
         kv_indices: Indices,
         state_indices: list[Indices] | None = None,
-        *args: Any,
+        *args: object,
         num_kv_tokens: int | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> object:
         """Count the tokens of each chunk and digest its bytes; with the last chunk, write the receipt."""
         sent = record(sender, SenderRecord)

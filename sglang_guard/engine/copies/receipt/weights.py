@@ -10,7 +10,7 @@ from typing import Any
 
 from sglang_guard.engine import compat
 from sglang_guard.engine.compat import messages
-from sglang_guard.engine.compat.protocols import Req
+from sglang_guard.engine.compat.protocols import Req, Tensor
 from sglang_guard.engine.copies.receipt import checkpoints
 from sglang_guard.engine.hooks.patching import Function, hook, on_error
 from sglang_guard.engine.hooks.rank import Rank
@@ -30,7 +30,7 @@ class CheckpointFiles:
     @hook(f"{_LOADERS}:DefaultModelLoader._prepare_weights", called_in=_LOADERS)
     @hook(f"{_LOADERS}:RunaiModelStreamerLoader._prepare_weights", optional=True)
     def prepare_weights(
-        self, original: Function, loader: object, model_name_or_path: str, *args: Any, **kwargs: Any
+        self, original: Function, loader: object, model_name_or_path: str, *args: object, **kwargs: object
     ) -> Any:
         """Know which files SGLang loads for a model."""
         prepared = original(loader, model_name_or_path, *args, **kwargs)
@@ -44,7 +44,7 @@ files = CheckpointFiles()  # of this process; it is at work before the model loa
 class Weights:
     def __init__(self, rank: Rank, report: Callable[[], None]) -> None:
         """`report` is called when `identity` has changed."""
-        self._scheduler: Any = rank.scheduler
+        self._scheduler = rank.scheduler
         self._args = rank.scheduler.server_args
         self._settings, self._report, self._name = rank.settings, report, rank.settings.weights_name
         self._samples: Samples | None = None
@@ -67,7 +67,7 @@ class Weights:
 
     def adapter_of(self, req: Req) -> int:
         """Zero for a request without a LoRA adapter, and on a server without LoRA, which ignores the id."""
-        adapter = req.lora_id  # type: ignore[attr-defined]
+        adapter = req.lora_id
         return 0 if adapter is None or not self._adapters else self._adapters[adapter]
 
     @hook(*(f"{_UPDATER}.update_weights_from_{source}" for source in ("disk", "distributed", "tensor", "ipc")))
@@ -87,7 +87,7 @@ class Weights:
         return result
 
     @hook(f"{_UPDATER}.begin_weight_update", optional=True)
-    def begin_session(self, original: Function, *args: Any) -> object:
+    def begin_session(self, original: Function, *args: object) -> object:
         """From 0.5.21, note where a series of updates begins."""
         self._tensors_before_session = self._tensors_seen
         return original(*args)
@@ -103,7 +103,7 @@ class Weights:
 
     @hook(f"{compat.SCHEDULER}:Scheduler.load_lora_adapter")
     @hook(f"{compat.SCHEDULER}:Scheduler.load_lora_adapter_from_tensors")
-    def load_adapter(self, original: Function, *args: Any) -> object:
+    def load_adapter(self, original: Function, *args: object) -> object:
         """Identify an adapter while its files are as SGLang has read them."""
         result = original(*args)
         self._note_adapters()
@@ -130,7 +130,7 @@ class Weights:
                     self._samples = None
                 yield name, tensor
 
-        def load_weights(weights: Iterable[tuple[str, Any]], *args: Any, **kwargs: Any) -> object:
+        def load_weights(weights: Iterable[tuple[str, Any]], *args: object, **kwargs: object) -> object:
             return load(list(sampled(weights)) if isinstance(weights, list) else sampled(weights), *args, **kwargs)
 
         model.load_weights = load_weights
@@ -140,7 +140,7 @@ class Weights:
             model.load_weights = load
 
     @on_error("sample a tensor", False)
-    def _sample(self, samples: Samples, name: str, tensor: Any) -> bool:
+    def _sample(self, samples: Samples, name: str, tensor: Tensor) -> bool:
         samples[name] = checkpoints.of_tensor(tensor)
         return True
 
