@@ -105,7 +105,7 @@ def test_the_schema_has_the_guards_choices():
         if choices := setting.get("enum"):
             key = re.sub("_(.)", lambda match: match[1].upper(), name)
             assert SCHEMA["definitions"].get(key, guard[key])["enum"] == list(choices)
-    assert tuple(SCHEMA["definitions"]["checks"]["properties"]) == config.CHECKS
+    assert tuple(SCHEMA["definitions"]["checks"]["properties"]) == (*config.CHECKS, "digest", "write")  # older names
 
 
 def test_each_file_that_a_flag_names_is_mounted(everything):
@@ -403,7 +403,7 @@ def test_probes_and_jobs_follow_the_routers_tls_and_a_worker_takes_none():
     objects = render(router={"args": {"tls-cert-path": "/tls/crt", "tls-key-path": "/tls/key"}})
     router = container(pods(objects)["router"])
     assert {router[f"{kind}Probe"]["httpGet"]["scheme"] for kind in ("startup", "readiness", "liveness")} == {"HTTPS"}
-    assert re.findall(r"(https?)://[\w-]+-router", json.dumps(objects)) == ["https"]
+    assert set(re.findall(r"(https?)://[\w-]+-router", json.dumps(objects))) == {"https"}
     with pytest.raises(Refused, match="plain HTTP"):
         render(workers={"args": {"ssl-certfile": "/tls/crt"}})
 

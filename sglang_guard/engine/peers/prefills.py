@@ -74,10 +74,8 @@ class ToPrefill(Line):
             if not wanted:
                 del self._prefills.lines[self.address]
                 self._rank.differences.pop(self.address, None)
-        state = (self.holds.has_fences, self.has_other_key) if wanted else (True, False)
-        if state != self._reported:
-            self._reported = state
-            self._prefills.report()
+        if not wanted:
+            self._report((True, False))
         return wanted
 
     def heard(self, answer: Answer, notices: list[Notice]) -> None:
@@ -86,12 +84,14 @@ class ToPrefill(Line):
         if answer.limits != self.limits and self._rank.speaks:
             self._compare(answer.limits)
         self.limits = answer.limits
+        self._report((self.holds.has_fences, False))
 
     def found_no_hub(self, has_other_key: bool) -> None:
         if has_other_key and not self.has_other_key and self._rank.speaks:
             logger.warning(_OTHER_KEY, self.address)
         self.has_other_key, self.limits, self._patience = has_other_key, None, _IDLE_S
         self.holds.heard(None)
+        self._report((self.holds.has_fences, has_other_key))
 
     def missed(self, asked_at: float, is_reachable: bool) -> None:
         """A prefill is gone when its bootstrap port is refused twice running, and its ranks' ports too."""
@@ -103,6 +103,11 @@ class ToPrefill(Line):
             before, self._was_refused = self._was_refused, _refuses(parts.hostname or "", parts.port or 80)
             if before and self._was_refused:
                 self.holds.note_closed({port for port in ports if _refuses(*port)})
+
+    def _report(self, state: tuple[bool, bool]) -> None:
+        if state != self._reported:
+            self._reported = state
+            self._prefills.report()
 
     def _compare(self, limits: PrefillLimits | None) -> None:
         own = next((report.traits for report in run.reports("tokenizer")), {})
