@@ -185,7 +185,8 @@ def test_over_long_is_a_400_in_sglangs_words_before_any_stream(fleet, shape, str
     body = {**body, "stream": stream}
     _, on_decode = replies = fleet.pair.legs(body, path=path)
     if (shape, fleet.release) == ("responses", "0.5.19"):  # it drops the room, so decode has no peer to ask
-        assert replies.pop().verdict == 400
+        reply = replies.pop()
+        assert reply.json()["response"]["status"] == "failed" if stream else reply.status == 400
     if shape in ("ids", "text", "completions", "chat"):  # what both routers pass on to a PD fleet
         replies += [post(router.url + path, body) for router in fleet.routers.values()]
     for reply in replies:

@@ -105,7 +105,7 @@ class Wrapper:
         # Servers look at the kind of a function to learn how to call it.
         function = awaited if inspect.iscoroutinefunction(self.original) else plain
         self.function = function = functools.wraps(self.original)(function)
-        setattr(owner, attribute, classmethod(function) if isinstance(found, classmethod) else function)
+        setattr(owner, attribute, function if found is self.original else type(found)(function))
 
     def is_in_place(self) -> bool:
         """Another plugin may wrap our function, but may not replace it."""
@@ -200,4 +200,4 @@ def confirm(attached: Iterable[Wrapper]) -> list[str]:
 
 
 def _plain(attribute: Any) -> Any:
-    return attribute.__func__ if isinstance(attribute, classmethod) else attribute
+    return attribute.__func__ if isinstance(attribute, classmethod | staticmethod) else attribute

@@ -77,8 +77,10 @@ def _guard_http(module: ModuleType) -> None:
     from sglang_guard.engine.frontends.warmups import Warmups
     from sglang_guard.engine.tenants.keys import HttpKeys
     from sglang_guard.engine.upstream_fixes.bad_values import OpenAIRequests
+    from sglang_guard.engine.upstream_fixes.responses import FailedResponses
 
-    patching.attach(Warmups(), sglang_http.TokenizerWorkers(), OpenAIRequests(run.current().settings), HttpKeys())
+    patching.attach(Warmups(), sglang_http.TokenizerWorkers(), HttpKeys())
+    patching.attach(OpenAIRequests(run.current().settings), FailedResponses())
     sglang_http.add_to(module.app)
 
 

@@ -39,6 +39,7 @@ TOKENIZER = (
     Listed("frontends.warmups:Warmups", "with the HTTP server"),
     Listed("tenants.keys:HttpKeys", "with the HTTP server"),
     Listed("upstream_fixes.bad_values:OpenAIRequests", "with the HTTP server"),
+    Listed("upstream_fixes.responses:FailedResponses", "with the HTTP server"),
     Listed("frontends.dynamo:DynamoWorker", "with Dynamo"),
     Listed("frontends.smg_grpc:GrpcStart", "with gRPC"),
     Listed("frontends.smg_grpc:GrpcRequests", "with gRPC"),
