@@ -342,3 +342,11 @@ def test_which_routers_pass_a_cache_salt_on(tmp_path):
         ("rust", "smg"): ["/generate", "/v1/chat/completions"],
         ("rust", "sglang-router"): [],
     }
+
+
+@full
+def test_a_rust_prefill_serves_fences_under_mooncakes_other_name():
+    with Cluster("1.0.1") as cluster:
+        fleet = Fleet(cluster, "rust", {"pool": "clamp"}, "--disaggregation-transfer-backend mooncake_tcp")
+        hold(fleet)
+        assert eventually(lambda: count(fleet.decode, "holds_total", outcome="confirmed") == 1, 20)

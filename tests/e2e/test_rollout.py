@@ -126,3 +126,12 @@ def test_observe_counts_what_enforce_would_refuse_and_refuses_nothing(fleet):
     assert '"reason": "count_mismatch", "enforced": false' in pair.decode.log()
     assert "smaller than its context" in pair.prefill.log()
     assert metric(pair.prefill.url, "sglang_guard_enforcing") == 0
+
+
+@pytest.mark.full
+def test_observe_counts_a_prompt_past_the_pool_that_sglang_refuses_itself():
+    with Cluster("1.0.1") as cluster:
+        prefill = cluster.worker("prefill", f"{OBSERVE} --guard-pool clamp")
+        cluster.wait()
+        reply = post(f"{prefill.url}/generate", greedy(prompt(700), bootstrap_host="127.0.0.1", bootstrap_room=1))
+        assert (reply.status, metric(prefill.url, "sglang_guard_would_reject_total", reason="too_long")) == (400, 1)
