@@ -131,11 +131,11 @@ def test_with_no_setting_each_front_end_uses_the_identity_that_arrives(front_end
         for _ in range(2):
             fleet.ask(prompt(120, "salted"))
         time.sleep(0.5)
-        assert hits_on_prefill(fleet)
         state = status(fleet.prefill)["protections"]["tenants"]
-        if front_end == "grpc":
+        if front_end == "grpc":  # whose port serves no metrics
             assert (state["state"], "passes no identity on" in state["reason"]) == ("unavailable", True)
             return
+        assert hits_on_prefill(fleet)
         assert (state["state"], "have it set a cache_salt" in state["reason"]) == ("active", True)
         aster, birch = salt(signed("aster")), salt(signed("birch"))
         assert [hits_on_prefill(fleet, **who) for who in (aster, aster, birch)] == [False, True, False]
