@@ -73,7 +73,8 @@ def test_held_pages_are_no_waiting_requests_and_a_lossy_prefill_takes_no_decode_
 
 
 def abandoned(launcher, prompts):
-    """The CPU seconds of each scheduler, from a batch's arrival until a bystander is served and nothing is left."""
+    """The CPU seconds of each scheduler, from a batch's arrival until a bystander is served and nothing is left.
+    Stock takes over ten minutes for 20,000 prompts, so it is cut short, which only makes its figure smaller."""
     with Cluster("1.0.1", launcher=launcher) as cluster:
         pair = Pair(cluster.worker("prefill", ROOMY), cluster.worker("decode", ROOMY))
         cluster.wait()
@@ -83,8 +84,8 @@ def abandoned(launcher, prompts):
         before = [sum(process.cpu_times()[:2]) for process in schedulers]
         legs = pair.legs(greedy([prompt(2, i) for i in range(prompts)], 500), timeout=2)
         assert [leg.status for leg in legs] == [HUNG, HUNG]
-        assert pair.ask(greedy(prompt(5)), timeout=600).tokens
-        assert eventually(lambda: not any(map(busy, workers)), 600)
+        is_served = pair.ask(greedy(prompt(5)), timeout=120).status == 200
+        assert (is_served and eventually(lambda: not any(map(busy, workers)), 120)) or launcher == STOCK
         return [sum(process.cpu_times()[:2]) - start for process, start in zip(schedulers, before, strict=True)]
 
 
