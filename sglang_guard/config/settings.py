@@ -61,7 +61,7 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
     )
     hold_until: Literal["lease", "confirmed"] = Field(
         default="lease",
-        description="Without prefill's confirmation a hold ends when its lease has run out, or lasts without limit.",
+        description="Without prefill's confirmation a hold ends after its lease has run out, or lasts without limit.",
     )
     write_check: bool = Field(
         default=True, description="Mark KV memory before a copy into it, and refuse the request if a mark is left."

@@ -16,7 +16,10 @@ from sglang_guard.policy.protections import Protection, active, unavailable
 from sglang_guard.policy.table import Clock
 
 MARGIN_S = 5.0  # after a lease's end, for a write that began just before it
-WRITE_TIMEOUT_S = 30.0  # after which Mooncake gives a write up
+WRITE_TIMEOUT_S = 30.0  # after which Mooncake reports a write as failed
+# A write that began before a partition can land when that heals, though it has been reported as failed and the lease
+# has run out. So the holds that fit within the bound wait this long for a silent prefill.
+SILENCE_S = 300.0
 _STILL_WRITING_S = 5.0  # for so long, prefill's word that it is writing counts as current
 OVERDUE_S = 2.0  # a healthy prefill confirms long before
 Port = tuple[str, int]
@@ -37,6 +40,7 @@ class Hold:
     since: float
     occupies: Sequence[int] = ()  # how much of each thing that can run out: pages, request rows, each kind of state
     writers: Sequence[Port] = ()  # the prefill ranks that have the pages' addresses
+    outlasts_silence: bool = False
     unsettled: bool = False  # by prefill's last answer
     written_at: float = -math.inf  # when prefill last said that it was writing
     outcome: Outcome | None = None
@@ -53,6 +57,7 @@ class PrefillHolds:
         self._timeout, self._unlimited, self._clock = timeout, unlimited, clock
         self._leased_since: float | None = None
         self._silent_since: float | None = None
+        self._back_at = -math.inf  # when the last silence ended
 
     def add(self, room: int) -> Hold:
         hold = Hold(room, self._link.give_up(room), self._clock())
@@ -67,6 +72,8 @@ class PrefillHolds:
 
     def heard(self, answer: Answer | None) -> None:
         """Take prefill's answer, which is None if it has no hub for this decode."""
+        if answer is not None and self._silent_since is not None:
+            self._back_at = self._clock()
         self.has_fences, self._silent_since = answer is not None and answer.writes.can_fence, None
         if answer is None or not self.has_fences:
             self._leased_since = None
@@ -93,6 +100,10 @@ class PrefillHolds:
         now, leased_since = self._clock(), self._leased_since
         if self._unlimited and self.has_fences:
             return
+        if hold.outlasts_silence and leased_since is not None and now < hold.since + SILENCE_S:
+            has_been_heard = self._silent_since is None and now >= self._back_at + WRITE_TIMEOUT_S
+            if not (hold.unsettled and has_been_heard):
+                return
         if leased_since is not None and not hold.unsettled:
             if now >= max(hold.since, leased_since) + LEASE_S + MARGIN_S:
                 end([hold], Outcome.LEASE_EXPIRED)

@@ -180,13 +180,13 @@ def test_without_a_limit_silence_frees_nothing_but_an_operator_or_a_death_does(f
     assert [pair.ask(greedy(prompt(5))).status for pair in pairs] == [200, 200]
     prefill.signal(signal.SIGSTOP)
     replies = together(
-        lambda pair: post(f"{pair.decode.url}/generate", greedy(prompt(100), **pair.room()), timeout=120), pairs
+        lambda pair: post(f"{pair.decode.url}/generate", greedy(prompt(400), **pair.room()), timeout=120), pairs
     )
     assert [(reply.status, "Lost connection" in reply.text) for reply in replies] == [(500, True)] * 2
-    assert [held(decode) for decode in decodes] == [100, 100]
+    assert [held(decode) for decode in decodes] == [400, 400]  # past the bound
     assert eventually(lambda: holds(decodes[1], "lease_expired") == 1, 30)
     time.sleep(2)
-    assert [held(decode) for decode in decodes] == [100, 0]
+    assert [held(decode) for decode in decodes] == [400, 0]
 
     url, admin = f"{decodes[0].url}/guard/release?prefill=", {"Authorization": "Bearer made-up"}
     assert requests.post(f"{url}nowhere", headers=admin).status_code == 400

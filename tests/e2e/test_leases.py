@@ -85,8 +85,8 @@ def test_a_frozen_prefill_stops_nobody_and_writes_nothing_when_it_thaws(fleet, a
         assert (small.tokens, held(decode) > 3000) == (answers["a page and a token"], True)
         assert fleet.healthy.ask(greedy(prompt(900)), timeout=45).status == 200
         assert time.monotonic() - frozen_at < 45
-        assert eventually(lambda: not held(decode), 5)
-        assert (holds(decode, "lease_expired") >= before[0] + 8, holds(decode, "timed_out")) == (True, before[1])
+        assert eventually(lambda: held(decode) == 800, 5)  # those that fit within the bound
+        assert (holds(decode, "lease_expired") >= before[0] + 6, holds(decode, "timed_out")) == (True, before[1])
         assert send(fleet.healthy.prefill, patient).status == 200
         assert waiting.result().tokens == answers["one page"]
 

@@ -81,6 +81,28 @@ def test_without_fences_a_hold_ends_at_the_time_out_which_counts_from_the_silenc
     assert seconds_until_end(pair, pair.holds.add(1)) == (14, Outcome.TIMED_OUT)
 
 
+@pytest.mark.parametrize(("was_writing", "outcome"), [(False, Outcome.LEASE_EXPIRED), (True, Outcome.TIMED_OUT)])
+def test_a_hold_within_the_bound_waits_five_minutes_for_a_silent_prefill(pair, was_writing, outcome):
+    if was_writing:
+        pair.fences["b"].begin_write(0, 1)
+    (hold := pair.holds.add(1)).outlasts_silence = True
+    if was_writing:
+        pair.talk()
+    assert seconds_until_end(pair, hold, lambda: pair.holds.missed(pair.clock())) == (300, outcome)
+
+
+def test_a_write_that_failed_during_a_partition_gets_its_time_out_from_when_that_heals(pair):
+    pair.fences["b"].begin_write(0, 1)
+    (hold := pair.holds.add(1)).outlasts_silence = True
+    pair.holds.missed(pair.clock())
+    pair.clock.now += 40
+    pair.fences["b"].write_failed(0)
+    pair.fences["b"].end_write(0)
+    pair.holds.expire(hold)
+    pair.talk()
+    assert seconds_until_end(pair, hold, pair.talk) == (70, Outcome.TIMED_OUT)
+
+
 def test_an_unlimited_hold_outlasts_the_lease():
     (pair := Legs(Clock(), unlimited=True)).talk()
     assert seconds_until_end(pair, pair.holds.add(1)) == (1000, None)

@@ -111,6 +111,7 @@ class DecodeHolds:
     def lets_pages_move(self, holds: PrefillHolds, hold: Hold) -> bool:
         """Unified memory waits for a hold, but for a silent prefill no longer than it would without the guard."""
         # The scheduler does nothing else meanwhile, so no /guard/release could end a hold that has no limit.
+        hold.outlasts_silence = False
         if time.monotonic() - hold.since >= max(self._timeout, WRITE_TIMEOUT_S):
             holds.give_up(hold)
         return hold.outcome is not None
@@ -170,6 +171,7 @@ class DecodeHolds:
     def _begin(self, receiver: Receiver, hold: Hold, reserved: Part) -> None:
         hold.occupies = [len(reserved.pages), 1, *transfer.state_sizes(reserved.states)][: len(self._bound.limits)]
         self._bound.count(hold, +1)
+        hold.outlasts_silence = not self._bound.is_reached  # so a prefill that has vanished costs less than the bound
         self._show()
         hold.writers = transfer.writers(receiver)
 
@@ -228,9 +230,11 @@ class DecodeHolds:
         /guard/release can arrive meanwhile."""
         deadline = time.monotonic() + WRITE_TIMEOUT_S
         while self._has_only_holds():
-            for line in self._prefills.lines.copy().values() if time.monotonic() > deadline else ():
+            for line in self._prefills.lines.copy().values():
                 for hold in line.holds.open():
-                    line.holds.give_up(hold)
+                    hold.outlasts_silence = False
+                    if time.monotonic() > deadline:
+                        line.holds.give_up(hold)
             transfer.poll_transfers(self._rank.scheduler)
             time.sleep(0.01)
 

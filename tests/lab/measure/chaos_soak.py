@@ -164,8 +164,11 @@ def run(case: Case, release: str, rounds: int, rate: float) -> Result:
         if outcome == "right":
             right.append((i / rate, reply.seconds))
         else:
+            shown = reply.text[-300:]
+            if outcome == "wrong":
+                shown = f"{reply.json()['output_ids']} for {answers[str(jobs[i].body['input_ids'])]}"
             print(
-                f"{outcome}: sent at {i / rate:.1f} s, took {reply.seconds:.1f} s: {reply.status} {reply.text[-300:]!r}"
+                f"{case.side} {outcome}: sent at {i / rate:.1f} s, took {reply.seconds:.1f} s: {reply.status} {shown!r}"
             )
     return Result(
         Counter(outcomes),
