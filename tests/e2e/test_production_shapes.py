@@ -146,7 +146,9 @@ def test_hicache_with_file_storage_and_tenants(release, answers, tmp_path):
             for fault in (CopyFault.LOSE_READ, CopyFault.LOSE_LAYER):
                 forget_all_but_storage(aster)
                 with faults[leg].striking(fault):
-                    assert Cause.UNWRITTEN_LOAD.message in refuses(aster, 500, body).text
+                    replies = dict(zip(faults, aster.legs(body), strict=True))
+                assert replies["decode"].status == 500
+                assert Cause.UNWRITTEN_LOAD.message in replies[leg].text  # the other leg may hear SGLang's abort first
                 assert aster.ask(body).tokens == right
         assert loads("unwritten") == [2, 2]
         checks.recovers(birch, answers)
