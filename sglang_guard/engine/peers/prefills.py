@@ -75,7 +75,7 @@ class ToPrefill(Line):
                 del self._prefills.lines[self.address]
                 self._rank.differences.pop(self.address, None)
         if not wanted:
-            self._report((True, False))
+            self._report(has_ended=True)  # outside the lock, since it writes a file
         return wanted
 
     def heard(self, answer: Answer, notices: list[Notice]) -> None:
@@ -84,18 +84,19 @@ class ToPrefill(Line):
         if answer.limits != self.limits and self._rank.speaks:
             self._compare(answer.limits)
         self.limits = answer.limits
-        self._report((self.holds.has_fences, False))
+        self._report()
 
     def found_no_hub(self, has_other_key: bool) -> None:
         if has_other_key and not self.has_other_key and self._rank.speaks:
             logger.warning(_OTHER_KEY, self.address)
         self.has_other_key, self.limits, self._patience = has_other_key, None, _IDLE_S
         self.holds.heard(None)
-        self._report((self.holds.has_fences, has_other_key))
+        self._report()
 
     def missed(self, asked_at: float, is_reachable: bool) -> None:
         """A prefill is gone when its bootstrap port is refused twice running, and its ranks' ports too."""
         self.holds.missed(asked_at)
+        self._report()
         if not is_reachable:
             self.limits = None  # it may come back with another
         if not is_reachable and (ports := {port for hold in self.holds.open() for port in hold.writers}):
@@ -104,7 +105,8 @@ class ToPrefill(Line):
             if before and self._was_refused:
                 self.holds.note_closed({port for port in ports if _refuses(*port)})
 
-    def _report(self, state: tuple[bool, bool]) -> None:
+    def _report(self, has_ended: bool = False) -> None:
+        state = (True, False) if has_ended else (self.holds.has_fences, self.has_other_key)
         if state != self._reported:
             self._reported = state
             self._prefills.report()
