@@ -40,7 +40,7 @@ class Hold:
     since: float
     occupies: Sequence[int] = ()  # how much of each thing that can run out: pages, request rows, each kind of state
     writers: Sequence[Port] = ()  # the prefill ranks that have the pages' addresses
-    outlasts_silence: bool = False
+    outlasts_silence: bool = False  # whether it waits SILENCE_S for a silent prefill
     unsettled: bool = False  # by prefill's last answer
     written_at: float = -math.inf  # when prefill last said that it was writing
     outcome: Outcome | None = None
@@ -101,8 +101,8 @@ class PrefillHolds:
         if self._unlimited and self.has_fences:
             return
         if hold.outlasts_silence and leased_since is not None and now < hold.since + SILENCE_S:
-            has_been_heard = self._silent_since is None and now >= self._back_at + WRITE_TIMEOUT_S
-            if not (hold.unsettled and has_been_heard):
+            was_silent_lately = self._silent_since is not None or now < self._back_at + WRITE_TIMEOUT_S
+            if was_silent_lately or not hold.unsettled:  # a prefill that answers gets only the time-out for a write
                 return
         if leased_since is not None and not hold.unsettled:
             if now >= max(hold.since, leased_since) + LEASE_S + MARGIN_S:

@@ -110,8 +110,8 @@ class DecodeHolds:
 
     def lets_pages_move(self, holds: PrefillHolds, hold: Hold) -> bool:
         """Unified memory waits for a hold, but for a silent prefill no longer than it would without the guard."""
-        # The scheduler does nothing else meanwhile, so no /guard/release could end a hold that has no limit.
         hold.outlasts_silence = False
+        # The scheduler does nothing else meanwhile, so no /guard/release could end a hold that has no limit.
         if time.monotonic() - hold.since >= max(self._timeout, WRITE_TIMEOUT_S):
             holds.give_up(hold)
         return hold.outcome is not None
