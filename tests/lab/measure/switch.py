@@ -66,7 +66,8 @@ def _set_hooks(on: bool) -> None:
     from sglang_guard.engine.hooks import patching
 
     for (owner, attribute), wrapper in patching.wrappers.items():
-        kind = classmethod if isinstance(inspect.getattr_static(owner, attribute), classmethod) else lambda f: f
+        found = inspect.getattr_static(owner, attribute)
+        kind = type(found) if isinstance(found, classmethod | staticmethod) else lambda f: f
         setattr(owner, attribute, kind(wrapper.function if on else wrapper.original))
         hooked = _calls.setdefault(wrapper, wrapper.call)
         wrapper.call = hooked if on else wrapper.original if attribute in _DISPATCHED else _still_called
