@@ -11,7 +11,7 @@ import requests
 from PIL import Image
 
 from sglang_guard.policy.releases import TESTED
-from tests.lab.cluster.client import HUNG, busy, eventually, greedy, metric, post, prompt
+from tests.lab.cluster.client import HUNG, busy, eventually, greedy, metric, post, prompt, used
 from tests.lab.faults import scenarios
 from tests.lab.faults.injected import Fault
 
@@ -66,10 +66,6 @@ def cancel(pair, length):
 def shows_load(worker):
     """0.5.18 and a pipeline do not update their load while they only wait for transfers."""
     return not (worker.name.startswith("0.5.18") or "--pp-size" in worker.child.args)
-
-
-def used(worker):
-    return sum(load["num_used_tokens"] for load in requests.get(f"{worker.url}/v1/loads").json()["loads"])
 
 
 def is_idle(*workers):

@@ -10,9 +10,9 @@ import pytest
 import requests
 
 from sglang_guard.policy.exchange import Notice
-from tests.e2e.checks import BYTES, cancel, digests, handoffs, states, status, used
+from tests.e2e.checks import BYTES, cancel, digests, handoffs, states, status
 from tests.lab.cluster import stranger
-from tests.lab.cluster.client import Pair, busy, eventually, greedy, metric, post, prompt, together
+from tests.lab.cluster.client import Pair, busy, eventually, greedy, metric, post, prompt, together, used
 from tests.lab.cluster.processes import Cluster
 from tests.lab.faults import scenarios
 from tests.lab.faults.injected import Fault

@@ -13,9 +13,9 @@ import pytest
 import requests
 
 from sglang_guard import __version__
-from tests.e2e.checks import handoffs, used
+from tests.e2e.checks import handoffs
 from tests.lab.cluster import stranger
-from tests.lab.cluster.client import HUNG, Pair, busy, eventually, greedy, metric, post, prompt, together
+from tests.lab.cluster.client import HUNG, Pair, busy, eventually, greedy, metric, post, prompt, together, used
 from tests.lab.cluster.processes import STOCK, Cluster
 from tests.lab.faults import scenarios
 from tests.lab.faults.injected import Fault

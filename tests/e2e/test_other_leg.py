@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.e2e.checks import holds_until_confirmed, refuses_faults, serves_honestly, used
-from tests.lab.cluster.client import HUNG, Pair, busy, eventually, greedy, post, prompt, together
+from tests.e2e.checks import holds_until_confirmed, refuses_faults, serves_honestly
+from tests.lab.cluster.client import HUNG, Pair, busy, eventually, greedy, post, prompt, together, used
 from tests.lab.cluster.processes import STOCK, Cluster
 from tests.lab.faults.injected import Fault
 

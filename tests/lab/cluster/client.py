@@ -147,6 +147,11 @@ def busy(worker: Worker) -> int:
     return int(sum(load["num_used_tokens"] + load["num_running_reqs"] + load["num_waiting_reqs"] for load in loads))
 
 
+def used(worker: Worker) -> int:
+    """The tokens alone."""
+    return sum(load["num_used_tokens"] for load in requests.get(f"{worker.url}/v1/loads", timeout=10).json()["loads"])
+
+
 def breaker_openings(router: Router, worker: Worker | None = None) -> int:
     text = requests.get(f"{router.metrics_url}/metrics", timeout=10).text
     if "smg_worker_cb_state" not in text:

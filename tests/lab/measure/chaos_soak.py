@@ -17,7 +17,7 @@ from typing import NamedTuple
 import psutil
 
 from tests.lab.cluster import traffic
-from tests.lab.cluster.client import HUNG, Pair, Reply, busy, eventually, greedy, metric, prompt, together
+from tests.lab.cluster.client import HUNG, Pair, Reply, busy, eventually, greedy, metric, prompt, together, used
 from tests.lab.cluster.network import Network
 from tests.lab.cluster.processes import GUARD, STOCK, Cluster, Worker, chart_router_flags
 from tests.lab.cluster.traffic import Job
@@ -29,6 +29,9 @@ ROUTERS = ("sglang-router", "smg")
 SETTINGS = ("defaults", "chart")
 MAX_GROWTH_MB = 10
 DRAIN_S = 45
+# If a decode dies before it could reach prefill, nobody can tell prefill, and smg keeps that leg of a stream open. Such
+# a request has no pages, and ends by SGLang's time-out, as on stock.
+_BOOTSTRAP_TIMEOUT_S = 300
 _NEW_TOKENS = 4
 _PROMPTS = [prompt(length, "chaos") for length in range(8, 200, 4)]
 _WORKER_FLAGS = "--max-total-tokens 4096"
@@ -152,6 +155,8 @@ def run(case: Case, release: str, rounds: int, rate: float) -> Result:
         for worker in workers:
             worker.wait()
         eventually(lambda: not any(map(busy, workers)), DRAIN_S)
+        if side == "guarded" and not any(map(used, workers)):
+            eventually(lambda: not any(map(busy, workers)), _BOOTSTRAP_TIMEOUT_S)
         held = {worker.log_file.stem: busy(worker) for worker in workers}
         print(f"{time.strftime('%X')} still held: {held}")
         memory.append(_memory_mb(fleet))
