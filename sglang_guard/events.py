@@ -53,15 +53,18 @@ def report(
     room: object = None,
     peer: object = None,
     trace: Trace = NO_TRACE,
+    recomputed: bool = False,
+    drill: bool = False,
 ) -> None:
-    """Count and log a request that was refused or, if not `enforced`, would have been."""
-    reason, drill = refusal.cause.label, drill_rooms.is_drill(room)
+    """Count and log a request that was refused or `recomputed`, or that would have been if its check `enforced`."""
+    reason, drill = refusal.cause.label, drill or drill_rooms.is_drill(room)
     if not drill:
-        count(metrics.REJECTIONS if enforced else metrics.WOULD_REJECT, reason)
+        count(metrics.RECOMPUTED if recomputed else metrics.REJECTIONS if enforced else metrics.WOULD_REJECT, reason)
     elif enforced:
         count(metrics.DRILL_REFUSALS, reason)
     line = {"reason": reason, "enforced": enforced, "request_id": request_id, "room": room, "peer": peer}
     line |= {"counts": refusal.counts} | {name: value for name, value in trace._asdict().items() if value is not None}
     for key, value in line.items():  # clients choose the id, room and peer, so each is cut short and escaped
         line[key] = value if value is None or isinstance(value, int) or key == "counts" else str(value)[:_MAX_TEXT]
-    logger.warning("sglang_guard refusal %s", json.dumps(line | ({"drill": True} if drill else {})))
+    line |= {name: True for name, is_so in (("drill", drill), ("recomputed", recomputed)) if is_so}
+    logger.warning("sglang_guard refusal %s", json.dumps(line))

@@ -35,6 +35,7 @@ REJECTIONS = Metric("sglang_guard_rejections_total", "Requests refused.", ("reas
 WOULD_REJECT = Metric(
     "sglang_guard_would_reject_total", "Requests that an observing check would have refused.", ("reason",)
 )
+RECOMPUTED = Metric("sglang_guard_recomputed_total", "Requests computed again in place of a refusal.", ("reason",))
 DRILL_REFUSALS = Metric("sglang_guard_drill_refusals_total", "Requests of drills that were refused.", ("reason",))
 DRILL_HANDOFFS = Metric("sglang_guard_drill_handoffs_total", "Hand-offs of drills that decode judged.", ("result",))
 POOL = Metric("sglang_guard_pool_tokens", "KV pool of the tightest rank.")
@@ -66,6 +67,9 @@ WRITE_CHECKS = Metric(
     "Copies into KV memory (handoff, restore or load) by what the write check found: written or unwritten.",
     ("copy", "result"),
 )
+OWNERSHIP_STEPS = Metric("sglang_guard_ownership_steps_total", "Forward passes that the ownership ledger checked.")
+OWNERSHIP_REPAIRS = Metric("sglang_guard_ownership_repairs_total", "Repairs of the prefix cache and the free lists.")
+OWNERSHIP_UNHEALTHY = Metric("sglang_guard_ownership_unhealthy", "1 once a worker has needed too many repairs.")
 TENANT_REQUESTS = Metric("sglang_guard_tenant_requests_total", "Requests, identified or anonymous.", ("identity",))
 SINGLE_TENANT = Metric("sglang_guard_single_tenant", "1 while all recent requests were of one tenant.")
 PUBLIC_PREFIXES = Metric("sglang_guard_public_prefixes", "Public prefixes in effect.")

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, ValidationInfo, field_validator
 from sglang_guard import ports
 
 Mode = Literal["enforce", "observe"]
-Check = Literal["pool", "admission", "receipt", "skip", "kv_digest", "write_check"]
+Check = Literal["pool", "admission", "receipt", "skip", "kv_digest", "write_check", "ownership"]
 CHECKS: tuple[Check, ...] = get_args(Check)
 _STORED_AS = {"digest": "kv_digest", "write": "write_check"}  # in settings and chart values of format 1
 LIVE = ("mode", "checks", "receipts", "tenant_missing")  # what --guard-watch can change
@@ -65,6 +65,9 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
     )
     write_check: bool = Field(
         default=True, description="Mark KV memory before a copy into it, and refuse the request if a mark is left."
+    )
+    ownership: bool = Field(
+        default=True, description="Check before each forward pass that its slots hold the request's own KV."
     )
     scrub: bool = Field(default=False, description="Zero decode's pages before their addresses go to prefill.")
     kv_digest: bool = Field(

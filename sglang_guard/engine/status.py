@@ -27,6 +27,7 @@ _ONE_TENANT = (
     "All recent requests were of one tenant. If your gateway sends one key for all, nobody can be told apart: "
     "have it set {} for each customer."
 )
+PAST_BOUND = "This worker has had to repair its KV cache too often. Restart it."
 _publishing = threading.Event()
 
 
@@ -50,6 +51,7 @@ def describe() -> dict[str, object]:
         "prefills": [asdict(prefill) for prefill in _prefills()],
         "kv_layout": schedulers[0].kv_layout,
         "weights": run.local_schedulers()[0].weights,
+        "ownership": {"repairs": sum(each.repairs for each in schedulers), "past_bound": is_past_bound()},
         "pool_tokens": limits.pool,
         "capacity_tokens": limits.capacity,
         "context_tokens": limits.context,
@@ -78,6 +80,11 @@ def _revision() -> Revision:
 def is_confirmed() -> bool:
     """Whether every process that takes requests in has confirmed its hooks."""
     return len(run.live_tokenizers()) >= run.current().tokenizers
+
+
+def is_past_bound() -> bool:
+    """Whether a scheduler has needed so many repairs that the worker must be restarted."""
+    return any(report.is_past_bound for report in run.reports("scheduler"))
 
 
 def protections() -> dict[str, Protection]:
@@ -224,6 +231,8 @@ def _show_constants() -> None:
         metrics.REJECTIONS.add(reason, amount=0)
         metrics.WOULD_REJECT.add(reason, amount=0)
         metrics.DRILL_REFUSALS.add(reason, amount=0)
+    for reason in ("ownership", "write_check"):
+        metrics.RECOMPUTED.add(reason, amount=0)
     if limits.role is Role.DECODE:
         for label in RESULTS:
             metrics.HANDOFFS.add(label, amount=0)

@@ -27,6 +27,7 @@ class Found(enum.IntEnum):
     WRITTEN = 1
     ERROR = 2  # the guard's own code failed
     UNWRITTEN = 3
+    UNDER_WAY = 4
 
 
 COUNTED = {Found.WRITTEN: "written", Found.UNWRITTEN: "unwritten"}

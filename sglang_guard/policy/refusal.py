@@ -84,6 +84,7 @@ class Cause(enum.Enum):
         "A part of this request's KV was not restored after retraction.",
     )
     UNWRITTEN_LOAD = "write_check", "write_check", 500, "A part of this request's cached KV was not loaded."
+    OWNERSHIP = "ownership", "ownership", 500, "This request's cached state was not its own."
     WRITE_CHECK_ERROR = "guard_error", "write_check", 500, "This request's KV could not be checked."
 
     __hash__ = object.__hash__  # Enum's own is written in Python, and each hand-off looks its verdict up several times

@@ -15,14 +15,16 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from sglang_guard.kv import kernels, mark_kernels
+from sglang_guard.kv import kernels, ledger_kernels, mark_kernels
 from sglang_guard.kv.gpu import WARPS, GpuPath, mark_tiling, tiling
 from sglang_guard.kv.layout import Buffer, Kernel, MarkedSpans, Unsupported
+from sglang_guard.kv.ledger import Ledger, Sizes
+from sglang_guard.kv.ledger_reference import Step
 from sglang_guard.kv.pool import Pool
 from sglang_guard.kv.self_test import _Scratch
 
 CPU = torch.device("cpu")
-ALL = (kernels.digest, kernels.scrub, mark_kernels.mark, mark_kernels.check)
+ALL = (kernels.digest, kernels.scrub, mark_kernels.mark, mark_kernels.check, ledger_kernels.step)
 
 
 @pytest.mark.parametrize("examples", ["6", pytest.param("100", marks=pytest.mark.full)])
@@ -60,6 +62,9 @@ def instructions(binary):
 def test_every_kernel_compiles_for_nvidia_and_amd(built):
     """For GLM's pool: FP8 latents and an index, in pages of 64 tokens."""
     GpuPath(CPU, [Buffer(2**40, 41984, 64, 656), Buffer(2**41, 8448, 1, 8448)], 64).warm_up(list(Kernel))
+    ledger = Ledger(torch.zeros(64, 2**17, dtype=torch.int32), Sizes(2**20), triton=True)
+    for entries, flags in ((1, (True, True)), (16, (True, False)), (17, (False, True))):  # all get the one binary
+        ledger.step(Step(*[torch.ones(entries + 1, dtype=torch.int32)[1:]] * 6, *flags))
     assert [[binary.kernel[:4] for binary in built(kernel)] for kernel in ALL] == [[b"\x7fELF"]] * len(ALL)
 
 

@@ -55,7 +55,6 @@ def test_a_hook_does_nothing_until_it_is_attached_and_is_applied_once(thing):
         (protection("made", lambda self, original, kind, y: 0), r"takes \(cls, x\), expected \(cls, y\)"),
         (protection("made", lambda self, original, *args, key: 0), r"expected \(key\)"),
         (protection("unused", called_in="sample"), "sample no longer calls Thing.unused"),
-        (protection("used"), "both patch sample:Thing.used"),
     ],
 )
 def test_one_unusable_target_means_nothing_is_patched(thing, moved, message):
@@ -66,11 +65,10 @@ def test_one_unusable_target_means_nothing_is_patched(thing, moved, message):
 
 
 @pytest.mark.parametrize("name", ["used", "Same.used"])
-def test_a_second_patch_on_one_target_is_refused_under_any_name(thing, name):
+def test_of_two_hooks_on_one_target_the_later_runs_first(thing, name):
     thing.Same = thing
-    patching.attach(protection("used"))
-    with pytest.raises(StartupRefused, match="both patch"):
-        patching.attach(protection(name))
+    attached = patching.attach(protection("used"), protection(name, lambda self, original, *args: original(*args) * 10))
+    assert (thing().used(1), len(patching.confirm(attached))) == (20, 2)
 
 
 def test_another_plugin_may_wrap_a_hook_but_not_replace_it(thing):

@@ -8,7 +8,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from sglang_guard.engine.copies.receipt import checkpoints, inputs
+from sglang_guard.engine.copies.receipt import inputs
+from sglang_guard.engine.ownership import checkpoints
 from sglang_guard.policy import receipt, weights
 
 

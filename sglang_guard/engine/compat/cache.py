@@ -49,6 +49,22 @@ def _flags(args: ServerArgs, *names: str) -> Iterator[str]:
             yield f"--{name.replace('_', '-')}" + (f" {value}" if name.endswith("_backend") else "")
 
 
+def exporter(args: ServerArgs) -> str:
+    """The flag with which KV can leave this process, or nothing. HiCache can be given a storage tier at any time."""
+    tiers = ("enable_hierarchical_cache", "enable_unified_cache_external_linker", "enable_lmcache")
+    return next(_flags(args, *tiers, "disaggregation_decode_enable_offload_kvcache"), "")
+
+
+def keyed_by_tokens(args: ServerArgs) -> Iterator[str]:
+    """The caches that make keys of their own, and are not known to put a request's extra_key into them."""
+    return _flags(args, "enable_lmcache", "enable_flexkv", "radix_cache_backend")
+
+
+def forget_encoded_media() -> None:
+    if (encoded := importlib.import_module("sglang.srt.managers.mm_schedule").embedding_cache) is not None:
+        encoded.clear()
+
+
 def salt_losers(args: ServerArgs) -> Iterator[str]:
     """Each part of this configuration that would not keep namespaces apart, with the reason."""
     blind = ["enable_flexkv"]
@@ -72,11 +88,8 @@ def tree(scheduler: Scheduler) -> Any:
 
 def sharing_obstacle(scheduler: Scheduler) -> str:
     """Why this scheduler cannot share public prefixes, or nothing. A fork's tag means something only in this process,
-    so no key may leave it. HiCache can be given a storage tier at any time."""
-    exporters = ("enable_hierarchical_cache", "enable_unified_cache_external_linker", "enable_lmcache")
-    for flag in _flags(
-        scheduler.server_args, *exporters, "disaggregation_decode_enable_offload_kvcache", "kv_events_config"
-    ):
+    so no key may leave it."""
+    if flag := exporter(scheduler.server_args) or next(_flags(scheduler.server_args, "kv_events_config"), ""):
         return f"{flag} can take cache keys out of this process"
     name = type(tree(scheduler)).__name__
     if name not in _FORKABLE:

@@ -16,6 +16,7 @@ from sglang_guard.engine import compat
 from sglang_guard.engine.compat import cache, pools
 from sglang_guard.engine.compat.pools import Kind
 from sglang_guard.engine.compat.protocols import DecodeRequest, Indices
+from sglang_guard.engine.compat.slots import held_by
 from sglang_guard.policy.capacity import Role
 from sglang_guard.policy.local_copies import Copy
 
@@ -145,7 +146,7 @@ def carries_index(scheduler: Any, copy: Copy) -> bool:
 
 def of_restore(scheduler: Any, req: Any) -> list[Span]:
     """What a resumed request will read: each token but its last, the last window of those, and its state."""
-    held = req.kv if hasattr(getattr(req, "kv", None), "req_pool_idx") else req  # the request itself in 0.5.18
+    held = held_by(req)
     tokens = req.seqlen - 1
     slots = scheduler.req_to_token_pool.req_to_token[held.req_pool_idx, :tokens].long()
     spans = [Span(Kind.PAGES, slots), Span(Kind.REQUEST, torch.tensor([int(held.req_pool_idx)], device="cpu"))]

@@ -74,6 +74,8 @@ class GuardMiddleware:
             elif path in _HEALTH and not self._is_ready():
                 waiting = {"error": "a tokenizer worker has not confirmed its hooks"}
                 await JSONResponse(waiting, 503)(scope, receive, send)
+            elif path in _HEALTH and status.is_past_bound():
+                await JSONResponse({"error": status.PAST_BOUND}, 503)(scope, receive, send)
             elif path.startswith("/v1/models") and self._clamps():
                 await self._app(scope, receive, _advertising(run.limits().input_limit, send))
             else:

@@ -63,6 +63,8 @@ def _require_schedulers() -> None:
 def _health() -> Response:
     if not status.is_confirmed():
         raise HTTPException(503, "A process that takes requests in has not confirmed its hooks.")
+    if status.is_past_bound():
+        raise HTTPException(503, status.PAST_BOUND)
     return Response()
 
 

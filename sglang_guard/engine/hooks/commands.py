@@ -26,6 +26,7 @@ class Command(enum.Enum):
     ABORT_PREFIX = "abort-prefix"  # TAG:START ends each request of that tenant, or of any for *, whose id begins so
     RELEASE = "release"  # free the pages held for the prefill at this address
     WITHHOLD = "withhold"  # withhold one write in this room of a drill
+    DISOWN = "disown"  # have the ledger fail the drill's request whose id begins so
     REVISE = "revise"  # put this revision of the settings into force
 
 

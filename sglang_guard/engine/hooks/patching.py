@@ -2,7 +2,8 @@
 
 A hook is a method marked with `@hook(target)`. It takes the original function, then that function's own arguments.
 Hooks go in in two steps. `install` wraps the targets before SGLang builds its objects, some of which keep references
-to their methods. `attach` later gives the wrappers the protection to call. Until then they call the original.
+to their methods. `attach` later gives the wrappers the protection to call. Until then they call the original. Of two
+hooks on one target, the one that is installed later runs first.
 """
 
 from __future__ import annotations
@@ -113,7 +114,7 @@ class Wrapper:
         return inspect.unwrap(current, stop=lambda function: function is self.function) is self.function
 
 
-wrappers: dict[tuple[object, str], Wrapper] = {}  # of this process, by owner and attribute
+wrappers: dict[tuple[object, str, Function], Wrapper] = {}  # of this process, by owner, attribute and hook
 
 
 def hook(*targets: str, called_in: str = "", optional: bool = False, fixed_in: str = "") -> Callable[[_F], _F]:
@@ -169,14 +170,11 @@ def install(*kinds: type, **classes: type) -> list[Wrapper]:
     patches = [patch for kind in kinds for patch in patches_of(kind, **classes)]
     installed = {wrapper.patch for wrapper in wrappers.values()}
     require(patch.problem() for patch in patches if patch not in installed)
-    owners = {place: wrapper.patch.method for place, wrapper in wrappers.items()}
-    for patch in patches:
-        if (first := owners.setdefault(patch.locate(), patch.method)) is not patch.method:
-            raise StartupRefused(f"{first.__qualname__} and {patch.method.__qualname__} both patch {patch.target}")
-    for patch in patches:
-        if patch.locate() not in wrappers:
-            wrappers[patch.locate()] = Wrapper(patch)
-    return [wrappers[patch.locate()] for patch in patches]
+    places = [(*patch.locate(), patch.method) for patch in patches]
+    for place, patch in zip(places, patches, strict=True):
+        if place not in wrappers:
+            wrappers[place] = Wrapper(patch)
+    return [wrappers[place] for place in places]
 
 
 def attach(*protections: object, **classes: type) -> list[Wrapper]:

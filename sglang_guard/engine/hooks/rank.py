@@ -31,6 +31,7 @@ class Rank:
         if self.speaks:
             events.count(metric, label)
 
-    def report(self, req: Req, refusal: Refusal, enforced: bool, peer: str | None) -> None:
+    def report(self, req: Req, refusal: Refusal, enforced: bool, peer: str | None, recomputed: bool = False) -> None:
         if self.speaks:
-            events.report(refusal, enforced, req.rid, req.bootstrap_room, peer, record(req, RequestRecord).trace)
+            known = record(req, RequestRecord)
+            events.report(refusal, enforced, req.rid, req.bootstrap_room, peer, known.trace, recomputed, known.is_drill)

@@ -12,7 +12,7 @@ from sglang_guard.events import NO_TRACE, Trace
 from sglang_guard.policy.handoff import Handoff
 from sglang_guard.policy.holds import Hold, PrefillHolds
 from sglang_guard.policy.receipt import UNKNOWN, Receipt
-from sglang_guard.policy.refusal import Refusal
+from sglang_guard.policy.refusal import Cause, Refusal
 
 if TYPE_CHECKING:
     from sglang_guard.engine.hooks.stream import Event
@@ -62,6 +62,10 @@ class RequestRecord:
     retained: bool = True  # whether its KV may stay in a cache
     media: int = UNKNOWN  # the short hash of its media as the client sent them
     settings: Settings | None = None  # those in force when it arrived, if they have changed since start-up
+    lost: Cause | None = None  # why its slots do not hold its KV
+    attempts: int = 0  # how often the ledger has struck it
+    is_observed: bool = False  # whether the ledger has reported it in observe mode
+    is_drill: bool = False  # whether a drill has had the ledger fail it
 
 
 @dataclass(slots=True)

@@ -72,6 +72,8 @@ class Report(BaseModel):
     prefills: list[KnownPrefill] = []
     kv_layout: str | None = None
     weights: str | None = None
+    repairs: int = 0  # after findings of the ownership ledger
+    is_past_bound: bool = False
     public_page: int = 0  # the prefix cache's page size, or 0 if it cannot share public prefixes
 
     # From a tokenizer.
@@ -85,6 +87,7 @@ read_again: Callable[[], Settings] | None = None  # in the launcher
 _current: Run | None = None
 _revision = 0  # in force in this process
 _reports: dict[str, Report] = {}
+_publishing = threading.Lock()
 
 
 def start(run: Run) -> None:
@@ -120,9 +123,9 @@ def open_folder(tokenizers: int) -> None:
 def publish(report: Report) -> None:
     folder = Path(current().folder)
     folder.mkdir(mode=0o700, exist_ok=True)
-    draft = folder / f"{os.getpid()}-{threading.get_ident()}.draft"
-    draft.write_text(report.model_dump_json(), "utf-8")
-    draft.replace(folder / f"{report.kind}-{report.node}-{report.pid}.json")
+    with _publishing:  # so that an older state cannot replace a newer one
+        (draft := folder / f"{os.getpid()}.draft").write_text(report.model_dump_json(), "utf-8")
+        draft.replace(folder / f"{report.kind}-{report.node}-{report.pid}.json")
 
 
 def reports(kind: Kind) -> list[Report]:

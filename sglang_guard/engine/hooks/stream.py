@@ -15,6 +15,9 @@ class Event(Protocol):
 
 
 class _Done:
+    def synchronize(self) -> None:
+        pass
+
     def query(self) -> bool:
         return True
 
@@ -46,6 +49,11 @@ class Stream:
     def event(self) -> Event:
         """It fires when all that has been queued here has ended."""
         return self._stream.record_event() if self._stream is not None else DONE
+
+    def follow(self, event: object) -> None:
+        """Start nothing more here until this event of another stream has fired."""
+        if self._stream is not None:
+            self._stream.wait_event(event)
 
     def follow_last_owner(self) -> None:
         """Start nothing more here until the forward pass in flight has ended, unless SGLang has waited for that.

@@ -1,1 +1,1 @@
-"""A request reads only what its own tokens imply. So far that is checked for the stores beside the KV."""
+"""A forward pass reads only slots that hold what the request's own tokens imply."""

@@ -7,7 +7,6 @@ reads a row with another stamp gets zeros. How a request came by its slots there
 
 from __future__ import annotations
 
-import re
 import secrets
 import weakref
 from array import array
@@ -26,12 +25,12 @@ from sglang_guard.engine.compat.side_stores import BATCHES, CAPTURE, RESULTS, RU
 from sglang_guard.engine.hooks.patching import Function, hook, on_error
 from sglang_guard.engine.hooks.rank import Rank
 from sglang_guard.engine.hooks.records import attach_guard
+from sglang_guard.engine.tenants.scheduler import public_length
 from sglang_guard.policy.capacity import Role
 from sglang_guard.policy.protections import Protection, active, off, unavailable
 
 _NOBODYS = 0  # the stamp of a row that no request may read
 _SEED = secrets.randbits(64)
-_FORKED_SALT = re.compile(r"[^/]+/(\d+)/\d+")  # see tenants/scheduler.py
 _PROCESSOR = f"{RESULTS}:SchedulerBatchResultProcessor"
 
 
@@ -58,8 +57,7 @@ class _Stamper:
         embedded = req.input_embeds is not None or req.positional_embed_overrides is not None
         self._empty = xxh3_64(secrets.token_bytes() if embedded else ascii(req.extra_key).encode(), _SEED)
         self._salt = xxh3_64(ascii(req.cache_salt).encode(), _SEED).intdigest()
-        forked = _FORKED_SALT.fullmatch(req.cache_salt or "") if has_public_prefixes else None
-        self._public = int(forked[1]) if forked else 0
+        self._public = public_length(req) if has_public_prefixes else 0
         self._hash, self._hashed = self._empty.copy(), 0
 
     def stamps(self, req: Req, start: int, tokens: Iterable[int]) -> list[int]:

@@ -14,17 +14,12 @@ import torch
 
 from sglang_guard.engine.compat import transfer
 from sglang_guard.engine.compat.protocols import Indices, Scheduler
+from sglang_guard.engine.compat.slots import FREE_LISTS
 from sglang_guard.engine.hooks.patching import Function, hook, on_error
 from sglang_guard.engine.hooks.records import Part
 
 _ALLOCATORS = "sglang.srt.mem_cache.allocator"
 _PAGED = f"{_ALLOCATORS}.paged:PagedTokenToKVPoolAllocator"
-# The name of each one's free list. Any other class may number its pages in another way than a hand-off does.
-_FREE_LISTS = {
-    "TokenToKVPoolAllocator": "free_pages",
-    "PagedTokenToKVPoolAllocator": "free_pages",
-    "MambaSlotAllocator": "free_slots",
-}
 _ALLOCATIONS = 100_000  # for which the order is kept. Ranks would disagree on a time.
 
 
@@ -71,7 +66,7 @@ class LastInLine:
                 self._add(getattr(self._scheduler.req_to_token_pool, "mamba_allocator", None), indices)
 
     def _add(self, allocator: object, indices: Indices | None) -> None:
-        if indices is not None and type(allocator).__name__ in _FREE_LISTS:
+        if indices is not None and type(allocator).__name__ in FREE_LISTS:
             pages = torch.from_numpy(numpy.array(indices, dtype="int64").ravel()).to(_free_list(allocator).device)
             earlier = [self._doubtful[allocator].pages] if allocator in self._doubtful else []
             self._doubtful[allocator] = _Doubtful(torch.cat([*earlier, pages]))
@@ -95,7 +90,7 @@ class LastInLine:
 
 
 def _free_list(allocator: object) -> torch.Tensor:
-    free: torch.Tensor = getattr(allocator, _FREE_LISTS[type(allocator).__name__])
+    free: torch.Tensor = getattr(allocator, FREE_LISTS[type(allocator).__name__])
     return free
 
 
@@ -106,5 +101,5 @@ def _order(allocator: Any, doubtful: _Doubtful, needed: int) -> bool:
         getattr(allocator, "merge_and_sort_free", lambda: None)()  # or SGLang would, and so undo the order
         free = _free_list(allocator)
         last = torch.isin(free, doubtful.pages).to(torch.uint8).argsort(stable=True)  # a mask would wait for the device
-        setattr(allocator, _FREE_LISTS[type(allocator).__name__], free[last])
+        setattr(allocator, FREE_LISTS[type(allocator).__name__], free[last])
     return True

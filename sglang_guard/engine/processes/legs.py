@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -10,13 +9,13 @@ from sglang_guard.engine.compat import handoff, transfer
 from sglang_guard.engine.copies.receipt.decode import DecodeReceipts
 from sglang_guard.engine.copies.receipt.prefill import PrefillReceipts
 from sglang_guard.engine.copies.receipt.stages import Stages
-from sglang_guard.engine.copies.receipt.weights import Weights
 from sglang_guard.engine.copies.reservations import Reservations
 from sglang_guard.engine.hooks import patching, run
 from sglang_guard.engine.hooks.commands import Command
 from sglang_guard.engine.hooks.patching import on_error
 from sglang_guard.engine.hooks.rank import Rank
 from sglang_guard.engine.hooks.stream import Stream
+from sglang_guard.engine.ownership.weights import Weights
 from sglang_guard.engine.peers.endings import Endings
 from sglang_guard.engine.peers.fences import PrefillFences, ToOwnHub
 from sglang_guard.engine.peers.holds import DecodeHolds
@@ -29,14 +28,15 @@ if TYPE_CHECKING:
     from sglang_guard.engine.copies.kv_bytes.digest import Digest
     from sglang_guard.engine.copies.kv_bytes.write_check import WriteCheck
 
-NAMES = ("receipt", "weights", "skip", "hold_pages", "write_check", "scrub", "kv_digest")
+NAMES = ("receipt", "skip", "hold_pages", "write_check", "scrub", "kv_digest")
 
 
 class LegProtections:
-    def __init__(self, rank: Rank, fences: PrefillFences, endings: Endings, report: run.Report) -> None:
+    def __init__(
+        self, rank: Rank, fences: PrefillFences, endings: Endings, weights: Weights, report: run.Report
+    ) -> None:
         """Builds them, and enters their states in the report."""
         self._settings, self._report = rank.settings, report
-        self._publishing = threading.Lock()
         settings, scheduler, states = rank.settings, rank.scheduler, report.protections
         patching.require(transfer.broken_assumptions(scheduler))
         decode = rank.role is Role.DECODE
@@ -54,8 +54,7 @@ class LegProtections:
         else:
             states["hold_pages"] = protection()
 
-        self.weights, stream = Weights(rank, self._report_weights), Stream(scheduler)
-        self._enter_weights()
+        stream = Stream(scheduler)
         digest, write_check = self._digest(rank, stream), self._write_check(rank, stream)
         self.commands: dict[Command, Callable[[str], None]] = {Command.TELL: endings.pass_on}
         parts: list[object]
@@ -63,15 +62,15 @@ class LegProtections:
             endings.prefills = self._prefills
             self.commands |= {} if holds is None else {Command.RELEASE: holds.release}
             stages = Stages(handoff.stage_ranks(scheduler)) if transfer.manager(scheduler).pp_size > 1 else None
-            receipts = DecodeReceipts(rank, self.weights, holds, digest, self._report_prefills, write_check, stages)
+            receipts = DecodeReceipts(rank, weights, holds, digest, self._report_prefills, write_check, stages)
             parts = [receipts, Reservations(rank, stream, holds, write_check)]
             parts += [holds, holds and holds.last_in_line, write_check and write_check.staging]
         else:
             fences.manager = transfer.manager(scheduler) if self._holds_pages else None
             endings.own_hub = ToOwnHub(rank, fences, endings.inbox.append)
             endings.own_hub.start()
-            parts = [PrefillReceipts(rank, self.weights, digest), self._withholder(rank) if settings.drills else None]
-        self.built = [self.weights, *filter(None, parts)]
+            parts = [PrefillReceipts(rank, weights, digest), self._withholder(rank) if settings.drills else None]
+        self.built = list(filter(None, parts))
 
     def _withholder(self, rank: Rank) -> object:
         from sglang_guard.engine.copies.withholding import Withholder
@@ -109,25 +108,14 @@ class LegProtections:
         self._report.protections["kv_digest"], self._report.kv_layout = digest.state, digest.layout_name
         return digest
 
-    def _enter_weights(self) -> None:
-        self._report.protections["weights"] = self.weights.state()
-        self._report.weights = f"{self.weights.identity:08x}" if self.weights.identity else None
-
-    @on_error("report the weights", None)
-    def _report_weights(self) -> None:
-        with self._publishing:
-            self._enter_weights()
-            run.publish(self._report)
-
     @on_error("report what is known of the prefills", None)
     def _report_prefills(self, prefills: list[KnownPrefill]) -> None:
-        with self._publishing:
-            self._report.prefills = prefills
-            run.publish(self._report)
+        self._report.prefills = prefills
+        run.publish(self._report)
 
     @on_error("report the state of held pages", None)
     def _report_holds(self) -> None:
         if self._holds_pages:
-            with self._publishing:
+            with self._prefills.lock:  # each line's thread calls this, and the latest state must stand
                 self._report.protections["hold_pages"] = self._prefills.state()
-                run.publish(self._report)
+            run.publish(self._report)

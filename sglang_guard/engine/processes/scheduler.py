@@ -10,13 +10,13 @@ from sglang_guard.engine import compat
 from sglang_guard.engine.capacity.admission import Admission
 from sglang_guard.engine.compat import transfer, windows
 from sglang_guard.engine.compat.protocols import Scheduler
-from sglang_guard.engine.copies.receipt import weights
 from sglang_guard.engine.frontends import adapters
 from sglang_guard.engine.hooks import patching, run
 from sglang_guard.engine.hooks.commands import Command
 from sglang_guard.engine.hooks.patching import Function, StartupRefused, hook, on_error
 from sglang_guard.engine.hooks.rank import Rank
-from sglang_guard.engine.ownership import side_stores
+from sglang_guard.engine.ownership import side_stores, weights
+from sglang_guard.engine.ownership.cache_keys import CacheKeys
 from sglang_guard.engine.peers.aborts import Aborts
 from sglang_guard.engine.peers.endings import Endings
 from sglang_guard.engine.peers.fences import PrefillFences
@@ -81,22 +81,43 @@ class SchedulerStart:
         }
         commands: dict[Command, Callable[[str], None]] = {Command.REVISE: functools.partial(self._revise, rank)}
         built = [Admission(rank, endings), Aborts(rank, commands), DeadEnds(rank), Sessions(), SharedBatches()]
+        identity = weights.Weights(rank)
+        keys = CacheKeys(rank, identity)
+        self._enter_weights(identity, keys)
+        identity.after_update.append(functools.partial(self._report_weights, identity, keys))
+        built += [identity, keys]
         if rank.transfers:
-            leg = legs.LegProtections(rank, self._fences, endings, report)
+            leg = legs.LegProtections(rank, self._fences, endings, identity, report)
             built += leg.built
             commands |= leg.commands
         elif rank.role is not Role.ORDINARY:
             states |= dict.fromkeys(legs.NAMES, unavailable("The fake back end transfers nothing."))
         if rank.role is not Role.ORDINARY:
             built.append(endings)
+        ownership, states["ownership"] = None, off("--guard-ownership is off.")
+        if settings.ownership:
+            from sglang_guard.engine.ownership.ledger_setup import Ownership
+
+            ownership = Ownership(rank, report)
+            commands[Command.DISOWN] = ownership.disown
         if settings.write_check or settings.scrub:
             from sglang_guard.engine.copies.kv_bytes import local_setup
 
-            built += local_setup.protections(rank, states)
+            built += local_setup.protections(rank, states, ownership.findings if ownership else None)
+        built += ownership.built if ownership else []  # around the checks of copies, whose verdicts they follow
         if windows.can_stall_between_chunks(rank.scheduler):
             built.append(StalledChunks(rank.scheduler))
         built += [*side_stores.protections(rank, states), *tenants.protections(rank, report)]
         return [*built, *adapters.current().in_scheduler(rank, endings)]
+
+    def _enter_weights(self, found: weights.Weights, keys: CacheKeys) -> None:
+        self._report.protections["weights"] = keys.state()
+        self._report.weights = f"{found.identity:08x}" if found.identity else None
+
+    @on_error("report the weights", None)
+    def _report_weights(self, found: weights.Weights, keys: CacheKeys) -> None:
+        self._enter_weights(found, keys)
+        run.publish(self._report)
 
     @on_error("report a revision of the settings", None)
     def _revise(self, rank: Rank, text: str) -> None:

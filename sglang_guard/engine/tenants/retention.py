@@ -23,6 +23,11 @@ def is_refused(caller: Caller, salt: object) -> bool:
     return caller.wants_no_retention or by_name or (isinstance(salt, str) and salt.endswith(NO_RETENTION_SUFFIX))
 
 
+def keep_out(req: Req) -> None:
+    """Let no more of this request's KV enter a cache."""
+    record(req, RequestRecord).retained, req.skip_radix_cache_insert = False, True
+
+
 class NoRetention:
     @hook(*(f"{module}:maybe_cache_unfinished_req" for module in (compat.SCHEDULER, compat.PREFILL)), optional=True)
     def after_chunk(self, original: Function, req: Req, tree_cache: object, **kwargs: object) -> None:

@@ -176,6 +176,12 @@ class ForkedTrees:
         return original(tree, _forked(key), *args, **kwargs)
 
 
+def public_length(req: Req) -> int:
+    """How many of a request's tokens it shares with other tenants."""
+    name, _, fork = (req.cache_salt or "").partition("/")
+    return int(fork.partition("/")[0]) if fork and namespace.is_tenants(name) else 0
+
+
 def _forked(key: Any) -> object:
     name, _, fork = (key.cache_salt or "").partition("/")
     if not (fork and namespace.is_tenants(name)):

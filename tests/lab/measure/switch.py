@@ -65,7 +65,8 @@ def _still_called(*_: Any, **__: Any) -> None:
 def _set_hooks(on: bool) -> None:
     from sglang_guard.engine.hooks import patching
 
-    for (owner, attribute), wrapper in patching.wrappers.items():
+    # Of several wrappers on one target, the last is the outermost, and the first has SGLang's own function.
+    for (owner, attribute, _), wrapper in patching.wrappers.items() if on else reversed(patching.wrappers.items()):
         found = inspect.getattr_static(owner, attribute)
         kind = type(found) if isinstance(found, classmethod | staticmethod) else lambda f: f
         setattr(owner, attribute, kind(wrapper.function if on else wrapper.original))

@@ -23,6 +23,11 @@ if os.environ.get("GUARD_LAB_COPY_FAULT"):
     __import__("hicache_shims").hicache()
     copy_faults.arm()
 
+if os.environ.get("GUARD_LAB_SLIP"):
+    from tests.lab.faults import slips
+
+    slips.arm()
+
 if os.environ.get("GUARD_LAB_FAULTS"):
     from tests.lab.faults import injected
 

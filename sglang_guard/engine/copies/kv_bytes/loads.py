@@ -1,32 +1,50 @@
 """The write check and scrub for HiCache's loads from host memory.
 
-SGLang enters a load's pages in its prefix cache first, and copies them later, during the forward pass. Here the copy
-runs and is checked before the cache hears of the pages. A bad load then looks to SGLang like one that found no room. No
-other request can have shared its pages, nothing is computed from them, and the host's copy stays for the retry.
+SGLang enters a load's pages in its prefix cache first, and copies them later, during the forward pass. The check
+follows the copy on the guard's own stream, and its verdict is read before the step's tokens. The ownership ledger then
+has the readers of a lost load computed again.
+
+Without the ledger, or if the forward pass would overwrite a loaded Mamba state, the copy runs and is checked before the
+cache hears of the pages. A bad load then looks to SGLang like one that found no room, and it computes the prefix.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from sglang_guard.engine.compat import cache, messages
+from sglang_guard.engine.compat import cache
 from sglang_guard.engine.compat import local_copies as sglang
-from sglang_guard.engine.compat.local_copies import Controller, Transfer
+from sglang_guard.engine.compat.local_copies import Controller, Span, Transfer
+from sglang_guard.engine.compat.pools import Kind
 from sglang_guard.engine.compat.protocols import DecodeRequest, Indices, Req
 from sglang_guard.engine.copies.kv_bytes.local_copies import LocalCopies
 from sglang_guard.engine.copies.kv_bytes.storage_reads import StorageReads
 from sglang_guard.engine.hooks.patching import Function, hook, on_error
 from sglang_guard.engine.hooks.records import RequestRecord, record
+from sglang_guard.engine.hooks.stream import Stream
+from sglang_guard.kv.layout import Later
 from sglang_guard.kv.pool import Marked
 from sglang_guard.policy.capacity import Role
+from sglang_guard.policy.local_copies import Copy, Found, cause_of
 from sglang_guard.policy.refusal import Refusal
+
+
+class _Load(NamedTuple):
+    spans: list[Span]
+    marked: list[Marked] | None
+    copied: Any = None  # SGLang's event, once it has started the copy
+    checked: Any = None  # ours
+    found: Later[Found] = lambda: Found.ERROR
 
 
 class Loads:
     def __init__(self, copies: LocalCopies, storage: StorageReads | None) -> None:
         self._copies, self._storage = copies, storage
         self._req: Req  # whose prefix is being loaded
+        self._stream, self._is_decode = Stream(copies.rank.scheduler), copies.rank.role is Role.DECODE
+        self._queued: list[_Load] = []
+        self._started: list[_Load] = []
 
     @hook(f"{cache.UNIFIED}:UnifiedRadixCache.init_load_back")
     @hook(f"{sglang.HIRADIX}:HiRadixCache.init_load_back", optional=True)
@@ -40,24 +58,38 @@ class Loads:
 
     @hook(f"{sglang.HYBRID}:HybridCacheController.load", f"{sglang.CONTROLLER}:HiCacheController.load")
     def load(self, original: Function, controller: Controller, *args: object, **kwargs: Any) -> Indices | None:
-        """Mark or zero a load's pages. Copy marked ones at once. If a mark is left, take the pages back and refuse."""
+        """Mark or zero a load's pages. If it cannot be checked later, copy it at once, and undo it if it is lost."""
         transfers: Sequence[Transfer] = kwargs.get("extra_pools") or ()
         allocated = [transfer for transfer in transfers if transfer.device_indices is None]
         if (slots := original(controller, *args, **kwargs)) is None:
             return None
-        marked = self._prepare(slots, transfers)
+        spans = sglang.of_load(slots, transfers)
+        marked = self._prepare(spans)
+        if self._copies.checks and self._copies.has_ledger and all(span.kind is not Kind.MAMBA for span in spans):
+            self._queued.append(_Load(spans, marked))
+            return slots
         if self._copies.checks:
             sglang.load_now(controller)
-        (refusal,) = self._copies.judge([self._req], [self._copies.inspect(marked)])
-        if refusal is not None:
-            sglang.undo_load(controller, slots, allocated, started=self._copies.checks)
-            self._refuse(self._req, refusal)
-            return None
-        return slots
+        (refusal,) = self._copies.judge([self._req], [self._copies.inspect(marked)], recomputed=not self._is_decode)
+        if refusal is None:
+            return slots
+        sglang.undo_load(controller, slots, allocated, started=self._copies.checks)
+        self._refuse_on_decode(self._req, refusal)
+        return None
+
+    @hook(f"{sglang.CONTROLLER}:HiCacheController.start_loading")
+    def start_loading(self, original: Function, controller: Controller) -> object:
+        """Queue the check of each load behind its copy."""
+        result, (queued, self._queued) = original(controller), (self._queued, [])
+        if queued and (findings := self._copies.findings) is not None:
+            copied = controller.ack_load_queue[-1].finish_event
+            self._started += [self._queue_check(load, copied) or load for load in queued]
+            findings.before_result = self._judge_started
+        return result
 
     @hook(f"{sglang.BATCH}:ScheduleBatch.prepare_for_extend")
     def prepare_for_extend(self, original: Function, batch: Any) -> object:
-        """Refuse the requests of a new batch for which a read from storage left a mark."""
+        """Report the requests of a new batch for which a read from storage left a mark. It computes their prefixes."""
         self._judge_reads(batch.reqs)
         return original(batch)
 
@@ -75,20 +107,43 @@ class Loads:
         return queued
 
     @on_error("prepare the pages of a load", None)
-    def _prepare(self, slots: Indices, transfers: Sequence[Transfer]) -> list[Marked]:
-        return self._copies.prepare(sglang.of_load(slots, transfers))
+    def _prepare(self, spans: Sequence[Span]) -> list[Marked]:
+        return self._copies.prepare(spans)
+
+    @on_error("queue the check of a load", None)
+    def _queue_check(self, load: _Load, copied: object) -> _Load:
+        self._stream.follow(copied)
+        with self._stream.current():
+            found = self._copies.queue_inspection(load.marked)
+        return load._replace(copied=copied, checked=self._stream.event(), found=found)
+
+    def _judge_started(self) -> None:
+        findings = self._copies.findings
+        assert findings is not None
+        started, self._started = self._started, []
+        for load, found in zip(started, self._copies.agree(list(map(self._found, started))), strict=True):
+            if found is Found.UNDER_WAY:
+                self._started.append(load)
+            elif (cause := cause_of(Copy.LOAD, found)) is not None:
+                findings.lose(load.spans, cause)
+        findings.before_result = self._judge_started if self._started else None
+
+    @on_error("look for marks after a load", Found.ERROR)
+    def _found(self, load: _Load) -> Found:
+        """Elsewhere the step has waited for the copy. Decode starts no request before its copy has ended."""
+        if load.copied is not None:
+            if self._is_decode and not load.copied.query():
+                return Found.UNDER_WAY
+            load.checked.synchronize()
+        return load.found()
 
     def _judge_reads(self, reqs: Sequence[Req]) -> None:
         if self._storage is not None and self._storage.checks and sglang.has_storage(self._copies.rank.scheduler):
-            refusals = self._copies.judge(reqs, [self._storage.take_finding(req.rid) for req in reqs])
-            for req, refusal in zip(reqs, refusals, strict=True):
-                if refusal is not None:
-                    self._refuse(req, refusal)
+            found = [self._storage.take_finding(req.rid) for req in reqs]
+            for req, refusal in zip(reqs, self._copies.judge(reqs, found, not self._is_decode), strict=True):
+                self._refuse_on_decode(req, refusal)
 
-    def _refuse(self, req: Req, refusal: Refusal) -> None:
-        """Prefill and an ordinary server still compute the prefix, which puts good pages in the cache."""
-        record(req, RequestRecord).refusal = refusal
-        if self._copies.rank.role is Role.PREFILL:
-            req.disagg_kv_sender.abort()
-        elif self._copies.rank.role is Role.ORDINARY:
-            messages.finish_with(req, refusal)
+    def _refuse_on_decode(self, req: Req, refusal: Refusal | None) -> None:
+        """It has told prefill not to send this prefix, and cannot compute it."""
+        if refusal is not None and self._is_decode:
+            record(req, RequestRecord).refusal = refusal

@@ -18,6 +18,7 @@ from sglang_guard.engine.copies.kv_bytes.storage_reads import StorageReads, Unch
 from sglang_guard.engine.hooks import patching
 from sglang_guard.engine.hooks.rank import Rank
 from sglang_guard.engine.hooks.stream import Stream
+from sglang_guard.engine.ownership.findings import Findings
 from sglang_guard.events import logger
 from sglang_guard.policy.local_copies import Copy, scrub_state
 from sglang_guard.policy.protections import Protection, off
@@ -30,7 +31,7 @@ _DOES = {
 }
 
 
-def protections(rank: Rank, states: dict[str, Protection]) -> list[object]:
+def protections(rank: Rank, states: dict[str, Protection], findings: Findings | None) -> list[object]:
     """Build the write check and scrub for restores and loads, and enter their states."""
     made = [Copy.RESTORE] if sglang.makes_restores(rank.scheduler) else []
     made += [Copy.LOAD] if sglang.makes_loads(rank.scheduler) else []
@@ -39,7 +40,7 @@ def protections(rank: Rank, states: dict[str, Protection]) -> list[object]:
     for copy in Copy:
         state = off(_NOT_MADE[copy])
         if copy in made:
-            parts, coverage = _cover(rank, copy)
+            parts, coverage = _cover(rank, copy, findings)
             built += parts
             unscrubbed += [f"{copy.value}s with {gap}" for gap in coverage.gaps]
             state = coverage.state(_DOES[copy])
@@ -52,7 +53,7 @@ def protections(rank: Rank, states: dict[str, Protection]) -> list[object]:
     return built
 
 
-def _cover(rank: Rank, copy: Copy) -> tuple[Sequence[object], Coverage]:
+def _cover(rank: Rank, copy: Copy, findings: Findings | None) -> tuple[Sequence[object], Coverage]:
     scheduler = rank.scheduler
     obstacles = [*sglang.slot_obstacles(scheduler), *_moved(Restores if copy is Copy.RESTORE else Loads)]
     obstacles += sglang.load_obstacles(scheduler) if copy is Copy.LOAD else []
@@ -62,7 +63,7 @@ def _cover(rank: Rank, copy: Copy) -> tuple[Sequence[object], Coverage]:
     coverage = Coverage(rank, found, Stream(scheduler), functools.partial(_treat, rank, copy))
     if obstacles:
         return [], coverage
-    copies = LocalCopies(rank, copy, coverage.groups)
+    copies = LocalCopies(rank, copy, coverage.groups, findings)
     if copy is Copy.RESTORE:
         return [Restores(copies)], coverage
     # Storage can be attached later, so its hooks go in now.

@@ -22,10 +22,10 @@ from sglang_guard.engine.compat.protocols import DecodeRequest, MetadataBuffers,
 from sglang_guard.engine.copies.receipt import inputs
 from sglang_guard.engine.copies.receipt.first_token import FirstToken
 from sglang_guard.engine.copies.receipt.metadata_row import ReceiptCells, prompt_checksum
-from sglang_guard.engine.copies.receipt.weights import Weights
 from sglang_guard.engine.hooks.patching import Function, hook, on_error
 from sglang_guard.engine.hooks.rank import Rank
 from sglang_guard.engine.hooks.records import ReceiverRecord, RequestRecord, record
+from sglang_guard.engine.ownership.weights import Weights
 from sglang_guard.engine.peers.holds import HELD, DecodeHolds
 from sglang_guard.policy import receipt
 from sglang_guard.policy.handoff import MARK_CAUSES, UNCHECKED, Finding, Judge, Marks

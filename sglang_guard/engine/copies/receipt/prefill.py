@@ -11,10 +11,10 @@ from sglang_guard.engine.compat.protocols import Indices, MetadataBuffers, Queue
 from sglang_guard.engine.copies.receipt import inputs
 from sglang_guard.engine.copies.receipt.first_token import FirstToken
 from sglang_guard.engine.copies.receipt.metadata_row import ReceiptCells, prompt_checksum
-from sglang_guard.engine.copies.receipt.weights import Weights
 from sglang_guard.engine.hooks.patching import Function, hook, on_error
 from sglang_guard.engine.hooks.rank import Rank
 from sglang_guard.engine.hooks.records import Part, RequestRecord, SenderRecord, record
+from sglang_guard.engine.ownership.weights import Weights
 from sglang_guard.policy import receipt
 from sglang_guard.policy.receipt import Receipt
 from sglang_guard.policy.refusal import Cause, Refusal

@@ -1,4 +1,4 @@
-"""Which weights and adapters a rank has, as the receipt names them. It follows SGLang's live updates."""
+"""Which weights and adapters a rank has, as receipts and cache keys name them. It follows SGLang's live updates."""
 
 from __future__ import annotations
 
@@ -11,16 +11,14 @@ from typing import Any
 from sglang_guard.engine import compat
 from sglang_guard.engine.compat import messages
 from sglang_guard.engine.compat.protocols import Req, Tensor
-from sglang_guard.engine.copies.receipt import checkpoints
 from sglang_guard.engine.hooks.patching import Function, hook, on_error
 from sglang_guard.engine.hooks.rank import Rank
-from sglang_guard.policy import receipt, weights
-from sglang_guard.policy.protections import Protection, by_mode, unavailable
+from sglang_guard.engine.ownership import checkpoints
+from sglang_guard.policy import weights
 from sglang_guard.policy.weights import Samples
 
 _LOADERS = "sglang.srt.model_loader.loader"
 _UPDATER = f"{compat.WEIGHTS}:SchedulerWeightUpdaterManager"
-_ADVICE = "If the legs have the same, give both one --guard-weights-name."
 
 
 class CheckpointFiles:
@@ -42,33 +40,27 @@ files = CheckpointFiles()  # of this process; it is at work before the model loa
 
 
 class Weights:
-    def __init__(self, rank: Rank, report: Callable[[], None]) -> None:
-        """`report` is called when `identity` has changed."""
+    def __init__(self, rank: Rank) -> None:
+        self.after_update: list[Callable[[], None]] = []
         self._scheduler = rank.scheduler
         self._args = rank.scheduler.server_args
-        self._settings, self._report, self._name = rank.settings, report, rank.settings.weights_name
+        self._name = rank.settings.weights_name
         self._samples: Samples | None = None
         self._config: dict[str, object] = {}
-        self._adapters: dict[str, int] = {}  # by SGLang's id, which each worker makes up
+        self.adapters: dict[str, int] = {}  # by SGLang's id, which each worker makes up
         self._tensors_seen = self._tensors_before_session = 0
-        self._is_declared = bool(self._name)
-        if self._is_declared:
+        self.is_declared = bool(self._name)
+        if self.is_declared:
             self.identity = weights.declared(self._name, str(self._args.weight_version))
         else:
             self._read(rank.scheduler.model_config.model_path)
             self.identity = weights.identity(self._samples, self._config)
         self._note_adapters()
 
-    def state(self) -> Protection:
-        if self.identity == receipt.UNKNOWN:
-            return unavailable(f"The weights did not come from files or tensors that the guard can read. {_ADVICE}")
-        by = "--guard-weights-name and SGLang's weight version" if self._is_declared else "their contents"
-        return by_mode(self._settings, "receipt", f"Decode compares the legs' weights by {by}.")
-
     def adapter_of(self, req: Req) -> int:
         """Zero for a request without a LoRA adapter, and on a server without LoRA, which ignores the id."""
         adapter = req.lora_id
-        return 0 if adapter is None or not self._adapters else self._adapters[adapter]
+        return 0 if adapter is None or not self.adapters else self.adapters[adapter]
 
     @hook(*(f"{_UPDATER}.update_weights_from_{source}" for source in ("disk", "distributed", "tensor", "ipc")))
     @hook(f"{_UPDATER}.plugin_weight_update", optional=True)
@@ -110,12 +102,13 @@ class Weights:
         return result
 
     def _changed(self, version: str | None) -> None:
-        self._is_declared = bool(self._name) and version is not None
-        if self._is_declared:
+        self.is_declared = bool(self._name) and version is not None
+        if self.is_declared:
             self.identity = weights.declared(self._name, str(version))
         else:
             self.identity = weights.identity(self._samples, self._config)
-        self._report()
+        for follower in self.after_update:
+            follower()
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
@@ -155,9 +148,9 @@ class Weights:
 
     def _note_adapters(self) -> None:
         for adapter, ref in (messages.adapters(self._scheduler) or {}).items():
-            if adapter not in self._adapters:
+            if adapter not in self.adapters:
                 samples = None if self._name else _of_adapter(ref.lora_path)
-                self._adapters[adapter] = weights.identity(samples, {}) or weights.declared(ref.lora_name)
+                self.adapters[adapter] = weights.identity(samples, {}) or weights.declared(ref.lora_name)
 
 
 def _rope(folder: Path, overrides: str | None) -> dict[str, object]:

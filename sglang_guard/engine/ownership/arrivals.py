@@ -1,0 +1,162 @@
+"""Tags for KV that no forward pass of this worker writes: hand-offs and restores, and HiCache's copies.
+
+Receipts and the write check vouch for the bytes of a copy. The ledger only follows whose they are.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from sglang_guard.engine import compat
+from sglang_guard.engine.compat import local_copies, slots
+from sglang_guard.engine.compat.protocols import DecodeRequest, Req, Tensor
+from sglang_guard.engine.hooks.patching import Function, hook, on_error
+from sglang_guard.engine.hooks.records import RequestRecord, record
+from sglang_guard.engine.ownership.steps import Steps
+from sglang_guard.engine.tenants import retention
+from sglang_guard.kv.ledger_reference import ERASED, ON_TRUST
+
+_CONTROLLER = f"{local_copies.CONTROLLER}:HiCacheController"
+
+
+class _Reserved(NamedTuple):
+    places: Tensor
+    state: Tensor | None
+    start: int
+    stop: int
+
+
+class DecodeArrivals:
+    """From its reservation until its copy has ended, a slot fails whoever else writes it: the copy may land later."""
+
+    def __init__(self, steps: Steps) -> None:
+        self._steps, self._ledger = steps, steps.ledger
+        self._reserved: dict[int | None, _Reserved] = {}  # by row
+
+    @hook(f"{compat.DECODE}:DecodePreallocQueue._pre_alloc", called_in=compat.DECODE)
+    def pre_alloc(
+        self,
+        original: Function,
+        queue: object,
+        req: Req,
+        prefix_indices: Tensor = None,
+        prefix_len: int | None = None,
+        total_prefix_len: int | None = None,
+    ) -> object:
+        """Reserve the slots of a hand-off or a restore in the ledger too."""
+        result = original(queue, req, prefix_indices, prefix_len, total_prefix_len)
+        if self._steps.is_on:
+            self._reserve(req, total_prefix_len or prefix_len or 0)
+        return result
+
+    @hook(f"{compat.DECODE}:DecodeTransferQueue._commit_transfer_to_req", called_in=compat.DECODE)
+    def commit(
+        self, original: Function, queue: object, decode_req: DecodeRequest, *args: object, **kw: object
+    ) -> object:
+        """Tag the slots of a hand-off that has passed its checks."""
+        result = original(queue, decode_req, *args, **kw)
+        if compat.abort_of(decode_req.req) is None:
+            self._deliver(decode_req.req)
+        return result
+
+    @hook(f"{compat.DECODE}:restore_kv_cache", f"{compat.DECODE}:retraction_restore", optional=True)
+    def restore(self, original: Function, req: Req, *args: object, **kwargs: object) -> None:
+        """The same for a restore. One that is lost, or whose backup was wrong, fails its first step."""
+        original(req, *args, **kwargs)
+        if record(req, RequestRecord).lost is None:
+            self._deliver(req)
+        elif (row := slots.row_of(req)) is not None:
+            self._cancel(row)
+            retention.keep_out(req)
+            self._steps.arrived[row] = req, slots.committed(req)
+
+    @hook(f"{compat.DECODE}:DecodeReqToTokenPool.free", f"{slots.POOLS}:ReqToTokenPool.free")
+    def free(self, original: Function, pool: object, req: object, /) -> object:
+        """End the reservation of a request that never got its KV."""
+        self._cancel(row := slots.row_of(req))
+        self._steps.arrived.pop(row or 0, None)
+        return original(pool, req)
+
+    @on_error("reserve slots in the ledger", None)  # the request then fails its first step
+    def _reserve(self, req: Req, start: int) -> None:
+        row, stop, state = slots.row_of(req) or 0, slots.committed(req), slots.held_by(req).mamba_pool_idx
+        self._cancel(row)
+        places = self._ledger.places(row, start, stop)
+        self._reserved[row] = _Reserved(places, state if state is None else self._steps.of_states(state), start, stop)
+        self._each(row, lambda places, _: partial(self._ledger.reserve, places))
+
+    @on_error("tag the slots of a copy", None)  # likewise
+    def _deliver(self, req: Req) -> None:
+        if (row := slots.row_of(req)) is not None and (reserved := self._reserved.get(row)) is not None:
+            tags, _ = self._steps.implied(req, reserved.stop)
+            self._each(row, lambda places, part: partial(self._ledger.deliver, places, tags[part]))
+            self._steps.arrived[row] = req, self._reserved.pop(row).stop
+
+    def _cancel(self, row: int | None) -> None:
+        if row in self._reserved:
+            self._each(row, lambda places, _: partial(self._ledger.fill, places, ERASED))
+            del self._reserved[row]
+
+    def _each(self, row: int | None, change: Callable[[Tensor, slice], Callable[[], None]]) -> None:
+        """Queue a change for a reservation's slots, and for its state, which has the tag of its last token."""
+        places, state, start, _ = self._reserved[row]
+        if self._steps.is_on:
+            self._steps.queued.append(change(places, slice(start, None)))
+            self._steps.queued.extend([] if state is None else [change(state, slice(-1, None))])
+
+
+def host_slots(scheduler: Any) -> dict[str, int]:
+    """The sizes of HiCache's pools that have numbers of their own."""
+    if not scheduler.enable_hierarchical_cache:
+        return {}
+    pools = local_copies.host_pools(local_copies.controller(scheduler))
+    return {name: pools[name].size + pools[name].page_size for name in ("kv", "swa", "mamba") if name in pools}
+
+
+class HostTags:
+    """Tags travel with the KV to host memory and back. A load never computes them, or it would hide a wrong page."""
+
+    def __init__(self, steps: Steps, scheduler: Any) -> None:
+        self._steps, self._ledger, self._controller = steps, steps.ledger, local_copies.controller(scheduler)
+        sizes = steps.ledger.sizes
+        self._on_device = {"kv": 0, "swa": sizes.slots, "mamba": sizes.slots + sizes.window_slots}
+        self._on_host, first = {}, sum(sizes[:3])
+        for name, size in host_slots(scheduler).items():
+            self._on_host[name], first = first, first + size
+
+    @hook(f"{_CONTROLLER}.start_writing")
+    def start_writing(self, original: Function, controller: Any) -> object:
+        """Copy the tags of the slots that go to host memory."""
+        self._follow(controller, controller.write_queue, lambda device, host: self._ledger.copy(device, host))
+        return original(controller)
+
+    @hook(f"{_CONTROLLER}.start_loading")
+    def start_loading(self, original: Function, controller: Any) -> object:
+        """Copy them back."""
+        self._follow(controller, controller.load_queue, lambda device, host: self._ledger.copy(host, device))
+        return original(controller)
+
+    @hook(f"{_CONTROLLER}._page_transfer")
+    def read_storage(self, original: Function, controller: Any, operation: Any) -> object:
+        """Take the pages that come from storage on trust."""
+        self._follow(controller, [operation], lambda _, host: self._ledger.fill(host, ON_TRUST))
+        return original(controller, operation)
+
+    @on_error("follow one of HiCache's copies", None)  # whoever reads those slots then fails
+    def _follow(self, controller: object, operations: list[Any], change: Callable[[Tensor, Tensor], None]) -> None:
+        for operation in operations if self._steps.is_on and controller is self._controller else ():
+            self._steps.queued.extend(partial(change, *places) for places in self._places(operation))
+
+    def _places(self, operation: Any) -> Iterator[tuple[Tensor | None, Tensor]]:
+        others = [(str(each.name), each) for each in getattr(operation, "pool_transfers", None) or ()]
+        for name, part in [("kv", operation), *others]:
+            if name in self._on_host and part.host_indices is not None:
+                device: torch.Tensor | None = getattr(part, "device_indices", None)
+                yield (
+                    device if device is None else device + self._on_device[name],
+                    part.host_indices + self._on_host[name],
+                )
