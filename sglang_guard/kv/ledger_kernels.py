@@ -44,7 +44,9 @@ def _in_window(place, to_window, sizes):
 def _take(tags, accounts, place, is_wanted, row, ROWS: tl.constexpr):
     """Claim these places. Gives what they held, and fails this row and any other that has claimed one."""
     is_taken = is_wanted & (place > 0)
-    old = tl.atomic_xchg(tags + place, tl.zeros_like(place) + _CLAIMED + row, is_taken)
+    # Through a raw address, because Triton cannot compile an exchange in one of AMD's buffers.
+    pointers = (tags.to(tl.int64) + 8 * place).to(tl.pointer_type(tl.int64))
+    old = tl.atomic_xchg(pointers, tl.zeros_like(place) + _CLAIMED + row, is_taken)
     is_busy = is_taken & (old >= _RESERVED) & (old < _CLAIMED + ROWS)
     tl.store(accounts + (old - _CLAIMED) * _COLUMNS + _FAILED, 1, is_busy & (old >= _CLAIMED))
     tl.store(accounts + row * _COLUMNS + _FAILED + tl.zeros_like(place), 1, is_busy | (is_wanted & (place == 0)))
@@ -106,8 +108,8 @@ def step(
         tl.atomic_add(account + _SEEN, _seen(tags, own, to_window, sizes, tl.minimum(start, WIDTH), BLOCK))
         if tl.atomic_add(account + _ARRIVED, 1) != tl.num_programs(1) - 1:
             return
+        failed |= (tl.atomic_and(account + _SEEN, 0) != total).to(tl.int64)
         tl.store(account + _ARRIVED, 0)
-        failed |= (tl.atomic_xchg(account + _SEEN, 0) != total).to(tl.int64)
     is_good = (failed == 0) & (does_tag != 0)
     while done < count:
         is_new, position = done + lane < count, start + done + lane

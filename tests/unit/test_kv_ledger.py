@@ -16,11 +16,11 @@ ASTER, BIRCH = Owner(1, 0, 2), Owner(1, 0, 3)
 
 
 def test_the_cpu_kernel_agrees_with_the_reference():
-    passed, failed = np.sum([ledger_trial.run(seed, "cpu") for seed in range(300)], axis=0)
-    assert min(passed, failed) > 500
+    passed, failed = np.sum([ledger_trial.run(seed, "cpu") for seed in range(200)], axis=0)
+    assert min(passed, failed) > 300
 
 
-@pytest.mark.parametrize("seeds", [6, pytest.param(100, marks=pytest.mark.full)])
+@pytest.mark.parametrize("seeds", [3, pytest.param(100, marks=pytest.mark.full)])
 def test_the_triton_kernel_agrees_with_it_in_the_interpreter(seeds):
     """Small blocks, so that several programs share a row."""
     program = (

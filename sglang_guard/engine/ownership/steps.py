@@ -104,6 +104,8 @@ class Steps:
             running = set(batch.decoding_reqs or ())  # in a mixed batch. The host may not know their last tokens yet.
             self._open([each for each in zip(batch.reqs, batch.prefix_lens, strict=True) if each[0] not in running])
             self._follow_states(batch)
+        if len(inputs.out_cache_loc) < max(len(inputs.input_ids), len(rows)):  # the kernel would read past them
+            raise ValueError("this step has fewer slots than tokens")
         step = Step(rows, inputs.seq_lens, *spans, inputs.input_ids, inputs.out_cache_loc, True, not has_drafts)
         if has_drafts:  # SGLang reuses the tensor of tokens
             self.drafts = step._replace(tokens=step.tokens.view(len(rows), -1)[:, :1].clone())

@@ -66,7 +66,7 @@ def arm() -> None:
     register_post_import_hook(_in_nixl, "sglang.srt.disaggregation.nixl.conn")
 
 
-def _around(owner: Any, name: str) -> Callable[[Any], Any]:
+def around(owner: Any, name: str) -> Callable[[Any], Any]:
     original = getattr(owner, name)
 
     def install(hook: Any) -> Any:
@@ -81,7 +81,7 @@ def _around(owner: Any, name: str) -> Callable[[Any], Any]:
 
 
 def _at_start(module: Any) -> None:
-    @_around(module.Scheduler, "__init__")
+    @around(module.Scheduler, "__init__")
     def _(original: Any, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
         print("The lab delays this scheduler.", flush=True)
@@ -89,7 +89,7 @@ def _at_start(module: Any) -> None:
 
 
 def _at_intake(module: Any) -> None:
-    @_around(module.Scheduler, "init_req_max_new_tokens")
+    @around(module.Scheduler, "init_req_max_new_tokens")
     def _(original: Any, scheduler: Any, req: Any) -> Any:
         ids, role = req.origin_input_ids, scheduler.disaggregation_mode.value
         fault = ids[0] if len(ids) else 0
@@ -102,7 +102,7 @@ def _at_intake(module: Any) -> None:
             req.origin_input_ids = ids[:-1] + array("q", [ids[-1] + 1])
         return original(scheduler, req)
 
-    @_around(module.MetadataBuffers, "set_buf")
+    @around(module.MetadataBuffers, "set_buf")
     def _(original: Any, buffers: Any, req: Any, *args: Any) -> Any:
         global _room_rows
         rooms = buffers.bootstrap_room
@@ -112,7 +112,7 @@ def _at_intake(module: Any) -> None:
 
 
 def _in_row(sender_class: Any) -> None:
-    @_around(sender_class, "send")
+    @around(sender_class, "send")
     def _(original: Any, sender: Any, *args: Any, **kwargs: Any) -> Any:
         if not hasattr(sender, "lab"):  # not the last chunk
             return original(sender, *args, **kwargs)
@@ -140,7 +140,7 @@ def _in_nixl(module: Any) -> None:
     """Of the faults in the KV, only LOSE_PAGE: decode waits for a notification with each write."""
     _in_row(module.NixlKVSender)
 
-    @_around(module.NixlKVManager, "send_kvcache")
+    @around(module.NixlKVManager, "send_kvcache")
     def _(original: Any, *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(original).bind(*args, **kwargs)
         if _kv_faults and _kv_faults.pop() == Fault.LOSE_PAGE:
@@ -152,7 +152,7 @@ def _in_nixl(module: Any) -> None:
 def _in_mooncake(module: Any) -> None:
     _in_row(module.MooncakeKVSender)
 
-    @_around(module.MooncakeKVManager, "send_aux")
+    @around(module.MooncakeKVManager, "send_aux")
     def _(original: Any, *args: Any, **kwargs: Any) -> Any:
         global _striking
         try:
@@ -161,8 +161,8 @@ def _in_mooncake(module: Any) -> None:
         finally:
             _striking = _striking if _striking != _IN_METADATA else Fault.LOSE_METADATA
 
-    @_around(module.MooncakeKVManager, "send_kvcache")
-    @_around(module.MooncakeKVManager, "send_kvcache_slice")
+    @around(module.MooncakeKVManager, "send_kvcache")
+    @around(module.MooncakeKVManager, "send_kvcache_slice")
     def _(original: Any, manager: Any, session: Any, source: Any, base: Any, target: Any, *args: Any, **kw: Any) -> Any:
         global _striking, _last_layer
         start = manager.kv_args.kv_data_ptrs[-1]
@@ -179,17 +179,17 @@ def _in_mooncake(module: Any) -> None:
         lost = _striking in (Fault.LOSE_KV, Fault.LOSE_RANK)
         return 0 if lost else original(manager, session, source, base, target, *args, **kw)
 
-    @_around(module.MooncakeKVManager, "send_kvcache_staged")
+    @around(module.MooncakeKVManager, "send_kvcache_staged")
     def _(original: Any, *args: Any, **kwargs: Any) -> Any:
         return 0 if _kv_faults and _kv_faults.pop() == Fault.LOSE_RANK else original(*args, **kwargs)
 
-    @_around(module.MooncakeKVManager, "maybe_send_extra")
+    @around(module.MooncakeKVManager, "maybe_send_extra")
     def _(original: Any, *args: Any, **kwargs: Any) -> Any:
         return 0 if _striking in (Fault.LOSE_KV, Fault.LOSE_STATE) else original(*args, **kwargs)
 
 
 def _in_engine(module: Any) -> None:
-    @_around(module.MooncakeTransferEngine, "batch_transfer_sync")
+    @around(module.MooncakeTransferEngine, "batch_transfer_sync")
     def _(
         original: Any, engine: Any, session: Any, sources: Any, targets: Any, sizes: Any, *args: Any, **kw: Any
     ) -> Any:

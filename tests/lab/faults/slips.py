@@ -8,11 +8,14 @@ from __future__ import annotations
 
 import enum
 import os
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from wrapt import register_post_import_hook, wrap_function_wrapper
+from wrapt import register_post_import_hook
+
+from tests.lab.faults import injected
 
 VARIABLE = "GUARD_LAB_SLIP"  # the file
 STRUCK = "The lab's slip has struck:"
@@ -41,7 +44,7 @@ def arm() -> None:
             for target, hook in hooks:
                 owner, name = target.split(".")
                 if hasattr(getattr(found, owner), name):
-                    wrap_function_wrapper(found, target, hook)
+                    _wrap(getattr(found, owner), name, hook)
 
         register_post_import_hook(install, f"sglang.srt.{module}")
 
@@ -49,6 +52,10 @@ def arm() -> None:
     around("mem_cache.allocator.token", ("TokenToKVPoolAllocator.alloc", _allocate))
     around("mem_cache.allocator.paged", ("PagedTokenToKVPoolAllocator.alloc_extend", _allocate))
     around("mem_cache.hybrid_cache.hybrid_cache_controller", ("HybridCacheController.load", _load))
+
+
+def _wrap(owner: type, name: str, hook: Any) -> None:
+    injected.around(owner, name)(lambda original, self, *args, **kw: hook(partial(original, self), self, args, kw))
 
 
 def _strikes(slip: Slip) -> bool:
