@@ -58,9 +58,13 @@ def _wrap(owner: type, name: str, hook: Any) -> None:
     injected.around(owner, name)(lambda original, self, *args, **kw: hook(partial(original, self), self, args, kw))
 
 
-def _strikes(slip: Slip) -> bool:
+def _named() -> str:
     file = Path(os.environ[VARIABLE])
-    content = file.read_text() if file.exists() else ""
+    return file.read_text() if file.exists() else ""
+
+
+def _strikes(slip: Slip, content: str | None = None) -> bool:
+    content = _named() if content is None else content
     if content.partition(" ")[0] != slip.name or content == _now.struck or _now.scheduler is None:
         return False
     _now.struck, group = content, _now.scheduler.attn_tp_group
@@ -126,13 +130,14 @@ def _run(wrapped: Any, scheduler: Any, args: Any, kwargs: Any) -> Any:
 
 def _result(wrapped: Any, scheduler: Any, args: Any, kwargs: Any) -> Any:
     before = [(req, _row(req)[:SPAN].clone(), _held(req).mamba_pool_idx) for req in _long(args[0].reqs)]
+    named = _named()  # once the reply has left, a client may name the next
     result = wrapped(*args, **kwargs)
     is_prefill = scheduler.disaggregation_mode.value == "prefill"
     for req, slots, state in before:
         if req.finished() or (is_prefill and len(req.output_ids)):
             done = SimpleNamespace(first=req.origin_input_ids[0], slots=slots, state=state is not None and int(state))
             _now.finished = [done, *(each for each in _now.finished if each.first != done.first)][:2]
-            if _strikes(Slip.DANGLING):
+            if _strikes(Slip.DANGLING, named):
                 _put_first(_pages(slots))
     return result
 
