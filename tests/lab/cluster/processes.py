@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import os
 import random
+import re
 import shlex
 import signal
 import socket
@@ -166,6 +167,7 @@ class Worker(Process):
         # Pages shared with a preloaded parent would look like growth to the soaks, which ask for the stock collector.
         is_measured = "GUARD_LAB_STOCK_GC" in variables and replaces is None
         plain = fork and launcher in (GUARD, STOCK) and not is_measured and "SGLANG_PLUGINS" not in variables
+        self.may_slip = "GUARD_LAB_SLIP" in variables
         self._release, self._preloaded = release, plain and own_session
         super().__init__(name, port, command, variables, own_session, host)
         self.guard_url = self.url if front_end == "http" else f"http://{address}:{ports.default_status_port(port)}"
@@ -218,6 +220,7 @@ def chart_router_flags(kind: str) -> str:
 
 
 _OLD_ROUTER = "sglang_router.launch_router"
+_ALARM = re.compile(r'"reason": "ownership"(?!.*"drill": true).*|ownership is unavailable. (?!It has never run).*')
 _P = TypeVar("_P", bound=Process)
 
 
@@ -229,6 +232,7 @@ class Cluster:
         self._defaults = {"release": release, "own_session": own_sessions, **defaults}
         self._exits = contextlib.ExitStack()
         self._starting: list[Process] = []
+        self._workers: list[Worker] = []
 
     def __enter__(self) -> Cluster:
         for number in (signal.SIGTERM, signal.SIGHUP):
@@ -236,12 +240,16 @@ class Cluster:
             self._exits.callback(signal.signal, number, previous)
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error: object, *_: object) -> None:
         previous = signal.signal(signal.SIGINT, signal.SIG_IGN)  # a second Ctrl-C must not cut this short
         try:
             self._exits.close()
         finally:
             signal.signal(signal.SIGINT, previous)
+        # A struck request is computed again, so no answer would show a false alarm.
+        for worker in self._workers if error is None else ():
+            if not worker.may_slip and worker.log_file.exists() and (alarm := _ALARM.search(worker.log())):
+                raise AssertionError(f"{worker.log_file} has a false alarm: {alarm[0]}")
 
     def start(self, process: _P) -> _P:
         """Take over a process of another kind. `wait` waits for it."""
@@ -254,7 +262,8 @@ class Cluster:
 
     def launch(self, role: str, flags: str = "", **options: Any) -> Worker:
         """Start a worker that is not expected to become ready."""
-        return self._own(Worker(role, flags, **{**self._defaults, **options}))
+        self._workers.append(worker := self._own(Worker(role, flags, **{**self._defaults, **options})))
+        return worker
 
     def worker(self, role: str, flags: str = "", **options: Any) -> Worker:
         """Start a worker. `wait` waits for it."""

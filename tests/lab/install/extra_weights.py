@@ -1,4 +1,4 @@
-"""Weights that go with the lab's Llama: a fine-tune, LoRA adapters and an EAGLE draft model."""
+"""Weights for the lab's Llama: a fine-tune, LoRA adapters and an EAGLE draft; and a model with MTP."""
 
 from __future__ import annotations
 
@@ -70,6 +70,27 @@ def draft(folder: Path, answers: Iterable[Sequence[int]]) -> Path:
     weights["fc.weight"] = torch.cat([(tokens.pinverse() @ wanted).T, torch.zeros(size, size)], dim=1)
     weights["fc.bias"] = torch.zeros(size)
     return _save(folder, "", config, weights)
+
+
+def sparse_with_mtp(folder: Path) -> Path:
+    """The incident's kind of model: latent attention, DSA's index, and a third layer that predicts one more token."""
+    import transformers as hf
+
+    config = hf.DeepseekV3Config.from_pretrained(model_folder("mla"))
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+    config.update({"num_hidden_layers": 3, "q_lora_rank": 32, "moe_intermediate_size": 32, **experts})
+    torch.manual_seed(0)
+    hf.DeepseekV3ForCausalLM(config).save_pretrained(folder)
+    hf.AutoTokenizer.from_pretrained(model_folder("mla")).save_pretrained(folder)
+    weights, size = load_file(folder / "model.safetensors"), config.hidden_size
+    weights |= {f"model.layers.2.{name}.weight": torch.ones(size) for name in ("enorm", "hnorm", "shared_head.norm")}
+    weights["model.layers.2.eh_proj.weight"] = torch.eye(size, 2 * size)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    written = json.loads((folder / "config.json").read_text())
+    written |= {"architectures": ["DeepseekV32ForCausalLM"], "num_hidden_layers": 2, "num_nextn_predict_layers": 1}
+    written |= {"index_topk": 2048, "index_head_dim": 128, "index_n_heads": 2, "topk_method": "noaux_tc"}
+    (folder / "config.json").write_text(json.dumps(written))
+    return folder
 
 
 def _save(folder: Path, prefix: str, config: dict[str, object], weights: dict[str, torch.Tensor]) -> Path:

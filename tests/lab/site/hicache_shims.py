@@ -42,5 +42,5 @@ def _with_plain_copies(pools: Any) -> None:
 
 
 def hicache() -> None:
-    for kind in ("mha", "mla", "mamba"):
+    for kind in ("mha", "mla", "dsa", "mamba"):
         _on_import(f"sglang.srt.mem_cache.pool_host.{kind}")(_with_plain_copies)()

@@ -82,6 +82,28 @@ def experts(stores: Any) -> None:
     stores.ALLOC_MEMORY_FUNCS = {"cpu": lambda shape, dtype, **_: zeros(shape, dtype=dtype)}
 
 
+@_on_import("sglang_guard.engine.ownership.ledger_setup")
+def other_numbering(setup: Any) -> None:
+    """Stands for a release in which a forward pass reads another table of slots than the one that the guard knows."""
+    ledger = setup.Ledger
+    setup.Ledger = lambda table, *args: ledger(table.clone(), *args)
+
+
+def sparse() -> None:
+    """DSA's pool and model, without its indexer's kernels. In so short a context those choose every token."""
+
+    @_on_import("sglang.srt.layers.attention.dsa.dsa_indexer")
+    def dense(indexers: Any) -> None:
+        indexers.Indexer.forward = lambda *args, **kwargs: None
+
+    @_on_import("sglang.srt.arg_groups.overrides")
+    def any_device(overrides: Any) -> None:
+        overrides._dsa_kv_cache_dtype_default = overrides._dsa_split_backend_resolution = lambda view: {}
+
+    dense()
+    any_device()
+
+
 def eagle() -> None:
     """Needs `ngram` and `streams` too."""
 
