@@ -33,25 +33,25 @@ def refusals(worker):
     return metric(worker.url, "sglang_guard_rejections_total", reason="write_check")
 
 
+def recomputed(worker):
+    return metric(worker.url, "sglang_guard_recomputed_total", reason="write_check")
+
+
 def loads_are_checked(server, worker, faults, losses=LOSSES):
-    """`worker` is the one that loads. Returns the replies to the loads that were struck."""
-    struck = []
+    """`worker` is the one that loads. A request whose load is lost is computed again."""
     for fault in [None, *losses]:
         body = greedy(prompt(203, fault))
         right = ask(server, {**body, "extra_key": "apart"}).tokens
         ask(server, greedy(body["input_ids"][:200]))  # Mamba state is cached only where a prompt has ended
         evict(server, fault)
-        before = checked(worker, "load", "written"), checked(worker, "load", "unwritten"), refusals(worker)
+        before = checked(worker, "load", "written"), checked(worker, "load", "unwritten"), recomputed(worker)
         with faults.striking(fault):
-            reply = ask(server, body)
+            assert ask(server, body).tokens == right, fault
         if fault is None:
-            assert (reply.tokens, checked(worker, "load", "written")) == (right, before[0] + 1)
+            assert checked(worker, "load", "written") == before[0] + 1
         else:
-            assert reply.status == 500, (fault, reply)
-            assert (checked(worker, "load", "unwritten"), refusals(worker)) == (before[1] + 1, before[2] + 1)
-            struck.append(reply)
-        assert ask(server, body).tokens == right, fault
-    return struck
+            assert (checked(worker, "load", "unwritten"), recomputed(worker)) == (before[1] + 1, before[2] + 1)
+        assert (ask(server, body).tokens, refusals(worker)) == (right, 0), fault
 
 
 def restores_are_checked(pair, faults, losses=LOSSES):
@@ -60,17 +60,14 @@ def restores_are_checked(pair, faults, losses=LOSSES):
         bodies = [greedy(prompt(length, fault), 40) for length in (75, 48)]
         right = [pair.ask(body).tokens for body in bodies]
         before = checked(decode, "restore", "written"), checked(decode, "restore", "unwritten")
+        again = recomputed(decode)
         with faults.striking(fault):
-            replies = together(pair.ask, bodies)
-        served = [(reply.tokens, tokens) for reply, tokens in zip(replies, right, strict=True) if reply.status == 200]
-        assert all(got == tokens for got, tokens in served), fault
+            assert [reply.tokens for reply in together(pair.ask, bodies)] == right, fault
         if fault is None:
-            assert len(served) == 2
             assert checked(decode, "restore", "written") > before[0]
         else:
-            (refused,) = (reply for reply in replies if reply.status != 200)
-            assert (refused.status, Cause.UNWRITTEN_RESTORE.message in refused.text) == (500, True), refused
-        assert checked(decode, "restore", "unwritten") == before[1] + (fault is not None)
+            assert checked(decode, "restore", "unwritten") > before[1]
+            assert recomputed(decode) > again
         assert [pair.ask(body).tokens for body in bodies] == right, fault
     assert is_idle(decode)
 
@@ -103,8 +100,7 @@ def test_decode_loads_and_restores_from_tensors_with_one_of_two_ranks_struck(rel
             cluster.worker("decode", flags, env=faults.env(**RETRACTING, **TWO_CORES), fork=False),
         )
         cluster.wait()
-        for reply in loads_are_checked(pair, pair.decode, faults, LOSSES[1:3]):
-            assert Cause.UNWRITTEN_LOAD.message in reply.text
+        loads_are_checked(pair, pair.decode, faults, LOSSES[1:3])
         if release != "0.5.19":  # with a prefix cache on decode, its scheduler does not survive a retraction
             restores_are_checked(pair, faults, LOSSES[1:3])
         assert is_idle(pair.prefill, pair.decode)
@@ -134,8 +130,7 @@ def test_an_ordinary_server_loads_from_the_host_and_from_storage(release, faults
         server = cluster.worker("ordinary", f"{CLAMP} {flags} {CHUNKED}", env=env)
         cluster.wait()
         assert states(server)["write_check_loads"] == "active", status(server)["protections"]
-        for reply in loads_are_checked(server, server, faults):
-            assert Cause.UNWRITTEN_LOAD.message in reply.text
+        loads_are_checked(server, server, faults)
 
         # A fault that lasts, and requests of which only one needs the load.
         stem = prompt(160, "stem")
@@ -145,18 +140,33 @@ def test_an_ordinary_server_loads_from_the_host_and_from_storage(release, faults
         with faults.striking(CopyFault.LOSE_LAYER):
             *sharing, apart = together(functools.partial(ask, server), bodies)
             assert [ask(server, body).tokens for body in bodies] == [*right, apart.tokens]
-        assert 500 in [reply.status for reply in sharing]
-        assert all(reply.status == 500 or reply.tokens == tokens for reply, tokens in zip(sharing, right, strict=True))
+        assert [reply.tokens for reply in sharing] == right
 
         body = greedy(prompt(400, "stored"))
         right = ask(server, body).tokens
         for fault in (CopyFault.LOSE_READ, CopyFault.LOSE_HOST_PAGE):
-            reply = read_from_storage(server, body, faults, fault)
-            assert (reply.status, Cause.UNWRITTEN_LOAD.message in reply.text) == (500, True), (fault, reply)
+            before = recomputed(server)
+            assert (read_from_storage(server, body, faults, fault).tokens, recomputed(server)) == (right, before + 1)
             assert ask(server, body).tokens == right
         reply = read_from_storage(server, body, faults, None)
         assert (reply.tokens, reply.json()["meta_info"]["cached_tokens"] > 256) == (right, True)
         assert is_idle(server)
+
+
+@full
+def test_without_the_ledger_a_lost_load_is_still_computed_and_a_lost_restore_is_refused(faults):
+    flags = f"{CLAMP} --guard-ownership off"
+    with Cluster("1.0.1") as cluster:
+        pair = Pair(
+            cluster.worker("prefill", f"{flags} {HICACHE}", env=faults.env()),
+            cluster.worker("decode", f"{flags} {HOST_POOL}", env=faults.env(**RETRACTING)),
+        )
+        cluster.wait()
+        loads_are_checked(pair, pair.prefill, faults, LOSSES[:1])
+        with faults.striking(CopyFault.LOSE_LAYER):
+            replies = together(pair.ask, [greedy(prompt(length), 40) for length in (75, 48)])
+        (refused,) = (reply for reply in replies if reply.status != 200)
+        assert (refused.status, Cause.UNWRITTEN_RESTORE.message in refused.text) == (500, True), refused
 
 
 def after_each_neighbour(server, faults):

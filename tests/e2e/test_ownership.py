@@ -4,11 +4,12 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import requests
 
 from sglang_guard.engine.ownership.repair import MAX_REPAIRS
 from sglang_guard.policy.refusal import Cause
 from tests.e2e.checks import EVERY_RELEASE, PAGED, TWO_CORES, is_idle, states, status
-from tests.lab.cluster.client import Pair, metric
+from tests.lab.cluster.client import Pair, eventually, greedy, metric, post, prompt
 from tests.lab.cluster.processes import STOCK, Cluster
 from tests.lab.cluster.shapes import EVERYWHERE, ROOMY, SHAPES
 from tests.lab.faults import scenarios, slip_traffic

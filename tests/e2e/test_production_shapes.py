@@ -147,8 +147,10 @@ def test_hicache_with_file_storage_and_tenants(release, answers, tmp_path):
                 forget_all_but_storage(aster)
                 with faults[leg].striking(fault):
                     replies = dict(zip(faults, aster.legs(body), strict=True))
-                assert replies["decode"].status == 500
-                assert Cause.UNWRITTEN_LOAD.message in replies[leg].text  # the other leg may hear SGLang's abort first
+                if (leg, fault) == ("decode", CopyFault.LOSE_READ):  # it has told prefill not to send that prefix
+                    assert (replies[leg].status, Cause.UNWRITTEN_LOAD.message in replies[leg].text) == (500, True)
+                else:
+                    assert replies["decode"].tokens == right
                 assert aster.ask(body).tokens == right
         assert loads("unwritten") == [2, 2]
         checks.recovers(birch, answers)

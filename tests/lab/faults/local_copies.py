@@ -9,7 +9,7 @@ from typing import Any
 
 import requests
 
-from tests.lab.cluster.client import Body, Pair, Reply, greedy, post, prompt
+from tests.lab.cluster.client import PATIENCE_S, Body, Pair, Reply, greedy, post, prompt
 from tests.lab.cluster.processes import Worker
 from tests.lab.faults import copy_faults
 from tests.lab.faults.copy_faults import CopyFault
@@ -34,8 +34,10 @@ class Faults:
         return copy_faults.striking(self._file, fault) if fault else contextlib.nullcontext()
 
 
-def ask(server: Server, body: Body) -> Reply:
-    return server.ask(body) if isinstance(server, Pair) else post(f"{server.url}/generate", body)
+def ask(server: Server, body: Body, timeout: float = PATIENCE_S) -> Reply:
+    if isinstance(server, Pair):
+        return server.ask(body, timeout=timeout)
+    return post(f"{server.url}/generate", body, timeout)
 
 
 def evict(server: Server, tenant: object, prompts: int = 3) -> None:

@@ -1,4 +1,4 @@
-"""`make soak`: the steady soak, with faults in single requests, and the chaos soak, with outages of whole workers."""
+"""`make soak`: faults in single requests (steady), in SGLang's bookkeeping (ownership) and of whole workers (chaos)."""
 
 from __future__ import annotations
 
@@ -7,16 +7,18 @@ import dataclasses
 import itertools
 
 from sglang_guard.policy.releases import TESTED
-from tests.lab.measure import chaos_soak, figures, steady_soak
+from tests.lab.cluster.shapes import SHAPES
+from tests.lab.measure import chaos_soak, figures, ownership_soak, steady_soak
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=("steady", "chaos"))
+    parser.add_argument("--only", choices=("steady", "ownership", "chaos"))
     parser.add_argument("--seed", type=int, default=1, help="the chaos soak also runs with the next two")
     parser.add_argument("--release", choices=TESTED, help="soak only this one, and leave the docs alone")
     parser.add_argument("--requests", type=int, default=4000, help="steady: how many go to each fleet")
     parser.add_argument("--fleet", choices=steady_soak.FLEETS, help="steady: run only this, and leave the docs alone")
+    parser.add_argument("--shape", choices=SHAPES, nargs="+", help="ownership: only these, and leave the docs alone")
     parser.add_argument("--rounds", type=int, default=1, help="chaos: how often each role has each kind of outage")
     parser.add_argument("--rate", type=float, default=4, help="chaos: requests per second, to each fleet")
     choices = {"router": chaos_soak.ROUTERS, "settings": chaos_soak.SETTINGS, "side": tuple(chaos_soak.SIDES)}
@@ -34,12 +36,15 @@ def main() -> None:
         else:
             print(text)
 
-    if args.only != "chaos":
+    if args.only in (None, "steady"):
         names = [args.fleet] if args.fleet else ["defaults"] if args.release else list(steady_soak.FLEETS)
         fleets = [steady_soak.FLEETS[name] for name in names]
         fleets = [dataclasses.replace(fleet, release=args.release or fleet.release) for fleet in fleets]
         report("soak", *steady_soak.soak(fleets, args.requests, args.seed), publish=not (args.release or args.fleet))
-    if args.only != "steady":
+    if args.only in (None, "ownership"):
+        outcome = ownership_soak.soak(args.shape or list(SHAPES), 20_000, args.seed)
+        report("ownership-soak", *outcome, publish=not args.shape)
+    if args.only in (None, "chaos"):
         chosen = [getattr(args, name) for name in choices]
         routers, settings, sides = (
             [one] if one else every for one, every in zip(chosen, choices.values(), strict=True)
