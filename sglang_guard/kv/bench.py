@@ -1,4 +1,4 @@
-"""Time the digest, the scrub and the marks beside plain reads and fills. docs/digest.md gives the method."""
+"""Time the digest, the scrub, the marks and the ledger beside plain reads and fills. docs/digest.md has the method."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 
 from sglang_guard.kv import reference
 from sglang_guard.kv.layout import Pages
+from sglang_guard.kv.ledger import Ledger, Owner, Sizes
+from sglang_guard.kv.ledger_reference import Step
 from sglang_guard.kv.marks import DEFAULT_STEP
 from sglang_guard.kv.pool import Kernel, Marked, Pool, Unsupported
 from sglang_guard.kv.self_test import self_test
@@ -21,6 +23,7 @@ from sglang_guard.kv.self_test import self_test
 BUFFERS, TOKEN_BYTES = 64, 2048  # Llama 8B: K and V of 32 layers, 8 heads of 128 in bf16.
 HEAD_BYTES = 256
 PAGE_SIZES = (1, 16, 64)
+LEDGER_STEPS = ((8, 256, 1), (64, 2048, 1), (64, 2048, 64), (64, 128_000, 64))  # requests, tokens, page size
 TOKENS = {"cpu": 2048, "cuda": 65536}
 
 Work = Mapping[str, Callable[[], object]]
@@ -43,7 +46,38 @@ def render(device: str = "cpu", tokens: int | None = None, rounds: int = 9) -> s
     return (
         f"{table}\n\nA call for 64 pages of 128 bytes in 4 buffers takes {small['digest']:.1f} µs to digest and "
         f"{small['scrub']:.1f} µs to scrub. Marking and then checking them takes {small['marks']:.1f} µs."
+        f"\n\n{_ledger_table(where, rounds)}"
     )
+
+
+def _ledger_table(device: torch.device, rounds: int) -> str:
+    lines = [
+        "| The ledger's step, µs | Step | Plain read of its 12 bytes a token | GB/s |",
+        "| --- | --- | --- | --- |",
+    ]
+    for requests, tokens, page_size in LEDGER_STEPS:
+        seconds = _time_ledger(device, requests, tokens, page_size, rounds)
+        cells = f"{seconds['step'] * 1e6:,.1f} | {seconds['read'] * 1e6:,.1f}"
+        speed = 12 * requests * tokens / seconds["step"] / 1e9
+        lines.append(f"| {requests} requests of {tokens:,} tokens, pages of {page_size} | {cells} | {speed:,.1f} |")
+    return "\n".join(lines)
+
+
+def _time_ledger(device: torch.device, requests: int, tokens: int, page_size: int, rounds: int) -> dict[str, float]:
+    """A step of one token for each request, whose pages lie anywhere in the pool. Each round takes the same one."""
+    pages = 1 + torch.randperm(requests * tokens // page_size, generator=torch.Generator().manual_seed(0))
+    table = (pages[:, None] * page_size + torch.arange(page_size)).view(requests, tokens).int().to(device)
+    ledger = Ledger(table, Sizes(requests * tokens + page_size))
+    tags = np.arange(tokens - 1)
+    ledger.open(range(requests), [ledger.imply(tags, Owner(1))] * requests)
+    ledger.tags[table[:, :-1].long()] = ledger.upload(tags)
+    rows, lengths = ledger.upload(range(requests)), ledger.upload([tokens - 1] * requests)
+    step = Step(rows, lengths, *ledger.even(requests, 1), rows, table[:, -1].long(), tags=False)
+    if any(ledger.step(step).tolist()):
+        raise RuntimeError("the ledger failed a row that holds its own tokens")
+    words = torch.zeros(12 * requests * tokens // 8, dtype=torch.int64, device=device)
+    read = words.sum if words.is_cuda else words.numpy().sum  # torch would take several threads
+    return _time({"step": lambda: ledger.step(step), "read": read}, 10 * rounds, device)
 
 
 def _speeds(memory: torch.Tensor, page_size: int, rounds: int) -> dict[str, str]:

@@ -29,7 +29,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--release", choices=TESTED, default=TESTED[-1])
     parser.add_argument("--router", choices=("sglang-router", "smg"), default="sglang-router")
-    parser.add_argument("--rounds", type=int, default=400, help="each takes about 4 s")
+    parser.add_argument("--rounds", type=int, default=400, help="each takes about 7 s")
     parser.add_argument("--only", nargs="+", choices=("own-time", "kv", "end-to-end"))
     args = parser.parse_args()
     if args.rounds < 5:

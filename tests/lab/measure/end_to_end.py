@@ -30,6 +30,7 @@ from tests.lab.measure import figures, switch
 from tests.lab.measure.switch import Mode
 
 PROMPT_TOKENS, NEW_TOKENS, AT_ONCE, LOAD, ONE_BY_ONE = 64, 4, 16, 32, 5
+LONG_LOAD, LONG_TOKENS = 4, 64  # the ledger's cost is paid at each step
 _FIRST_TOKEN_ROUNDS = 2  # for each round of throughput
 _TRIMMED = 0.2  # at each end: other users of the machine slow single turns by a quarter
 _PLAIN = {"GUARD_LAB_FAULTS": "", "GUARD_LAB_STOCK_GC": "1"}
@@ -38,6 +39,7 @@ ARMS = {
     "Stock again": Mode.STOCK,
     "Guarded": Mode.GUARDED,
     "Without the write check": Mode.NO_WRITE_CHECK,
+    "Without the ledger": Mode.NO_LEDGER,
     "With scrub": Mode.SCRUB,
     "With digest": Mode.DIGEST,
 }
@@ -90,7 +92,8 @@ def _session() -> aiohttp.ClientSession:
 
 
 async def _ask(session: aiohttp.ClientSession, url: str, new_tokens: int) -> float:
-    body = greedy(prompt(PROMPT_TOKENS, next(_seeds)), new_tokens, stream=True)
+    # No prompt may begin like a cached one. A turn without the ledger leaves entries that have no tags.
+    body = greedy(prompt(PROMPT_TOKENS, seed := next(_seeds), first=100 + seed % 39_000), new_tokens, stream=True)
     began = time.perf_counter()
     async with session.post(f"{url}/generate", json=body) as response:
         if b"output_ids" not in (line := await response.content.readline()):
@@ -106,12 +109,16 @@ async def first_token(url: str) -> float:
         return statistics.median([await _ask(session, url, 1) for _ in range(1 + ONE_BY_ONE)][1:])
 
 
-async def throughput(url: str) -> float:
+async def throughput(url: str, load: int = LOAD, new_tokens: int = NEW_TOKENS) -> float:
     """Requests a second."""
     async with _session() as session:
         began = time.perf_counter()
-        await asyncio.gather(*(_ask(session, url, NEW_TOKENS) for _ in range(LOAD)))
-        return LOAD / (time.perf_counter() - began)
+        await asyncio.gather(*(_ask(session, url, new_tokens) for _ in range(load)))
+        return load / (time.perf_counter() - began)
+
+
+async def long_outputs(url: str) -> float:
+    return await throughput(url, LONG_LOAD, LONG_TOKENS)
 
 
 def take_turns(bench: Bench, turn: Callable[[str], Awaitable[float]], rounds: int) -> Turns:
@@ -138,12 +145,15 @@ def ratio(base: Sequence[float], other: Sequence[float]) -> str:
 def report(release: str, router: str, rounds: int) -> str:
     with serve(release, router) as bench:
         rates = take_turns(bench, throughput, rounds)
+        long_rates = take_turns(bench, long_outputs, rounds)
         waits = take_turns(bench, first_token, _FIRST_TOKEN_ROUNDS * rounds)
     rows = [
-        [f"{name}, against {base.lower()}", *(ratio(turns[base], turns[name]) for turns in (rates, waits))]
+        [f"{name}, against {base.lower()}", *(ratio(turns[base], turns[name]) for turns in (rates, long_rates, waits))]
         for name, base in COMPARISONS
     ]
     rate, wait = (statistics.median(turns["Stock"]) for turns in (rates, waits))
-    table = figures.table(["Ratio (95% interval)", "Throughput", "Median time to first token"], rows)
+    table = figures.table(
+        ["Ratio (95% interval)", "Throughput", "With long outputs", "Median time to first token"], rows
+    )
     stock = f"Stock served {rate:.1f} requests a second, and its first token took {wait * 1e3:.1f} ms"
     return f"{table}\n\n{stock} ({release} behind {router}; {rounds} and {len(waits['Stock'])} rounds)."

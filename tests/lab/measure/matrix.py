@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
+import itertools
 import json
 import tempfile
 import time
@@ -13,6 +15,8 @@ from typing import Any
 from sglang_guard import inspect
 from sglang_guard.policy.releases import TESTED
 from tests.lab.cluster.processes import GUARD, STOCK, Cluster
+from tests.lab.cluster.shapes import EVERYWHERE, SHAPES, Shape
+from tests.lab.faults import slip_traffic
 from tests.lab.faults.scenarios import (
     COPY_SCENARIOS,
     SCENARIOS,
@@ -21,19 +25,28 @@ from tests.lab.faults.scenarios import (
     Fleet,
     honest_answers,
 )
+from tests.lab.faults.slip_traffic import Slips
+from tests.lab.faults.slips import Slip
 from tests.lab.measure import figures
 
 _RESULTS = Path(inspect.__file__).with_name("coverage.json")  # `sglang-guard audit` reads it
 _BAD = ("leaks", "hangs", "crashes", "hits", "says 1024", "differ")
 _FLAGS = "--guard-pool clamp"
 _HONEST = "Honest requests: answers against stock's"
-_TITLES = {**{scenario.__name__: scenario.__doc__ for scenario in (*SCENARIOS, *COPY_SCENARIOS)}, "honest": _HONEST}
+_TITLES = {scenario.__name__: scenario.__doc__ for scenario in (*SCENARIOS, *COPY_SCENARIOS)}
+_TITLES |= {slip.name.lower(): slip.value[0].upper() + slip.value[1:] for slip in Slip} | {"honest": _HONEST}
 _NOT_RUN = "not run"
 
 
 def measure(release: str, names: Collection[str]) -> dict[str, list[str]]:
     """Stock's outcome and the guard's for these faults, on no more workers than they need."""
-    return _on_fleet(release, names) | _on_pair(release, [each for each in COPY_SCENARIOS if each.__name__ in names])
+    outcomes = _on_fleet(release, names) | _on_pair(
+        release, [each for each in COPY_SCENARIOS if each.__name__ in names]
+    )
+    for shape in (Shape(), *(shape for shape in SHAPES.values() if set(shape.slips) - set(EVERYWHERE))):
+        slips = [slip for slip in shape.slips if slip.name.lower() in names and slip.name.lower() not in outcomes]
+        outcomes |= _with_slips(dataclasses.replace(shape, release=release), slips) if slips else {}
+    return outcomes
 
 
 def _show(name: str, outcome: str) -> str:
@@ -65,6 +78,22 @@ def _on_pair(release: str, chosen: Sequence[CopyScenario]) -> dict[str, list[str
             fleet = CopyFleet(cluster, flags, chosen, Path(folder))
             for scenario in chosen:
                 outcomes[scenario.__name__].append(_show(scenario.__name__, scenario(fleet)))
+    return outcomes
+
+
+def _with_slips(shape: Shape, slips: Sequence[Slip]) -> dict[str, list[str]]:
+    outcomes: dict[str, list[str]] = {slip.name.lower(): [] for slip in slips}
+    shape = dataclasses.replace(shape, flags=shape.flags.replace("--hicache-storage-backend file", ""))
+    with tempfile.TemporaryDirectory() as folder, Cluster(shape.release) as cluster:
+        switch, asked = Slips(Path(folder)), slip_traffic.bodies("matrix")
+        servers = [shape.start(cluster, Path(folder), switch.env, launcher) for launcher in (STOCK, GUARD)]
+        cluster.wait()
+        right = slip_traffic.right_answers(servers[0][0], asked)
+        for slip, (server, worker) in itertools.product(slips, servers):
+            replies = slip_traffic.run(server, worker, switch, slip, asked)
+            worst = max(reply.verdict for reply in replies.values())
+            outcome = "leaks" if slip_traffic.wrong(replies, right) else "correct" if worst == 200 else str(worst)
+            outcomes[slip.name.lower()].append(_show(slip.name, outcome))
     return outcomes
 
 

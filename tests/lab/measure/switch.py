@@ -29,6 +29,7 @@ class Mode(enum.IntEnum):
     SCRUB = 2
     DIGEST = 3
     NO_WRITE_CHECK = 4
+    NO_LEDGER = 5
 
 
 def set_mode(folder: str, pids: Iterable[int], mode: Mode) -> None:
@@ -108,6 +109,8 @@ def _set_pages(mode: Mode) -> None:
     for protection, at_start in _protections():
         if "digest" in at_start:
             protection.digest = at_start["digest"] if mode is Mode.DIGEST else None
+        if "in_flight" in at_start:
+            protection.is_on = mode is not Mode.NO_LEDGER
         if "judge" in at_start:
             protection.judge.layout = protection.digest.layout if protection.digest else NO_DIGEST
         if write_check := at_start.get("write_check"):
