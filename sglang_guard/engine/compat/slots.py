@@ -65,14 +65,14 @@ def obstacles(scheduler: Any) -> Iterator[str]:
         if part is not None and type(part).__name__ not in known:
             yield f"a {type(part).__name__}"
     yield from (f"--{flag.replace('_', '-')}" for flag in _OTHER_WAYS if getattr(args, flag, None))
-    has_states = pools.states is not None
+    has_states, transfers = pools.states is not None, getattr(scheduler, "disagg_decode_transfer_queue", None)
     found = {
         f"the device {scheduler.device}": scheduler.device not in ("cpu", "cuda"),
         "pipeline parallelism": args.pp_size > 1,
         "context parallelism": scheduler.attn_cp_group.world_size > 1 or (getattr(args, "dcp_size", 1) or 1) > 1,
         "an encoder-decoder model": scheduler.model_config.is_encoder_decoder,
         "a model that manages its own slots": getattr(scheduler, "uocr_runtime", None) is not None,
-        "receiving into host memory": getattr(args, "disaggregation_decode_host_receive_threshold", 1) < 1,
+        "receiving into host memory": getattr(transfers, "enable_host_receive", False),
         "--hicache-host-memory-mode buffer_only": getattr(tree, "buffer_pipeline", None) is not None,
         "a window's ring": getattr(scheduler.token_to_kv_pool_allocator, "swa_req_ring", False),
         "Mamba's extra_buffer": has_states and not tree.disable and "extra" in resolved.mamba_radix_cache_strategy,

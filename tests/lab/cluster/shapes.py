@@ -67,7 +67,9 @@ _DECODE_CACHE = "--disaggregation-decode-enable-radix-cache"
 _WINDOW = f"{_PAGED} --swa-full-tokens-ratio 1"
 _MAMBA = {"model": "mamba", "shims": "operators", "env": {"SGLANG_MAMBA_CONV_DTYPE": "float32"}, "overlap": False}
 SHAPES = {
-    "mixed chunks and retraction": Shape(f"{_PAGED} --enable-mixed-chunk", env=RETRACTING),
+    "mixed chunks and retraction": Shape(
+        "--page-size 16 --chunked-prefill-size 80 --enable-mixed-chunk", env=RETRACTING
+    ),
     "no overlap, 0.5.19": Shape(release="0.5.19", overlap=False),
     "no prefix cache, 0.5.21": Shape(f"{_PAGED} --disable-radix-cache", OF_THE_POOL, "0.5.21"),
     "tensor parallel": Shape("--tp-size 2"),

@@ -89,7 +89,7 @@ def sparse_with_mtp(folder: Path) -> Path:
     written = json.loads((folder / "config.json").read_text())
     written |= {"architectures": ["DeepseekV32ForCausalLM"], "num_hidden_layers": 2, "num_nextn_predict_layers": 1}
     written |= {"index_topk": 2048, "index_head_dim": 128, "index_n_heads": 2, "topk_method": "noaux_tc"}
-    (folder / "config.json").write_text(json.dumps(written))
+    (folder / "config.json").write_text(json.dumps(written | {"scoring_func": "sigmoid"}))
     return folder
 
 
