@@ -52,6 +52,48 @@ groups:
           runbook: docs/runbook.md#sglangguardunwrittenkv
           runbook_url: docs/runbook.md#sglangguardunwrittenkv
 
+      - alert: SGLangGuardForeignKV
+        expr: |
+          increase(sglang_guard_recomputed_total{reason="ownership"}[10m]) > 0
+          or increase(sglang_guard_rejections_total{reason="ownership"}[10m]) > 0
+          or (
+            sglang_guard_recomputed_total{reason="ownership"} > 0
+            unless last_over_time(sglang_guard_recomputed_total[1h] offset 10m)
+          )
+          or (
+            sglang_guard_rejections_total{reason="ownership"} > 0
+            unless last_over_time(sglang_guard_rejections_total[1h] offset 10m)
+          )
+        labels:
+          severity: warning
+        annotations:
+          summary: "On {{ or $labels.worker_addr $labels.pod $labels.instance }}, a request read KV that was not its own. Nothing of that left the worker."
+          runbook: docs/runbook.md#sglangguardforeignkv
+          runbook_url: docs/runbook.md#sglangguardforeignkv
+
+      - alert: SGLangGuardForeignKV
+        expr: |
+          increase(sglang_guard_would_reject_total{reason="ownership"}[10m]) > 0
+          or (
+            sglang_guard_would_reject_total{reason="ownership"} > 0
+            unless last_over_time(sglang_guard_would_reject_total[1h] offset 10m)
+          )
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ or $labels.worker_addr $labels.pod $labels.instance }} only observes, and answered from KV that was not the request's own."
+          runbook: docs/runbook.md#sglangguardforeignkv
+          runbook_url: docs/runbook.md#sglangguardforeignkv
+
+      - alert: SGLangGuardRepairsExhausted
+        expr: sglang_guard_ownership_unhealthy == 1
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ or $labels.worker_addr $labels.pod $labels.instance }} has repaired itself too often, and must be restarted."
+          runbook: docs/runbook.md#sglangguardrepairsexhausted
+          runbook_url: docs/runbook.md#sglangguardrepairsexhausted
+
       # --guard-pool clamp is one of the fixes. Without the guard, SGLang's own two gauges are compared.
       - alert: SGLangGuardPoolBelowContext
         expr: |

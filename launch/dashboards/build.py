@@ -125,7 +125,7 @@ def overview() -> list[stat.Panel | table.Panel]:
         tile("Without the guard", "Workers with SGLang's metrics but not the guard's.", workers(UNGUARDED), alarm),
         tile(
             "Lenient",
-            "Workers on which a protection finds faults and lets some through, "
+            "Workers on which a protection finds faults and lets some through, those without the ownership ledger, "
             "and decodes with held pages or the write check off.",
             workers(LENIENT),
             caution,
@@ -240,6 +240,27 @@ def handoffs() -> list[timeseries.Panel]:
     ]
 
 
+def ownership() -> list[timeseries.Panel]:
+    return [
+        graph(
+            "Forward passes checked",
+            "By the ownership ledger. A worker that answers requests and checks none is not protected.",
+            "ops",
+            {"{{worker}}": named(rate(guard("ownership_steps_total")))},
+        ).span(12),
+        graph(
+            "Requests computed again, and repairs",
+            "After a slip in SGLang's bookkeeping (`ownership`) or a lost copy (`write_check`). A repair empties the "
+            "prefix cache.",
+            "ops",
+            {
+                "{{reason}}": totals("reason", "recomputed_total"),
+                "repairs": f"sum({rate(guard('ownership_repairs_total'))})",
+            },
+        ).span(12),
+    ]
+
+
 def pools() -> list[timeseries.Panel]:
     def tokens(name: str) -> str:
         return "sum" + upstream(f"{name}_tokens_total", 'engine_type!="decode"', form=rate("{}"))
@@ -302,6 +323,7 @@ def render() -> str:
     rows: dict[str, Sequence[Builder[models.Panel]]] = {
         "Is every worker protected, and did anything go wrong?": overview(),
         "Hand-offs": handoffs(),
+        "Ownership": ownership(),
         "Pools, cache and cost": pools(),
     }
     for title, panels in rows.items():

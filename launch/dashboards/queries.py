@@ -39,8 +39,9 @@ def protection(state: str) -> str:
 
 
 _TURNED_OFF = guard("protection", 'protection=~"hold_pages|write_check"', 'state="off"')
+_NO_LEDGER = guard("protection", 'protection="ownership"', 'state="off"')
 _DECODES = guard("info", 'role="decode"')
-LENIENT = f"{protection('observing')} or ({_DECODES} and on ({WORKER}) {_TURNED_OFF} == 1)"
+LENIENT = f"{protection('observing')} or {_NO_LEDGER} == 1 or ({_DECODES} and on ({WORKER}) {_TURNED_OFF} == 1)"
 UNAVAILABLE = protection("unavailable")
 PROTECTED = f"{protection('active')} unless on ({WORKER}) ({LENIENT} or {UNAVAILABLE})"
 NOT_IN_EFFECT = f"{protection('observing')} or {UNAVAILABLE}"

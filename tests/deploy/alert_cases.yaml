@@ -297,6 +297,44 @@ tests:
               runbook: docs/runbook.md#sglangguardunwrittenkv
               runbook_url: docs/runbook.md#sglangguardunwrittenkv
 
+  - name: the ledger's findings, and its bound on repairs
+    interval: 1m
+    input_series:
+      - {series: 'sglang_guard_recomputed_total{instance="mended", reason="ownership"}', values: 0x19 1x30}
+      - {series: 'sglang_guard_recomputed_total{instance="lossy", reason="write_check"}', values: 0x19 1x30}
+      - {series: 'sglang_guard_rejections_total{instance="new", reason="ownership"}', values: _x20 1x30}
+      - {series: 'sglang_guard_would_reject_total{instance="lenient", reason="ownership"}', values: 0x19 1x30}
+      - {series: 'sglang_guard_ownership_unhealthy{instance="mended"}', values: 0x39 1x10}
+    alert_rule_test:
+      - {alertname: SGLangGuardForeignKV, eval_time: 19m}
+      - {alertname: SGLangGuardRepairsExhausted, eval_time: 39m}
+      - alertname: SGLangGuardForeignKV
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: mended, reason: ownership, severity: warning}
+            exp_annotations:
+              summary: "On mended, a request read KV that was not its own. Nothing of that left the worker."
+              runbook: docs/runbook.md#sglangguardforeignkv
+              runbook_url: docs/runbook.md#sglangguardforeignkv
+          - exp_labels: {instance: new, reason: ownership, severity: warning}
+            exp_annotations:
+              summary: "On new, a request read KV that was not its own. Nothing of that left the worker."
+              runbook: docs/runbook.md#sglangguardforeignkv
+              runbook_url: docs/runbook.md#sglangguardforeignkv
+          - exp_labels: {instance: lenient, reason: ownership, severity: critical}
+            exp_annotations:
+              summary: "lenient only observes, and answered from KV that was not the request's own."
+              runbook: docs/runbook.md#sglangguardforeignkv
+              runbook_url: docs/runbook.md#sglangguardforeignkv
+      - alertname: SGLangGuardRepairsExhausted
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: {instance: mended, severity: warning}
+            exp_annotations:
+              summary: "mended has repaired itself too often, and must be restarted."
+              runbook: docs/runbook.md#sglangguardrepairsexhausted
+              runbook_url: docs/runbook.md#sglangguardrepairsexhausted
+
   - name: a hold that timed out, and not one that a lease ended
     interval: 1m
     input_series:

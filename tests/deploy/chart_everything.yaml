@@ -13,6 +13,7 @@ guard:
   heldPercent: 40
   holdUntil: confirmed
   writeCheck: false
+  ownership: false
   weightsName: "made up: fp8, and bf16"
   scrub: true
   kvDigest: true

@@ -66,9 +66,10 @@ def test_the_defaults_need_no_operator_and_are_the_guards_own(defaults):
     assert {container(pod)["image"] for pod in pods(defaults).values()} == {f"sglang-guard:{__version__}"}
 
 
-def test_the_write_check_is_on_unless_a_value_turns_it_off():
-    given = [{}, {"writeCheck": None}, {"writeCheck": False}]
-    assert [settings(render(guard=guard), "decode").write_check for guard in given] == [True, True, False]
+@pytest.mark.parametrize(("value", "setting"), [("writeCheck", "write_check"), ("ownership", "ownership")])
+def test_a_default_protection_is_on_unless_a_value_turns_it_off(value, setting):
+    given = [{}, {value: None}, {value: False}]
+    assert [getattr(settings(render(guard=guard), "decode"), setting) for guard in given] == [True, True, False]
 
 
 @pytest.mark.parametrize(

@@ -80,10 +80,11 @@ def test_the_top_row_goes_by_reported_states(tmp_path):
         *worker_series("no-holds", hold_pages="off"),
         *worker_series("benchmark", write_check="off"),
         *worker_series("prefill", "prefill", write_check="off"),
+        *worker_series("no-ledger", "ordinary", ownership="off"),
         {"series": 'sglang_guard_single_tenant{job="llm", instance="sound"}', "values": "0x1"},
         {"series": 'sglang_guard_single_tenant{job="llm", instance="ordinary"}', "values": "1x1"},
     ]
-    tiles = {"Workers protected": 42, "Lenient": 3, "Protection unavailable": 1, "One tenant seen": 1}
+    tiles = {"Workers protected": 37, "Lenient": 4, "Protection unavailable": 1, "One tenant seen": 1}
     expected = {title: [{"labels": "{}", "value": value}] for title, value in tiles.items()}
     row = '{{job="llm", worker="{}", protection="{}", state="{}"}}'.format
     expected["Protections not in effect"] = [

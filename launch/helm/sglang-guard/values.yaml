@@ -26,6 +26,7 @@ guard:
   heldPercent: 25
   holdUntil: lease
   writeCheck: true  # false is for benchmarks only
+  ownership: true  # likewise
   weightsName: ""  # set it only if prefill and decode load different checkpoints on purpose
   drills: false  # on prefill, with secrets.adminApiKey, lets a drill have a write withheld
   statusPort: 0  # 0 is ports.http plus 1100. Used unless sglang.frontEnd is http.
