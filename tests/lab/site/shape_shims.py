@@ -95,6 +95,7 @@ def sparse() -> None:
     @_on_import("sglang.srt.layers.attention.dsa.dsa_indexer")
     def dense(indexers: Any) -> None:
         indexers.Indexer.forward = lambda *args, **kwargs: None
+        indexers.torch.cuda.synchronize = lambda *args: None  # MTP calls it whatever the device
 
     @_on_import("sglang.srt.arg_groups.overrides")
     def any_device(overrides: Any) -> None:
