@@ -3,6 +3,7 @@ import re
 import pytest
 
 from sglang_guard import config, events, metrics
+from sglang_guard.engine.hooks import patching
 from sglang_guard.policy.handoff import RESULTS
 from tests.lab.home import CHECKOUT
 from tests.lab.measure import hooks
@@ -17,8 +18,10 @@ def anchors(path):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def test_the_hook_table_is_current():
-    assert hooks.render() in page("internals.md"), "run `make hooks`"
+def test_make_hooks_names_each_wrapped_function_and_its_purpose():
+    printed = hooks.render()
+    for patch in (patch for kind in hooks.protections() for patch in patching.declared(kind)):
+        assert (patch.name in printed, patch.method.__doc__.splitlines()[0] in printed) == (True, True)
 
 
 def test_each_class_with_hooks_is_in_the_list_of_one_process():

@@ -34,7 +34,7 @@ def flush(*workers: Worker) -> None:
 
 
 def bodies(seed: object, long_output: int = 60) -> dict[str, Body]:
-    cached = greedy(prompt(100, (seed, "aster")))
+    cached = greedy(prompt(97, (seed, "aster")))  # the lab's Mamba state reaches only two tokens past a hit of 96
     return {
         "cached": cached,
         "running": greedy(prompt(90, (seed, "birch")), long_output, stream=True),

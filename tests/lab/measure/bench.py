@@ -1,4 +1,4 @@
-"""`make bench`: the guard's own time, the speed of digest and scrub, and the cost end to end, into docs/figures.md."""
+"""`make bench`: the guard's own time, the speed of its kernels, and the cost end to end. It needs an idle machine."""
 
 from __future__ import annotations
 
@@ -29,7 +29,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--release", choices=TESTED, default=TESTED[-1])
     parser.add_argument("--router", choices=("sglang-router", "smg"), default="sglang-router")
-    parser.add_argument("--rounds", type=int, default=400, help="each takes about 7 s")
+    parser.add_argument("--model", choices=("llama", "smollm"), default="llama", help="for the cost end to end")
+    parser.add_argument("--rounds", type=int, default=400, help="each takes about 10 s, or 40 s on SmolLM2")
     parser.add_argument("--only", nargs="+", choices=("own-time", "kv", "end-to-end"))
     args = parser.parse_args()
     if args.rounds < 5:
@@ -37,10 +38,11 @@ def main() -> None:
     parts: dict[str, Callable[[], str]] = {
         "own-time": lambda: f"SGLang {args.release}; {figures.machine()}.\n\n{own_time(args.release)}",
         "kv": kv_speeds,
-        "end-to-end": lambda: end_to_end.report(args.release, args.router, args.rounds),
+        "end-to-end": lambda: end_to_end.report(args.release, args.router, args.rounds, args.model),
     }
     for name in args.only or parts:
-        figures.publish("figures.md", name, parts[name]())
+        is_real = name == "end-to-end" and args.model == "smollm"
+        figures.publish(f"{name}-smollm" if is_real else name, parts[name]())
 
 
 if __name__ == "__main__":

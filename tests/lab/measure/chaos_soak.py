@@ -1,4 +1,11 @@
-"""The chaos soak: the same requests and outages on a stock and a guarded fleet, behind each router."""
+"""The chaos soak: the same requests and outages on a stock and a guarded fleet, behind each router.
+
+Two prefills and two decodes serve for about three minutes, each in a network namespace of its own. Each role is frozen,
+partitioned, killed and restarted once. A prefill's outage outlasts a hold, and a decode's a lease. Every answer is
+compared with the fleet's own before its first outage, and those with stock's. A stall is a time in which the whole
+fleet gives no right answer. Which requests meet an outage depends on the router's random choices, so success differs by
+several points between runs with one seed.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,8 @@
-"""Stock against guarded, taking turns in one cluster, on the tiny model, where the guard's share is largest.
+"""Stock against guarded, taking turns in one cluster. On the two-layer model the guard's share is largest.
 
-Two starts of the same stock cluster differ by several per cent for as long as they run, which would hide a cost of one.
-So the guard is switched in and out of the same processes.
+Two starts of the same stock cluster differ by about 5% for as long as they run, which would hide a cost of 1%. So the
+guard is switched in and out of the same processes, and its memory and idle threads weigh on stock too. In each round,
+each arm takes one turn, in random order. Every request is streamed and has a new prompt.
 """
 
 from __future__ import annotations
@@ -71,10 +72,12 @@ def _place(worker: Worker, core: int) -> None:
 
 
 @contextlib.contextmanager
-def serve(release: str, router: str = "sglang-router") -> Iterator[Bench]:
+def serve(release: str, router: str = "sglang-router", model: str = "llama") -> Iterator[Bench]:
     with (
         tempfile.TemporaryDirectory() as folder,
-        Cluster(release, own_sessions=False, fork=False, env={**_PLAIN, switch.VARIABLE: folder}) as cluster,
+        Cluster(
+            release, model=model, own_sessions=False, fork=False, env={**_PLAIN, switch.VARIABLE: folder}
+        ) as cluster,
     ):
         workers = [cluster.worker(role, f"--max-total-tokens 4096 {switch.FLAGS}") for role in ("prefill", "decode")]
         url = cluster.router(router, *workers, flags="--disable-health-check").url
@@ -88,7 +91,7 @@ def serve(release: str, router: str = "sglang-router") -> Iterator[Bench]:
 def _session() -> aiohttp.ClientSession:
     # On a connection that is used again, sglang-router's first chunk waits 40 ms for an ACK, which would hide any cost.
     connector = aiohttp.TCPConnector(limit=AT_ONCE, force_close=True)
-    return aiohttp.ClientSession(connector=connector, raise_for_status=True, timeout=aiohttp.ClientTimeout(30))
+    return aiohttp.ClientSession(connector=connector, raise_for_status=True, timeout=aiohttp.ClientTimeout(120))
 
 
 async def _ask(session: aiohttp.ClientSession, url: str, new_tokens: int) -> float:
@@ -121,13 +124,13 @@ async def long_outputs(url: str) -> float:
     return await throughput(url, LONG_LOAD, LONG_TOKENS)
 
 
-def take_turns(bench: Bench, turn: Callable[[str], Awaitable[float]], rounds: int) -> Turns:
+def take_turns(bench: Bench, turn: Callable[[str], Awaitable[float]], rounds: int, arms: int = len(ARMS)) -> Turns:
     shuffle = random.Random(0)
-    turns: Turns = {name: [] for name in ARMS}
+    turns: Turns = {name: [] for name in list(ARMS)[:arms]}
 
     async def all_rounds() -> None:
         for _ in tqdm(range(rounds), desc=turn.__name__, disable=None):
-            for name in shuffle.sample(list(ARMS), len(ARMS)):
+            for name in shuffle.sample(list(turns), arms):
                 bench.set_mode(ARMS[name])
                 turns[name].append(await turn(bench.url))
 
@@ -142,14 +145,15 @@ def ratio(base: Sequence[float], other: Sequence[float]) -> str:
     return f"{math.exp((low + high) / 2):.3f} ({math.exp(low):.3f} to {math.exp(high):.3f})"
 
 
-def report(release: str, router: str, rounds: int) -> str:
-    with serve(release, router) as bench:
-        rates = take_turns(bench, throughput, rounds)
-        long_rates = take_turns(bench, long_outputs, rounds)
-        waits = take_turns(bench, first_token, _FIRST_TOKEN_ROUNDS * rounds)
+def report(release: str, router: str, rounds: int, model: str) -> str:
+    arms = len(ARMS) if model == "llama" else 3  # on a real model, single protections are lost in the noise
+    with serve(release, router, model) as bench:
+        rates = take_turns(bench, throughput, rounds, arms)
+        long_rates = take_turns(bench, long_outputs, rounds, arms)
+        waits = take_turns(bench, first_token, _FIRST_TOKEN_ROUNDS * rounds, arms)
     rows = [
         [f"{name}, against {base.lower()}", *(ratio(turns[base], turns[name]) for turns in (rates, long_rates, waits))]
-        for name, base in COMPARISONS
+        for name, base in COMPARISONS[: arms - 1]
     ]
     rate, wait = (statistics.median(turns["Stock"]) for turns in (rates, waits))
     table = figures.table(

@@ -1,4 +1,4 @@
-"""Measurements write their own tables into docs/, so that each figure stands once and comes from a run."""
+"""Each measurement writes its own table into docs/figures/, so that a figure stands once and comes from a run."""
 
 from __future__ import annotations
 
@@ -9,10 +9,15 @@ from pathlib import Path
 
 from tests.lab.home import CHECKOUT
 
+FOLDER = CHECKOUT / "docs/figures"
+GAP = "   "
+
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+    cells = [[str(cell) for cell in line] for line in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    return "\n".join(GAP.join(map(str.ljust, line, widths)).rstrip() for line in cells)
 
 
 def machine() -> str:
@@ -20,12 +25,6 @@ def machine() -> str:
     return f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else 'an unknown CPU'}, no GPU"
 
 
-def publish(page: str, name: str, text: str) -> None:
-    """Print the text, and put it between <!-- name --> and <!-- /name --> in the page."""
+def publish(name: str, text: str) -> None:
     print(f"\n{text}\n")
-    path = CHECKOUT / "docs" / page
-    before, opening, rest = path.read_text().partition(f"<!-- {name} -->\n")
-    _, closing, after = rest.partition(f"<!-- /{name} -->")
-    if not closing:
-        raise SystemExit(f"{path} has no '{name}' block")
-    path.write_text(f"{before}{opening}{text}\n{closing}{after}")
+    (FOLDER / f"{name}.txt").write_text(f"{text}\n")

@@ -1,4 +1,4 @@
-"""`make hooks`: write the table of hooks in docs/internals.md from each process's list, and the hooks themselves."""
+"""`make hooks`: print every function of SGLang that the guard wraps, by process and file, and why."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from sglang_guard import engine
 from sglang_guard.engine.hooks import patching
 from sglang_guard.engine.processes import hook_lists
 from sglang_guard.policy.releases import TESTED
-from tests.lab.measure import figures
 
 PROCESSES = {"Launcher": hook_lists.LAUNCHER, "Tokenizer": hook_lists.TOKENIZER, "Scheduler": hook_lists.SCHEDULER}
 _STARTS_A_WORKER = "sglang_guard.engine.processes.tokenizer_worker"  # importing it does
@@ -25,22 +24,18 @@ def protections() -> list[type]:
 
 
 def render() -> str:
-    tables = []
+    lines = []
     for process, listed in PROCESSES.items():
-        rows = []
+        lines.append(f"\n{process}")
         for each in listed:
-            file, patches = each.name.partition(":")[0].replace(".", "/"), patching.declared(each.load())
+            lines.append(f"\n  engine/{each.name.partition(':')[0].replace('.', '/')}.py")
+            patches = patching.declared(each.load())
             for method, first in {patch.method: patch for patch in patches}.items():
-                names = dict.fromkeys(f"`{patch.name}`" for patch in patches if patch.method is method)
-                purpose = str(method.__doc__).splitlines()[0]
-                if first.fixed_in:
-                    purpose += f" Needed up to {TESTED[TESTED.index(first.fixed_in) - 1]}."
-                elif file.startswith("upstream_fixes"):
-                    purpose += " Needed by every release."
-                rows.append([f"`{file}.py`", ", ".join(names), purpose])
-        tables.append(figures.table([process, "Wrapped", "Purpose"], rows))
-    return "\n\n".join(tables)
+                names = dict.fromkeys(patch.name for patch in patches if patch.method is method)
+                needed = f" Needed up to {TESTED[TESTED.index(first.fixed_in) - 1]}." if first.fixed_in else ""
+                lines += [f"    {', '.join(names)}", f"        {str(method.__doc__).splitlines()[0]}{needed}"]
+    return "\n".join(lines).strip()
 
 
 if __name__ == "__main__":
-    figures.publish("internals.md", "hooks", render())
+    print(render())

@@ -1,4 +1,9 @@
-"""`make matrix`: every fault on every release, stock beside guarded. Writes the table in docs/coverage.md."""
+"""`make matrix`: every fault on every release, stock beside guarded.
+
+The context is 1024 tokens, prefill's pool 512 and decode's 1400. The transfer is Mooncake over TCP, and the guard has
+no flag but `--guard-pool clamp`. Lost copies run on a pair with pages of 16, two prefill ranks, HiCache and frequent
+retractions. Slips in SGLang's bookkeeping run on ordinary servers.
+"""
 
 from __future__ import annotations
 
@@ -36,6 +41,10 @@ _HONEST = "Honest requests: answers against stock's"
 _TITLES = {scenario.__name__: scenario.__doc__ for scenario in (*SCENARIOS, *COPY_SCENARIOS)}
 _TITLES |= {slip.name.lower(): slip.value[0].upper() + slip.value[1:] for slip in Slip} | {"honest": _HONEST}
 _NOT_RUN = "not run"
+_LEGEND = """\
+A number is the HTTP status of a refusal. LEAKS means HTTP 200 with an answer that changes with other tenants' traffic.
+HANGS means no answer in 4 s, and CRASHES that a scheduler dies. On stock, n=2 may do either.
+"""
 
 
 def measure(release: str, names: Collection[str]) -> dict[str, list[str]]:
@@ -112,7 +121,7 @@ def record(release: str, outcomes: dict[str, list[str]]) -> dict[str, Any]:
 
 def render(faults: dict[str, Any]) -> str:
     def mark(outcome: str) -> str:
-        return f"**{outcome}**" if outcome in _BAD else outcome
+        return outcome.upper() if outcome in _BAD else outcome
 
     rows = []
     for fault in faults.values():
@@ -128,7 +137,7 @@ def render(faults: dict[str, Any]) -> str:
             for old, new in zip(stock, guarded, strict=True)
         ]
         rows.append([fault["title"], *cells, remedy])
-    return figures.table(["Stock / guarded", *TESTED, "Fixed by"], rows)
+    return f"{_LEGEND}\n{figures.table(['Stock / guarded', *TESTED, 'Fixed by'], rows)}"
 
 
 def main() -> None:
@@ -138,7 +147,7 @@ def main() -> None:
     parser.epilog = "Whatever is not measured keeps its stored result."
     options = parser.parse_args()
     for release in options.only:
-        figures.publish("coverage.md", "matrix", render(record(release, measure(release, options.faults))))
+        figures.publish("matrix", render(record(release, measure(release, options.faults))))
 
 
 if __name__ == "__main__":

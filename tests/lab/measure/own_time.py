@@ -2,6 +2,7 @@
 
 Each hook wraps a function that does nothing, and is given SGLang's real request objects and metadata buffers.
 The same pass without the hooks is timed in turn, and taken off. The marks depend on the model; kv/bench.py times them.
+A figure is the best of five medians of 2,000 passes. The processor's caches are warm, so a busy worker takes longer.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Run `sglang-guard probe` again and again on leaking and guarded clusters, and write the table in docs/probe.md."""
+"""Run `sglang-guard probe` again and again on leaking and guarded clusters, and count its verdicts."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import secrets
 import tempfile
 from collections import Counter
@@ -17,7 +18,6 @@ from unittest import mock
 
 from sglang_guard.inspect import probe as command
 from sglang_guard.inspect.probe.identities import VARIABLES
-from tests.lab import home
 from tests.lab.cluster.processes import GUARD, STOCK, Cluster, Router
 from tests.lab.measure import figures
 
@@ -85,7 +85,7 @@ def _summary(reports: Sequence[dict[str, Any]]) -> list[str]:
     )
     return [
         ", ".join(f"{verdict} in {count} of {len(reports)}" for verdict, count in verdicts.most_common()),
-        ", ".join(f"`{check}` ({count})" for check, count in found.items()) or "none",
+        ", ".join(f"{check} ({count})" for check, count in found.items()) or "none",
         f"{max(report['run']['seconds'] for report in reports):.0f} s",
         f"{max(report['run']['tokens'] for report in reports):,}",
     ]
@@ -93,11 +93,12 @@ def _summary(reports: Sequence[dict[str, Any]]) -> list[str]:
 
 def _publish(row: list[str]) -> None:
     """Replace the row of this cluster, model and keys, and keep the others."""
-    block = (home.CHECKOUT / "docs" / "probe.md").read_text().partition("<!-- trials -->")[2].partition("<!--")[0]
-    old = [line.strip("| ").split(" | ") for line in block.splitlines() if line.startswith("|")][2:]
+    lines = (figures.FOLDER / "probe-trials.txt").read_text().partition("\n\n")[0].splitlines()
+    old = [re.split(f"{figures.GAP} *", line) for line in lines[2:]]
     rows = {tuple(each[:3]): each for each in [*old, row]}
-    text = f"{figures.table(_HEADER, sorted(rows.values()))}\n\nMeasured on {figures.machine()}."
-    figures.publish("probe.md", "trials", text)
+    figures.publish(
+        "probe-trials", f"{figures.table(_HEADER, sorted(rows.values()))}\n\nMeasured on {figures.machine()}."
+    )
 
 
 def main() -> None:
@@ -113,7 +114,7 @@ def main() -> None:
             for keys in arguments.keys or ("none", "two"):
                 reports = _trials(router.url, KEYS if keys == "two" else (), arguments.runs)
                 wrong += sum(report["result"] != setup.expected for report in reports)
-                _publish([setup.title, f"`{arguments.model}`", keys, *_summary(reports)])
+                _publish([setup.title, arguments.model, keys, *_summary(reports)])
     if wrong:
         raise SystemExit(f"{wrong} runs had the wrong verdict")
 

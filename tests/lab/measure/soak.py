@@ -32,7 +32,7 @@ def main() -> None:
     def report(block: str, text: str, found: list[str], publish: bool) -> None:
         faults.extend(f"{block}: {fault}" for fault in found)
         if publish:
-            figures.publish("figures.md", block, text)
+            figures.publish(block, text)
         else:
             print(text)
 

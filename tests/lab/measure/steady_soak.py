@@ -1,4 +1,12 @@
-"""The steady soak: seeded traffic with hang-ups, over-long prompts and injected faults, through a real router."""
+"""The steady soak: seeded traffic with hang-ups, over-long prompts and injected faults, through a real router.
+
+Every answer is compared with stock's. A rejection on one leg and a prompt cut short must give 400, and the router's
+retry must hide the other faults. A false alarm is any other failure of a request that stock answers. Memory is the
+private memory of all scheduler and tokenizer processes, SGLang's own included.
+
+The write check counts no hand-off whose whole prompt was in decode's cache. Under load, a lost write strikes whichever
+chunk is written next; if that request is refused or abandoned anyway, the loss is not counted.
+"""
 
 from __future__ import annotations
 

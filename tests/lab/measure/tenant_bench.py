@@ -1,6 +1,11 @@
 """`make tenant-bench`: what namespaces hide and what they cost, through sglang-router, beside stock in the same run.
 
 Both clusters stay up, and the one not being measured is frozen, so only one ever runs.
+
+For guessing, the guard has no flag. A victim sends 200 well-known tokens, a private field of 8 and 700 known tokens.
+Two other tenants then send a right and a wrong guess, in random order, and each sample has a new field. For the order
+of service, both guesses wait behind three other prompts. The tests are Mann-Whitney and binomial, two-sided. Compare
+the guesses within one cluster: with 250 of each, a chance between 0.45 and 0.55 cannot be told from no signal.
 """
 
 from __future__ import annotations
@@ -162,7 +167,11 @@ def guessing(release: str, samples: int) -> str:
 
 
 def saving(release: str, rounds: int) -> str:
-    """2,000 of 2,119 tokens are public, and each request is a new tenant's first."""
+    """2,000 of 2,119 tokens are public, and each request is a new tenant's first.
+
+    The last arm also saves the private tokens, so by token count a public prefix can keep 94.4% of its saving. The
+    ranges put a few points of doubt on each share.
+    """
     public, common = prompt(2000, "public"), prompt(119, "common")
     flags = "--context-length 2304 --max-total-tokens 8192"
     with fleets(release, "smollm", flags, public) as (stock, guarded):
@@ -201,7 +210,10 @@ def saving(release: str, rounds: int) -> str:
 
 
 def deriving() -> str:
-    """With the default settings, for a request that has a key and an end user."""
+    """With the default settings, for a request that has a key and an end user.
+
+    A table of recent callers would be faster, but would keep their keys and names in memory after their requests.
+    """
     run.start(run.Run(settings=Settings()))
     args: Any = SimpleNamespace(api_key=None, admin_api_key=None)
     callers, secret, stamps = Callers(args), setup.current().secret, setup.stamps()
@@ -242,7 +254,7 @@ def main() -> None:
     for name, measure in parts.items():
         if args.only in (None, name):
             where = figures.machine() if name == "deriving" else f"SGLang {args.release}; {figures.machine()}"
-            figures.publish("tenants.md", name, f"{measure()}\n\n{where}.")
+            figures.publish(name, f"{measure()}\n\n{where}.")
 
 
 if __name__ == "__main__":
