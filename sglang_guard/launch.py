@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import functools
 import importlib.util
 import os
@@ -13,6 +14,14 @@ from collections.abc import Sequence
 
 from sglang_guard import config
 from sglang_guard.engine.processes import activation
+
+
+def launch_server_arguments(arguments: Sequence[str]) -> list[str]:
+    """Take what `sglang serve` takes too. That command itself could start a diffusion server, which has no guard."""
+    parser = argparse.ArgumentParser("sglang-guard serve", add_help=False, allow_abbrev=False)
+    parser.add_argument("--model-type", choices=("auto", "llm"))
+    rest = parser.parse_known_args(arguments)[1]
+    return ["--model-path", *rest] if rest and not rest[0].startswith("-") else rest
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -32,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 "or with its 'engine' extra."
             )
         activation.begin(settings, lambda: read()[0])
-        sys.argv[1:] = rest
+        sys.argv[1:] = launch_server_arguments(rest)
         # That advice would send the operator to an unguarded command.
         warnings.filterwarnings("ignore", message="'python -m sglang.launch_server' is still supported")
         runpy.run_module("sglang.launch_server", run_name="__main__", alter_sys=True)

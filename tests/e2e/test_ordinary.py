@@ -9,8 +9,9 @@ import pytest
 import requests
 
 from tests.lab import home
-from tests.lab.cluster.client import greedy, metric, post, prompt
+from tests.lab.cluster.client import Pair, greedy, metric, post, prompt
 from tests.lab.cluster.processes import STOCK, Cluster
+from tests.lab.faults.injected import Fault
 
 KEY = {"Authorization": "Bearer made-up-key"}
 LONG_TEXT = "rain " * 700
@@ -21,18 +22,36 @@ def uv(*arguments):
     return subprocess.run([home.UV, *arguments], check=True, capture_output=True, text=True).stderr
 
 
+def install(source, folder):
+    """Into folder/site. Returns what the same command would change in SGLang's environment."""
+    package = f"git+file://{home.CHECKOUT}"
+    if source == "wheel":
+        uv("build", "--wheel", "--python", home.PYTHON, "--out-dir", folder, home.CHECKOUT)
+        (package,) = folder.glob("*.whl")
+    uv("pip", "install", "--python", home.PYTHON, "--no-deps", "--target", folder / "site", package)
+    return uv("pip", "install", "--python", home.PYTHON, "--dry-run", package)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_installed_package_guards_a_pair(source, tmp_path):
+    install(source, tmp_path)
+    launcher = [str(tmp_path / "site/bin/sglang-guard"), "serve"]
+    with Cluster("1.0.1", fork=False) as cluster:
+        options = {"launcher": launcher, "path": [tmp_path / "site"]}
+        pair = Pair(*(cluster.worker(role, "--guard-pool clamp", **options) for role in ("prefill", "decode")))
+        cluster.wait()
+        bodies = [greedy(prompt(100)), greedy(prompt(700)), greedy(prompt(100, first=Fault.LOSE_KV))]
+        assert [pair.ask(body).status for body in bodies] == [200, 400, 500]
+    assert (tmp_path / "site/sglang_guard/engine/copies/__pycache__").exists()  # this copy is the one that ran
+
+
 @pytest.fixture(
     scope="module", params=[("0.5.19", "wheel"), pytest.param(("1.0.1", "git"), marks=pytest.mark.full)], ids=str
 )
 def servers(request, tmp_path_factory):
     release, source = request.param
-    folder = tmp_path_factory.mktemp("installed")
-    package = f"git+file://{home.CHECKOUT}"
-    if source == "wheel":
-        uv("build", "--wheel", "--python", home.PYTHON, "--out-dir", folder, home.CHECKOUT)
-        (package,) = folder.glob("*.whl")
-    changes = uv("pip", "install", "--python", home.PYTHON, "--dry-run", package)
-    uv("pip", "install", "--python", home.PYTHON, "--no-deps", "--target", folder / "site", package)
+    changes = install(source, folder := tmp_path_factory.mktemp("installed"))
     (folder / "sglang.yaml").write_text("api-key: made-up-key\n")
     (folder / "guard.yaml").write_text("pool: warn\n")
     with Cluster(release, fork=False) as cluster:
@@ -41,7 +60,7 @@ def servers(request, tmp_path_factory):
         guarded = cluster.worker(
             "ordinary",
             f"{flags} --guard-config {folder}/guard.yaml",
-            launcher=[str(folder / "site/bin/sglang-guard"), "serve"],
+            launcher=[str(folder / "site/bin/sglang-guard"), "serve", str(home.model_folder("llama"))],
             path=[folder / "site"],
         )
         cluster.wait()
