@@ -8,17 +8,17 @@ import time
 from types import SimpleNamespace
 from typing import Any
 
-from cpu_shims import _NATIVE, _on_import, _triton
+from cpu_shims import _on_import, _triton
 from wrapt import wrap_function_wrapper
 
 _COMMON = "sglang.srt.disaggregation.common"
 
 
 def dp_attention() -> None:
-    @_on_import(_NATIVE)
-    def padding(native: Any) -> None:
+    @_on_import("sglang.srt.layers.attention.base_attn_backend")
+    def padding(base: Any) -> None:
         """The padded requests of a batch have one token."""
-        native.TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda _: 1
+        base.AttentionBackend.get_cpu_graph_seq_len_fill_value = lambda _: 1
 
     @_on_import("sglang.srt.distributed.parallel_state")
     def exchange(state: Any) -> None:
