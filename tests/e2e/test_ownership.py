@@ -118,15 +118,15 @@ def test_speculation(name, switch, tmp_path):
 
 
 @full
-def test_modes_refusals_the_drill_and_the_bound(switch):
-    admin = {"Authorization": "Bearer made-up"}
+def test_modes_refusals_the_drill_and_the_bound(switch, tmp_path):
+    admin, other = {"Authorization": "Bearer made-up"}, Slips(tmp_path)
     with Cluster("1.0.1", overlap=True, env=switch.env | {"GUARD_LAB_SHIMS": "streams"}) as cluster:
         server = cluster.worker("ordinary", f"{ROOMY} --guard-drills on --admin-api-key made-up")
-        observing = cluster.worker("ordinary", f"{ROOMY} --guard-checks ownership=observe")
+        observing = cluster.worker("ordinary", f"{ROOMY} --guard-checks ownership=observe", env=other.env)
         cluster.wait()
         asked = slip_traffic.bodies("modes")
         right = slip_traffic.right_answers(server, asked)
-        assert wrong(slip_traffic.run(observing, observing, switch, Slip.STALE_ROW, asked), right) == ["running"]
+        assert wrong(slip_traffic.run(observing, observing, other, Slip.STALE_ROW, asked), right) == ["running"]
         would = metric(observing.url, "sglang_guard_would_reject_total", reason="ownership")
         assert (states(observing)["ownership"], would, status(observing)["ownership"]["repairs"]) == ("observing", 1, 0)
 

@@ -79,6 +79,9 @@ def sparse_with_mtp(folder: Path) -> Path:
     config = hf.DeepseekV3Config.from_pretrained(model_folder("mla"))
     experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
     config.update({"num_hidden_layers": 3, "q_lora_rank": 32, "moe_intermediate_size": 32, **experts})
+    # Triton's attention knows only the latent sizes of real models.
+    config.update({"kv_lora_rank": 256, "qk_rope_head_dim": 32, "head_dim": 32})
+    config.qk_head_dim = config.qk_nope_head_dim + config.qk_rope_head_dim
     torch.manual_seed(0)
     hf.DeepseekV3ForCausalLM(config).save_pretrained(folder)
     hf.AutoTokenizer.from_pretrained(model_folder("mla")).save_pretrained(folder)
