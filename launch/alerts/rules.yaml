@@ -3,7 +3,7 @@
 # A worker is one (namespace, job, instance, worker_addr); any of these labels may be absent. A router's
 # /engine_metrics adds worker_addr, and sglang-router there spells SGLang's metrics sglang_NAME, not sglang:NAME.
 # In each runbook_url, replace docs/runbook.md with the address at which you publish it. The chart can do that.
-# Where the guard has a status port, give both targets of a worker one `instance`: see docs/kubernetes.md.
+# Where the guard has a status port, give both targets of a worker one `instance`: see docs/deploy.md.
 groups:
   - name: sglang-guard
     rules:

@@ -324,7 +324,7 @@ def test_a_gateway_worker_without_hooks_is_never_reported_as_active(tmp_path):
 
 @full
 def test_which_routers_pass_a_cache_salt_on(tmp_path):
-    """The table in docs/other-stacks.md."""
+    """What docs/tenants.md says of routers."""
     flags = f"{files(tmp_path, public=False)} --guard-tenant-source cache-salt"
     flags += " --guard-tenant-missing reject --guard-pool clamp"
     routes, passed = ("/generate", "/v1/completions", "/v1/chat/completions"), {}

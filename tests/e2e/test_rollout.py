@@ -1,4 +1,4 @@
-"""The procedure of docs/rollout.md, forwards and back, under traffic through one router."""
+"""The roll-out in docs/deploy.md, forwards and back, under traffic through one router."""
 
 import threading
 from types import SimpleNamespace

@@ -8,6 +8,13 @@ from sglang_guard.policy.handoff import RESULTS
 from tests.lab.home import CHECKOUT
 from tests.lab.measure import hooks
 
+PAGES = [*sorted(CHECKOUT.glob("*.md")), CHECKOUT / "patches/README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+
+
+def is_ours(path):
+    """Stored files stay as their users saved them."""
+    return not path.is_relative_to(CHECKOUT / "tests/stored/files")
+
 
 def page(name):
     return (CHECKOUT / "docs" / name).read_text()
@@ -31,20 +38,27 @@ def test_each_class_with_hooks_is_in_the_list_of_one_process():
 
 def test_every_setting_metric_and_label_is_documented():
     for name in config.Settings.model_fields:
-        assert f"--guard-{name.replace('_', '-')}" in page("settings.md")
+        assert f"--guard-{name.replace('_', '-')}" in config.help_text()
     for name in [*metrics.ALL, *events.REASONS, *RESULTS]:
-        assert f"`{name}" in page("monitoring.md")
+        assert f"`{name.removeprefix('sglang_guard_')}" in page("monitoring.md") + page("runbook.md")
+
+
+def test_the_manual_can_be_read_in_an_hour():
+    assert sum(len(path.read_text().split()) for path in PAGES if path.name != "CHANGELOG.md") <= 16_000
+
+
+def test_the_code_names_only_pages_that_exist():
+    files = [path for folder in ("sglang_guard", "launch", "tests") for path in (CHECKOUT / folder).rglob("*")]
+    texts = (path.read_text() for path in files if path.suffix in (".py", ".yaml", ".tpl", ".html") and is_ours(path))
+    named = {name for text in texts for name in re.findall(r"\bdocs/[\w-]+\.md", text)}
+    assert [name for name in named if not (CHECKOUT / name).exists()] == []
 
 
 def test_the_example_settings_load():
     assert config.load(["--guard-config", str(CHECKOUT / "launch/guard.yaml")], {})[0].pool == "clamp"
 
 
-@pytest.mark.parametrize(
-    "path",
-    [*sorted(CHECKOUT.glob("*.md")), CHECKOUT / "patches/README.md", *sorted(CHECKOUT.glob("docs/*.md"))],
-    ids=lambda path: path.name,
-)
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
 def test_links_lead_somewhere(path):
     def exists(file, heading):
         target = path.parent / file if file else path

@@ -15,7 +15,7 @@ model:
   contextLength: 8192
   pageSize: 16
 
-# Each key is a --guard-* flag of docs/settings.md. Those that name a secret file are under `secrets`.
+# Each key is a --guard-* flag, which `sglang-guard serve --help` explains. Those that name a file are under `secrets`.
 guard:
   mode: enforce
   pool: fail
@@ -40,7 +40,8 @@ guard:
 # SGLang's own settings that must match on both legs.
 sglang:
   # http: SGLang's Python server. rust: its Rust server, from SGLang 0.5.23.
-  # grpc: smg's gRPC mode, up to SGLang 0.5.23, with smg as the router.
+  # grpc: smg's gRPC mode, up to SGLang 0.5.23, with smg as the router. Its metrics are on ports.http plus 1.
+  # Both advertise the whole context, so a short pool fails helm test. So does gRPC while callers share a prefix cache.
   frontEnd: http
   transferBackend: mooncake
   kvChecksum: false  # --disaggregation-enable-kv-checksum, from SGLang 0.5.21. Not for DeepSeek-V4.
@@ -55,9 +56,10 @@ secrets:
   routerKey: {}
   hfToken: {}
   tenantSecret: {}
+  # The next three need an explicit guard.tenantSource. The workers follow their content, and read the others once.
   tenantGroups: {}
   tenantSigningKey: {}
-  tenantRevoked: {}
+  tenantRevoked: {}  # name it from the start, even with an empty file, because adding it restarts the pods
   probeApiKey: {}  # apiKey if this and probe.url are empty
   probeApiKey2: {}  # a second tenant's
 
@@ -84,12 +86,14 @@ workers:
   hostNetwork: false  # a NetworkPolicy does not protect such pods
   securityContext: {}
   annotations: {}  # of the LeaderWorkerSet or Deployment itself
-  sidecars: []  # more containers, in each pod of a replica
+  sidecars: []  # more containers, in each pod of a replica. In a LeaderWorkerSet, one's restart restarts the replica.
   # Also, as in a pod: podLabels, podAnnotations, podSecurityContext, volumes, volumeMounts, initContainers,
   # nodeSelector, tolerations, affinity, topologySpreadConstraints, priorityClassName, runtimeClassName,
   # schedulerName, serviceAccountName, resourceClaims, hostIPC.
+  # The chart lets the service account read the namespace's pods, for rollout-gate. SGLang's container gets no token.
 
 # A role takes any key of `workers`, and `image` and `guard`. Maps merge; a list replaces the shared one.
+# It cannot override guard.statusPort, guard.weightsName or the tenant settings.
 prefill: {}
 decode: {}
 ordinary: {}
@@ -100,11 +104,17 @@ router:
   image: {}  # merged over `image`
   command: [python3, -m, sglang_router.launch_router]  # or [smg, launch]
   args:
-    # docs/kubernetes.md gives the reasons for these.
+    # A refused hand-off is retried on another prefill. cache_aware would choose the same one again, and keeps one index
+    # of all tenants' prompts. power_of_two prefers a worker that fails quickly.
     policy: round_robin
-    decode-policy: random
+    decode-policy: random  # two counters that move in step would try the same pairs again
+    # Retries, health checks and readiness take the breakers' place. A prefill whose hand-offs are all refused then stays
+    # in rotation until you act on its alert.
     disable-circuit-breaker: true
-    health-check-interval-secs: 10
+    health-check-interval-secs: 10  # much less can make smg give up on a worker that is only restarting
+    # With smg the chart adds disable-worker-overload-protection, unless you set any worker-overload-* flag. smg shuns a
+    # worker whose queue it has once seen above 8, and may not look again for 30 s while another worker is silent.
+    # With tls-cert-path, the probes and jobs use HTTPS, and need a certificate for RELEASE-router that their image trusts.
     health-check-timeout-secs: 25  # a worker's /health generates a token, and waits up to 20 s for it
   env: {}
   resources:

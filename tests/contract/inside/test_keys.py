@@ -78,7 +78,7 @@ KEYS = {
         return_input_ids_in_sglext return_output_ids_in_sglext return_prompt_token_ids return_token_ids
         stop_token_ids token_ids_logprob token_ids_logprob_rows
     """),
-    "It is common to all tenants, as docs/threat-model.md says": names("""
+    "It is common to all tenants, as docs/limits.md says": names("""
         action_id bootstrap_room content_hash custom_labels kv_hints lora_id lora_path message_id mm_content_hashes
         mm_routing_labels routing_key
     """),
