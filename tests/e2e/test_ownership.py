@@ -14,7 +14,7 @@ from tests.lab.cluster.processes import STOCK, Cluster
 from tests.lab.cluster.shapes import EVERYWHERE, ROOMY, SHAPES
 from tests.lab.faults import scenarios, slip_traffic
 from tests.lab.faults.local_copies import ask, is_decoding
-from tests.lab.faults.slip_traffic import Slips, wrong
+from tests.lab.faults.slip_traffic import ADMIN, Slips, wrong
 from tests.lab.faults.slips import Slip
 
 full = pytest.mark.full
@@ -119,7 +119,7 @@ def test_speculation(name, switch, tmp_path):
 
 @full
 def test_modes_refusals_the_drill_and_the_bound(switch, tmp_path):
-    admin, other = {"Authorization": "Bearer made-up"}, Slips(tmp_path)
+    other = Slips(tmp_path)
     with Cluster("1.0.1", overlap=True, env=switch.env | {"GUARD_LAB_SHIMS": "streams"}) as cluster:
         server = cluster.worker("ordinary", f"{ROOMY} --guard-drills on --admin-api-key made-up")
         observing = cluster.worker("ordinary", f"{ROOMY} --guard-checks ownership=observe", env=other.env)
@@ -131,7 +131,7 @@ def test_modes_refusals_the_drill_and_the_bound(switch, tmp_path):
         assert (states(observing)["ownership"], would, status(observing)["ownership"]["repairs"]) == ("observing", 1, 0)
 
         disown = f"{server.url}/guard/drill/disown?request="
-        tries = [("job-1", admin), ("sglang-guard-drill-1", None), ("sglang-guard-drill-1", admin)]
+        tries = [("job-1", ADMIN), ("sglang-guard-drill-1", None), ("sglang-guard-drill-1", ADMIN)]
         assert [post(disown + start, {}, headers=key).status for start, key in tries] == [400, 401, 202]
         assert ask(server, asked["new"] | {"rid": "sglang-guard-drill-1"}).tokens == right["new"]
         drilled = metric(server.url, "sglang_guard_drill_refusals_total", reason="ownership")

@@ -9,10 +9,10 @@ from tests.lab import home
 from tests.lab.cluster.client import greedy, post, prompt
 from tests.lab.cluster.processes import STOCK, Cluster
 from tests.lab.faults.local_copies import HICACHE, Faults, ask
-from tests.lab.faults.slip_traffic import flush
+from tests.lab.faults.slip_traffic import ADMIN, flush
 from tests.lab.install import extra_weights
 
-ROOMY = "--max-total-tokens 2048"
+ROOMY = "--max-total-tokens 2048 --admin-api-key made-up"
 BODY = greedy(prompt(400, "stored"))
 pytestmark = pytest.mark.full
 
@@ -23,7 +23,9 @@ def answer(server, body=BODY):
 
 
 def update(server, folder, **fields):
-    assert post(f"{server.url}/update_weights_from_disk", {"model_path": str(folder), **fields}).status == 200
+    assert (
+        post(f"{server.url}/update_weights_from_disk", {"model_path": str(folder), **fields}, 120, ADMIN).status == 200
+    )
 
 
 @pytest.mark.parametrize("release", ["0.5.19", "1.0.1"])

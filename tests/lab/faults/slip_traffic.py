@@ -12,6 +12,8 @@ from tests.lab.faults import slips
 from tests.lab.faults.local_copies import Server, ask, evict, is_decoding
 from tests.lab.faults.slips import Slip
 
+ADMIN = {"Authorization": "Bearer made-up"}
+
 
 class Slips:
     """The switch for the slips of the workers that are started with its `env`."""
@@ -29,7 +31,7 @@ class Slips:
 
 def flush(*workers: Worker) -> None:
     for worker in workers:
-        if not eventually(lambda url=worker.url: post(f"{url}/flush_cache", {}).status == 200, 20):  # type: ignore[misc]
+        if not eventually(lambda url=worker.url: post(f"{url}/flush_cache", {}, headers=ADMIN).status == 200, 20):  # type: ignore[misc]
             raise RuntimeError(f"{worker.name} did not become idle")
 
 
