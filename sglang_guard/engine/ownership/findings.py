@@ -29,7 +29,7 @@ from sglang_guard.policy.capacity import Role
 from sglang_guard.policy.refusal import Cause, Refusal
 
 _PREFILL = f"{compat.PREFILL}:SchedulerDisaggregationPrefillMixin"
-_ATTEMPTS = 2  # to compute one request again
+_ATTEMPTS = 2  # to compute a request again, while it gets no further
 
 
 class Findings:
@@ -140,10 +140,10 @@ class Findings:
                 continue
             if not known.is_drill and cause is not Cause.UNWRITTEN_RESTORE:  # which touches no other request
                 self._repair.begin()
-            again = (
-                self.recomputes and known.attempts < _ATTEMPTS and slots.can_compute_again(self._rank.scheduler, req)
-            )
-            self._struck[req], known.lost, known.attempts = again, cause, known.attempts + 1
+            is_stuck = known.strikes.count(len(req.output_ids)) == _ATTEMPTS
+            again = self.recomputes and not is_stuck and slots.can_compute_again(self._rank.scheduler, req)
+            self._struck[req], known.lost = again, cause
+            known.strikes = (*known.strikes, len(req.output_ids))[-_ATTEMPTS:]
             retention.keep_out(req)
             self._rank.report(req, Refusal(cause), True, None, recomputed=again)
             if not again:

@@ -124,8 +124,13 @@ def eagle() -> None:
     def whole_mask(trees: Any) -> None:
         trees.default_tree_mask_mode = lambda: trees.TreeMaskMode.FULL_MASK  # as Triton's attention needs
 
+    @_on_import("sglang.srt.speculative.eagle_info")
+    def idle_ranks(inputs: Any) -> None:
+        inputs.EagleVerifyInput.kv_indptr = None  # Triton's attention reads it on an idle rank under DP attention
+
     interpreted()
     whole_mask()
+    idle_ranks()
 
 
 @_on_import("sglang.srt.disaggregation.decode")
