@@ -21,76 +21,126 @@ ON_OR_OFF = (*ON, "off", "false", "no", "0")
 class Settings(BaseModel, frozen=True, extra="forbid"):
     """None of these is a secret, so /guard/status shows them all. A field's title names its value in the help."""
 
-    mode: Mode = Field(default="enforce", description="observe counts and logs what enforce would refuse.")
+    mode: Mode = Field(
+        default="enforce",
+        description="observe counts and logs what enforce would refuse, and refuses nothing, so the leak remains "
+        "possible. A short pool is then only a warning. The mode does not affect held pages, scrub or the tenants' "
+        "separate caches.",
+    )
     pool: Literal["fail", "clamp", "warn"] = Field(
         default="fail",
-        description="When the KV pool is below the context: exit; serve and advertise the real limit; "
-        "or serve and advertise the context.",
+        description="What to do if the KV pool cannot hold the context: fail exits and names the flags that fix it, "
+        "clamp serves and advertises the real limit in /v1/models, and warn serves and advertises the context.",
     )
     receipts: Literal["require", "optional"] = Field(
-        default="require", description="optional lets decode accept hand-offs from a prefill without the guard."
+        default="require",
+        description="optional lets decode accept a hand-off without a receipt, or with one of another format, as "
+        "from a prefill without the guard. It is counted as unverified. Any other receipt is still judged.",
     )
     weights_name: str = Field(
         default="",
         title="NAME",
-        description="Legs with the same name count as having the same weights, such as two quantisations of one model.",
+        description="Legs with the same name and weight_version count as having the same weights, such as two "
+        "quantisations of one model. By default the contents of the weights are compared.",
     )
     checks: dict[Check, Mode] = Field(
-        default={}, title="CHECK=MODE,...", description=f"The mode of single checks. Checks: {', '.join(CHECKS)}."
+        default={},
+        title="CHECK=MODE,...",
+        description=f"Overrides --guard-mode for single checks, as in receipt=observe. Checks: {', '.join(CHECKS)}.",
     )
     allow_fake_transfer: bool = Field(
-        default=False, description="For benchmarks only: allow the fake back end, and requests for it."
+        default=False,
+        description="For benchmarks without real tenants: allow --disaggregation-transfer-backend fake, and requests "
+        "that skip the transfer.",
     )
     status_port: int = Field(
         default=0,
         title="PORT",
-        description="Where the guard serves its routes if SGLang's Python HTTP server is absent. "
-        f"Default: the worker's port plus {ports.STATUS_OFFSET}.",
+        description="The port of the guard's own status server, which runs with the Rust front end, gRPC mode and "
+        f"Dynamo. Default: 0, which means the worker's port plus {ports.STATUS_OFFSET}.",
     )
     watch: bool = Field(
-        default=False, description="Follow changes of the modes in the settings file, and of the tenants' files."
+        default=False,
+        description="Follow the settings file and the tenants' signing keys, groups and revoked names while the "
+        "worker runs. Of the settings, mode, checks, receipts and tenant_missing can change. A flag or a variable "
+        "still wins, so put them in the file alone. A change is in force within 15 s.",
     )
-    drills: bool = Field(default=False, description="Let a drill with the admin key have a write of its own withheld.")
+    drills: bool = Field(
+        default=False,
+        description="Let a drill that has the --admin-api-key make a request of its own fail: prefill withholds one "
+        "of its writes, or the ownership check rejects it.",
+    )
     hold_pages: bool = Field(
-        default=True, description="Keep an ended request's pages out of use while prefill may still write them."
+        default=True,
+        description="Keep an ended request's pages out of use while prefill may still write them. Both legs take part.",
     )
     held_percent: int = Field(
         default=25,
         title="N",
-        description="The share of the pool that holds may occupy before an overdue prefill gets 503.",
+        description="The share of decode's pool, from 1 to 100, that held pages may occupy. Beyond it, requests for "
+        "a prefill that does not confirm that it has stopped writing get 503.",
     )
     hold_until: Literal["lease", "confirmed"] = Field(
         default="lease",
-        description="Without prefill's confirmation a hold ends after its lease has run out, or lasts without limit.",
+        description="When a hold ends if prefill never confirms: lease ends it after prefill's lease has run out, "
+        "and confirmed keeps it until an operator calls /guard/release.",
     )
     write_check: bool = Field(
-        default=True, description="Mark KV memory before a copy into it, and refuse the request if a mark is left."
+        default=True,
+        description="Mark KV pages before a hand-off, a restore or a load copies into them. If a mark is left, the "
+        "request is refused or computed again. off is for benchmarks.",
     )
     ownership: bool = Field(
-        default=True, description="Check before each forward pass that its slots hold the request's own KV."
+        default=True,
+        description="Check before each forward pass that the slots which it reads hold the request's own KV. A "
+        "request that fails is computed again, or else gets 500.",
     )
-    scrub: bool = Field(default=False, description="Zero decode's pages before their addresses go to prefill.")
+    scrub: bool = Field(
+        default=False,
+        description="Zero a request's new pages before a hand-off, a restore or a load copies KV into them.",
+    )
     kv_digest: bool = Field(
-        default=False, description="Compare a digest of the KV bytes before the first token. Set it on both legs."
+        default=False,
+        description="Compare a digest of a hand-off's KV bytes before the first token. Set it on both legs.",
     )
     tenant_source: str = Field(
         default="auto",
         title="{auto,none,authorization,cache-salt,header:NAME}",
-        description="What names a tenant. With auto, every identity does. With none, all share one cache.",
+        description="What names a tenant. With auto, the credential, the header x-request-id-tenant and the end user "
+        "in the body do so together. With authorization, cache-salt or header:NAME, that one value does. With none, "
+        "all share one cache.",
     )
-    tenant_secret_file: str = Field(default="", title="FILE", description="A secret for namespaces and pseudonyms.")
-    tenant_groups_file: str = Field(default="", title="FILE", description="Groups hashed credentials into tenants.")
+    tenant_secret_file: str = Field(
+        default="",
+        title="FILE",
+        description="An optional secret of at least 32 bytes, the same on every worker. It keeps a tenant's name "
+        "from being guessed from its cache namespace, and gives tenants pseudonyms in the log.",
+    )
+    tenant_groups_file: str = Field(
+        default="",
+        title="FILE",
+        description="Makes one tenant of several credentials. Each line has a credential's SHA-256 and the tenant's "
+        "name.",
+    )
     tenant_signing_key_file: str = Field(
-        default="", title="FILE", description="The key with which the gateway signs the tenant header."
+        default="",
+        title="FILE",
+        description="The keys, one a line, with which your gateway signs a tenant's name. The header or cache_salt "
+        "must then be NAME.SIGNATURE, with the name's HMAC-SHA256 in hex.",
     )
     tenant_revoked_file: str = Field(
-        default="", title="FILE", description="Tenants whose signed names are no longer accepted."
+        default="", title="FILE", description="Signed names, one a line, that are no longer accepted."
     )
     tenant_missing: Literal["isolate", "reject"] = Field(
-        default="isolate", description="A request without a tenant is kept apart, or gets 400."
+        default="isolate",
+        description="For a request that names no tenant: isolate serves it apart from those that do, and reject "
+        "answers 400.",
     )
     public_prefix: tuple[Annotated[str, Field(min_length=1)], ...] = Field(
-        default=(), title="FILE", description="A prefix that all tenants may share. Repeatable."
+        default=(),
+        title="FILE",
+        description="A prefix that all tenants may share: text, or JSON with chat messages or token ids. Repeat the "
+        "flag for several. In a variable, separate the paths with ':'; in the file, give a list.",
     )
 
     def enforces(self, check: Check) -> bool:
