@@ -53,18 +53,19 @@ class Limits:
 
     @cached_property
     def input_limit(self) -> int:
-        """The longest prompt that is served."""
+        """The longest prompt that is served. SGLang's own limit is 7 below the pool or context, or 6 from 1.0.1."""
         return min(self.engine_limit, self.queue_limit)
 
     @property
     def capacity(self) -> int:
-        """The longest request that the empty pool can admit."""
+        """The longest request that the empty pool can admit. With two pools, the one that admits less decides."""
         if self.role == Role.DECODE or self.queue_limit < self.engine_limit:
             return self.queue_limit
         return self.pool
 
     @property
     def short(self) -> bool:
+        """Whether the server promises a longer context than its pool can admit."""
         return self.capacity < self.context
 
     @property
@@ -77,6 +78,7 @@ class Limits:
 
 
 def tightest(ranks: Iterable[Limits]) -> Limits:
+    """A request must fit on every rank, so the one with the least room decides for the worker."""
     return min(ranks, key=lambda limits: (limits.capacity, limits.input_limit))
 
 
@@ -100,7 +102,7 @@ def explain_shortfall(limits: Limits) -> str:
 
 
 def _fixes(limits: Limits) -> Iterator[str]:
-    """Each one is enough by itself."""
+    """The changes of flags that would end the shortfall. Each is enough by itself."""
     if limits.window is None:
         yield f"--max-total-tokens {limits.pool_needed} or more {_MEMORY}"
     else:
@@ -113,7 +115,7 @@ def _fixes(limits: Limits) -> Iterator[str]:
 
 
 def _larger_windows(limits: Limits, window: Window) -> Iterator[str]:
-    """SGLang multiplies the full pool by the ratio, and rounds down."""
+    """The flags that enlarge the window's pool. SGLang multiplies the full pool by the ratio, and rounds down."""
     full = replace(limits, pool=window.full_pool, window=None)
     total = max(full.pool_needed if full.short else full.pool, window.needed)
     if window.ratio is not None:

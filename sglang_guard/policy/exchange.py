@@ -1,14 +1,17 @@
 """The exchange between the legs' schedulers: which rooms have ended, and which may still be written.
 
-Every rank has a Link to the Hub of a prefill worker. It sends *updates* and gets *answers*. Each message says all that
-the other side may have missed, so any may be lost, late or repeated, and either side may restart.
+A prefill worker has one *hub*, and every rank of both legs has a *link* to it. A link sends *updates*, and the hub
+sends an *answer* to each update and whenever it has news. Each message says all that the other side may have missed, so
+any may be lost, late or repeated, and either side may restart. A request that goes well causes no message.
 
-A notice of decode's with no status gives up its rooms' pages. Each prefill rank then *fences* those rooms: it begins
-no further write for them. A decode that cannot reach prefill cannot ask for that, so a rank also begins a write for a
-decode only while it has a *lease* from it. A lease runs for LEASE_S from a *stamp*, a reading of the hub's clock that
-decode sends back. An update that lay in a buffer while prefill was frozen therefore gives nothing. Every update has all
-the notices that some rank may lack, and a rank fences their rooms before it takes the lease. So no lease permits a
-write for a room for longer than LEASE_S after decode gave it up.
+A *notice* says that rooms have ended. When decode sends one with no status, it gives up those rooms' pages. Each
+prefill rank then *fences* the rooms: it begins no further write for them.
+
+A decode that cannot reach prefill cannot ask for a fence, so a prefill rank begins a write for a decode only while it
+has a *lease* from it. A lease runs for LEASE_S from a *stamp*, a reading of the hub's clock that decode sends back. An
+update that lay in a buffer while prefill was frozen therefore grants no lease. Every update has all the notices that
+some rank may lack, and a rank fences their rooms before it takes the lease. So no lease permits a write for a room for
+longer than LEASE_S after decode gave it up.
 """
 
 from __future__ import annotations
@@ -29,15 +32,17 @@ from sglang_guard.policy.refusal import Cause, Refusal
 from sglang_guard.policy.table import BoundedTable, Clock
 
 LEASE_S = 15.0
-RENEW_S = 3.0
-LIFETIME_S = 2 * LEASE_S  # of a notice, so that it outlives each lease that was granted with it
+RENEW_S = 3.0  # the longest time between two updates from a decode rank
+# A notice is kept this long, so that it outlives each lease that was granted with it and can end a request that arrives
+# late. A router must not reuse a room within that time.
+LIFETIME_S = 2 * LEASE_S
 RETRY_S = 0.5
 MAX_LINKS = 2**16
-MAX_ROOMS = 2**16  # in a link's notices with a status, and again in those without
-_RANK_EVERY_S = 1.0  # a rank's leases are up to twice this much shorter than the hub's
+MAX_ROOMS = 2**16  # a link keeps this many rooms of unacknowledged refusals, and at least as many that were given up
+_RANK_EVERY_S = 1.0  # between a prefill rank's updates. Its leases are up to twice this much shorter than the hub's.
 _WHILE_WRITING_S = 0.05
 _RANK_SILENCE_S = 5.0
-_MAX_LOGGED_ROOMS = 2**21
+_MAX_LOGGED_ROOMS = 2**21  # beyond this, the hub ignores decode's updates, and so renews no lease
 
 Room = Annotated[int, Meta(gt=0, le=2**63 - 1)]
 _Name = Annotated[str, Meta(max_length=256)]
@@ -53,8 +58,8 @@ class Notice(Struct, omit_defaults=True):
     """A refusal on its way to the other leg. It holds no text, since a message may quote the request."""
 
     rooms: list[Room]
-    status: Literal[0, 400, 500, 503] = 0
-    cause: _Name = ""
+    status: Literal[0, 400, 500, 503] = 0  # 0 refuses nothing, and gives up the rooms' pages
+    cause: _Name = ""  # the name of a Cause
     lengths: tuple[_Count, _Count] | None = None  # of a prompt, and the limit that it is over
 
     @classmethod
@@ -65,7 +70,7 @@ class Notice(Struct, omit_defaults=True):
         return cls(rooms, 400 if status < 500 else 503 if status == 503 else 500, refusal.cause.name, lengths)
 
     def refusal(self, leg: str) -> Refusal:
-        """For the receiver, which knows the words for each cause itself. `leg` is the sender's."""
+        """The refusal for the receiving leg, which looks up the cause's words itself. `leg` names the sender."""
         cause, verb = (
             Cause.__members__.get(self.cause, Cause.PEER_REFUSED),
             "refused" if self.status == 400 else "failed",
@@ -75,11 +80,15 @@ class Notice(Struct, omit_defaults=True):
 
 
 class Writes(Struct, frozen=True):
-    """Of the fenced rooms of one prefill rank, or of all, those for which a write has begun and may yet land."""
+    """The fenced rooms for which a write has begun and may yet land, on one prefill rank or on all.
+
+    A room is settled once it is marked as failed and no transfer thread has a chunk of it. After a failed write that
+    may still land, it stays unsettled.
+    """
 
     can_fence: bool = True
     unsettled: frozenset[Room] = frozenset()
-    writing: frozenset[Room] = frozenset()  # those of them for which a living rank is still at work
+    writing: frozenset[Room] = frozenset()  # the unsettled rooms that a living rank is still writing
 
 
 class PrefillLimits(Struct, frozen=True):
@@ -90,21 +99,21 @@ class PrefillLimits(Struct, frozen=True):
 class Update(Struct):
     link: _Name
     name: _Name  # a prefill rank's place, or the name under which a decode rank offers a lease
-    listens: bool  # for the other leg's notices
+    listens: bool  # whether this rank wants the other leg's notices
     writes: Writes | None  # from prefill's ranks alone
     notices: list[Notice]  # all that have not been acknowledged
     last: _Count  # the number of the last notice
-    boot: _Name  # the hub's, with the last entry of its log that this rank has acted on
-    entry: _Count
-    stamp: float  # from a prefill rank, its own clock
+    boot: _Name  # which start of the hub `entry` and decode's `stamp` belong to
+    entry: _Count  # the last entry of the hub's log that this rank has acted on
+    stamp: float  # decode sends back the hub's last stamp; a prefill rank sends its own clock
 
 
 class Answer(Struct):
-    boot: _Name
-    entry: _Count
+    boot: _Name  # changes when prefill restarts
+    entry: _Count  # the last entry of the hub's log
     notices: list[tuple[int, Notice]]  # the other leg's, with their entries
     acknowledged: int  # every prefill rank has acted on the notices up to this one; -1 until all know this link
-    stamp: float  # for a prefill rank, the one that it sent
+    stamp: float  # for decode, the hub's clock; for a prefill rank, the stamp that it sent
     writes: Writes
     leases: dict[str, float]  # for a prefill rank: the seconds left, from that stamp
     limits: PrefillLimits | None
@@ -123,13 +132,16 @@ class Link:
         self._lock = threading.Lock()
 
     def tell(self, notice: Notice) -> None:
-        """Dropped while too many are waiting. The other leg then ends by SGLang's time-out."""
+        """Queue a refusal. It is dropped if too many are waiting, and the other leg then ends by SGLang's time-out."""
         with self._lock:
             if rooms := notice.rooms[: max(0, MAX_ROOMS - self._rooms)]:
                 self._append(Notice(rooms, notice.status, notice.cause, notice.lengths))
 
     def give_up(self, room: int) -> int:
-        """Returns the number of the notice. Those that make way for it are far older than any lease."""
+        """Queue a notice that gives up this room's pages, and return the notice's number.
+
+        A full queue drops its oldest notices. That is safe, because they are far older than any lease.
+        """
         with self._lock:
             if self._notices and not self._notices[-1].status and self._last > self._last_sent:
                 self._notices[-1].rooms.append(room)
@@ -148,7 +160,7 @@ class Link:
         return max(0.0, due_at - self._clock())
 
     def update(self, writes: Writes | None = None) -> Update:
-        """A prefill rank gives its writes, as they are now that it has acted on all that `hear` has returned."""
+        """The next update. A prefill rank passes its writes, read after it has acted on all that `hear` returned."""
         now = self._sent_at = self._clock()
         self._due_at = now + (RENEW_S if writes is None else _WHILE_WRITING_S if writes.writing else _RANK_EVERY_S)
         place = self._boot, self._entry, self._stamp if writes is None else now
@@ -157,14 +169,14 @@ class Link:
             return self._sent
 
     def hear(self, answer: Answer) -> list[Notice]:
-        """Returns the notices that are new."""
+        """Take the hub's answer, and return the notices that are new to this rank."""
         with self._lock:
             while self._notices and self._last - len(self._notices) < answer.acknowledged:
                 self._drop_first()
         seen, sent = self._entry if answer.boot == self._boot else 0, self._sent
         news = [notice for entry, notice in answer.notices if entry > seen]
         self._boot, self._entry, self._stamp = answer.boot, max(seen, answer.entry), answer.stamp
-        # An old stamp gave little or no lease, so the new one goes straight back.
+        # If the last update had an old stamp, it granted little or no lease. So the new stamp goes back at once.
         is_stale = sent is None or sent.boot != answer.boot or answer.stamp - sent.stamp > 2 * RENEW_S
         if news or is_stale or (sent is not None and sent.writes is not None and self._entry > seen):
             self._due_at = -math.inf
@@ -196,11 +208,11 @@ class _Caller:
     update: Update
     heard_at: float = -math.inf
     lease_end: float = -math.inf
-    logged: int = 0  # the last of its notices that has been put into the log,
-    logged_since: float = -math.inf  # as have all before it that any rank may lack, since this time
+    logged: int = 0  # the number of its last notice that has been put into the log
+    logged_since: float = -math.inf  # since then, every earlier notice that a rank may lack has been logged too
     pending: deque[tuple[int, int]] = field(default_factory=deque)  # an entry, and the last notice that it covers
     passed: tuple[int, int] | None = None  # the latest of those that every rank has passed
-    told: object = None
+    told: object = None  # what its last answer said, so that only news is sent unasked
 
 
 class Hub:
@@ -218,7 +230,7 @@ class Hub:
         self._state: object = None
 
     def hear(self, update: Update) -> None:
-        """An update for which the log has no room is ignored, and so renews no lease."""
+        """Take a link's update. While the log is full, decode's updates are ignored, and so renew no lease."""
         now = self._clock()
         while self._log and self._log[0].expires <= now:
             self._logged_rooms -= _rooms_in(self._log.popleft().notices)
@@ -245,7 +257,7 @@ class Hub:
             caller.pending.append((self._last, update.last))
 
     def answers(self) -> dict[str, Answer]:
-        """By link: for each that has sent an update since the last call, and each for which there is news."""
+        """The answers to send, by link: to each that has sent an update since the last call, or has news waiting."""
         entries = [self._entry_of(rank.update) for rank in self._ranks.values()]
         passed, writes = min(entries) if len(entries) >= self._started_ranks else 0, self._writes()
         asked, self._asked, answers = self._asked, {}, {}
@@ -267,7 +279,7 @@ class Hub:
         return caller.passed[1] if caller.passed and caller.passed[0] <= passed else -1
 
     def _writes(self) -> Writes:
-        """A frozen or dead rank's last word must not hold pages for ever, so it does not count as writing."""
+        """All ranks' writes. A silent rank counts as not writing, or a dead one would hold pages for ever."""
         found = [(rank.update.writes or Writes(), self._clock() - rank.heard_at) for rank in self._ranks.values()]
         return Writes(
             all(writes.can_fence for writes, _ in found),
@@ -292,7 +304,10 @@ def _rooms_in(notices: list[Notice]) -> int:
 
 
 def differences(prefill: Mapping[str, object], decode: Mapping[str, object]) -> str:
-    """A sentence that names the traits in which the legs differ, or nothing. Of prefill's, it shows only numbers."""
+    """A sentence that names the traits in which the legs differ, or nothing. It quotes only numbers from prefill.
+
+    A difference refuses nothing. Decode logs it once, and adds it to the message when it refuses a hand-off.
+    """
     names = [
         f"{name} ({prefill[name]} and {value})" if type(value) is type(prefill[name]) is int else name
         for name, value in decode.items()

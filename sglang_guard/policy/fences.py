@@ -12,7 +12,8 @@ from typing import Generic, TypeVar
 from sglang_guard.policy.exchange import Answer, Notice, Writes
 from sglang_guard.policy.table import BoundedTable, Clock
 
-# Decode's addresses may reach prefill after the fence, and the request itself later still.
+# Decode's addresses may reach prefill after the fence, and the request itself later still. Prefill writes nothing for a
+# room during this time, so a router must not reuse rooms.
 FENCE_LIFETIME_S = 600.0
 MAX_FENCES = 2**18
 _MAX_DECODES = 2**16
@@ -46,7 +47,7 @@ class RankFences:
         self._writing.pop(thread, None)
 
     def begin_write(self, thread: int, room: int) -> bool:
-        """Say whether the room is free of a fence. Ask about its leases first."""
+        """Record this thread's room, and say whether it is free of a fence. Check the room's leases before this."""
         self._writing[thread] = room
         return room not in self._fenced
 
@@ -56,9 +57,9 @@ class RankFences:
         for room in rooms:
             if self._fenced.has_room_for(room):
                 self._fenced.put(room, None)
-            else:  # no live fence may make way, so this rank can promise nothing for a while
+            else:  # no live fence may be dropped, so this rank reports that it cannot fence for a fence's lifetime
                 self._full_until = self._clock() + FENCE_LIFETIME_S
-        # They count from when this rank asked, since it cannot know how long the answer was on its way.
+        # Leases count from when this rank asked, since it cannot know how long the answer was on its way.
         for decode, seconds in answer.leases.items():
             self._lease_ends.put(decode, max(answer.stamp + seconds, self._lease_ends.get(decode) or -math.inf))
         return rooms
@@ -67,7 +68,7 @@ class RankFences:
         return room in self._fenced
 
     def writes(self, may_still_land: Callable[[], Iterable[int]] = tuple) -> Writes:
-        """`may_still_land` gives the rooms of the failed writes that SGLang itself knows of."""
+        """What this rank reports to the hub. `may_still_land` gives the rooms of failed writes that SGLang knows of."""
         in_hand = list(self._writing.values())  # a write may outlast its fence
         writing = self._reported = frozenset(room for room in in_hand if room in self._reported or self.is_fenced(room))
         with self._noting_failure:
@@ -76,7 +77,7 @@ class RankFences:
         return Writes(self._clock() >= self._full_until, unsettled, writing)
 
     def has_leases(self, decodes: Iterable[str]) -> bool:
-        """A decode that has never offered a lease, such as a stock one, needs none."""
+        """Whether all these decode ranks permit a write. One that has never offered a lease, as on stock, does."""
         now = self._clock()
         return all((end := self._lease_ends.get(decode)) is None or now < end for decode in decodes)
 
@@ -86,7 +87,7 @@ class ParkedChunks(Generic[_Chunk]):
 
     def __init__(self, clock: Clock = time.monotonic) -> None:
         self._clock = clock
-        self.rooms: dict[int, tuple[float, deque[_Chunk]]] = {}  # since when, and what
+        self.rooms: dict[int, tuple[float, deque[_Chunk]]] = {}  # by room: when it was parked, and its chunks
 
     def park(self, room: int, chunk: _Chunk) -> None:
         self.rooms.setdefault(room, (self._clock(), deque()))[1].append(chunk)

@@ -23,7 +23,7 @@ class Bounds:
     """What one worker can take."""
 
     vocabulary: int  # the tokens that the model can write
-    prompt_vocabulary: int  # those that it can read: a model that writes images may read more
+    prompt_vocabulary: int  # the tokens that it can read: a model that writes images may read more
     hidden_size: int
     top_logprobs: int  # what the hand-off's metadata row holds, or else the vocabulary
     sampling_mask: int | None  # the same for return_sampling_mask, if the row has room for one
@@ -78,7 +78,7 @@ def _bias_flaw(sampling: Sampling, biases: Mapping[str, float], bounds: Bounds) 
 
 
 def banned(sampling: Sampling, stop_ids: Iterable[int] = ()) -> set[int]:
-    """The tokens that logit_bias makes impossible, together with these."""
+    """The tokens that logit_bias makes impossible, together with `stop_ids`."""
     lowest = -_LARGEST_SCORE * min(sampling.temperature, 1)
     return {*stop_ids, *(int(key) for key, bias in (sampling.logit_bias or {}).items() if bias < lowest)}
 
@@ -92,9 +92,9 @@ def sample_count_flaw(sampling_params: object) -> str | None:
     return None
 
 
-def label_flaw(labels: Mapping[str, object], known: Collection[str]) -> str | None:
+def label_flaw(labels: Mapping[str, object], allowed: Collection[str]) -> str | None:
     """The tokenizer hands custom_labels to Prometheus as they are, and ends if that raises."""
-    if not all(name in known for name in labels):
+    if not all(name in allowed for name in labels):
         return "custom_labels has a name that --tokenizer-metrics-allowed-custom-labels does not list."
     if any("\ud800" <= character <= "\udfff" for value in labels.values() for character in str(value)):
         return NOT_UNICODE

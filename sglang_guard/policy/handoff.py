@@ -35,13 +35,15 @@ class Marks(enum.Enum):
 
 
 MARK_CAUSES = {Marks.ERROR: Cause.WRITE_CHECK_ERROR, Marks.LEFT: Cause.UNWRITTEN_HANDOFF}
-# If one of these is only observed, the bytes are still compared.
-_OF_THE_SAME_PROMPT = (Cause.WEIGHTS_MISMATCH, Cause.METADATA_MISMATCH, Cause.ADAPTER_MISMATCH)
-_SAY_SOMETHING_OF_BYTES = (Cause.DIGEST_MISMATCH, *_OF_THE_SAME_PROMPT, Passed.UNVERIFIED, Passed.VERIFIED)
-_OF_AN_UNGUARDED_PREFILL = (Cause.MISSING_RECEIPT, Cause.OTHER_FORMAT)
+# With these the legs still have the same prompt. So if one is only observed, the bytes are still compared.
+_DESPITE_EQUAL_PROMPTS = (Cause.WEIGHTS_MISMATCH, Cause.METADATA_MISMATCH, Cause.ADAPTER_MISMATCH)
+_WITH_A_DIGEST_RESULT = (Cause.DIGEST_MISMATCH, *_DESPITE_EQUAL_PROMPTS, Passed.UNVERIFIED, Passed.VERIFIED)
+_FROM_AN_UNGUARDED_PREFILL = (Cause.MISSING_RECEIPT, Cause.OTHER_FORMAT)
 
 
 class Finding(NamedTuple):
+    """All that one rank has found in a hand-off: by the receipt, by the digest and by the write check."""
+
     verdict: Verdict
     of_bytes: Bytes = Bytes.NOT_ASKED
     marks: Marks = Marks.NONE_LEFT
@@ -58,7 +60,7 @@ UNCHECKED = Finding(Cause.RECEIPT_ERROR)
 _FINDINGS = [
     Finding(verdict, of_bytes, marks)
     for marks, verdict, of_bytes in itertools.product(Marks, _VERDICTS, Bytes)
-    if of_bytes is Bytes.NOT_ASKED or verdict in _SAY_SOMETHING_OF_BYTES
+    if of_bytes is Bytes.NOT_ASKED or verdict in _WITH_A_DIGEST_RESULT
 ]
 RESULTS = tuple(dict.fromkeys(finding.label for finding in _FINDINGS))
 
@@ -68,8 +70,8 @@ class Wait(enum.Enum):
 
     ROW = enum.auto()  # the metadata row travels apart from "done", and SGLang would wait for it for ever
     REST_OF_ROW = enum.auto()  # a remote write of 64 bytes need not land all at once
-    METADATA = enum.auto()  # nor need the other metadata buffers have landed before the row
-    BYTES = enum.auto()  # nor the KV, for which the write check and the digest wait together
+    METADATA = enum.auto()  # the other metadata buffers may land after the row
+    BYTES = enum.auto()  # so may the KV, for which the write check and the digest share one deadline
 
 
 # Some of Mooncake's transports say "done" before the bytes have landed. Only a hand-off that lacks some has to wait.
@@ -82,7 +84,7 @@ class Handoff:
     look_again: float = -math.inf  # the time before which another look at the KV would be wasted
     receipt: Receipt | None = None  # once a whole one has been read
     verdict: Verdict = Passed.VERIFIED  # on that receipt, while the bytes are compared
-    finding: Finding | None = None  # this rank's own, less the marks
+    finding: Finding | None = None  # this rank's own; the marks are added in Judge.code()
     marks: Marks | None = Marks.NONE_LEFT  # None from when decode marks until it has checked
     refused: bool | None = None  # None until the ranks have agreed
 
@@ -110,20 +112,20 @@ class Judge:
         return finding.verdict in self.refused or finding.marks in self.refused_marks
 
     def awaits_marks(self, handoff: Handoff) -> bool:
-        """The write check follows the receipt, unless that has refused the hand-off."""
+        """Whether the write check is next. It follows the receipt, unless the receipt has refused the hand-off."""
         if handoff.marks is not None:
             return False
         return handoff.receipt is not None if handoff.finding is None else handoff.finding.verdict not in self.refused
 
     def awaits_digest(self, handoff: Handoff) -> bool:
-        """The digest costs most, so it comes last, when the write check has seen the bytes land."""
+        """Whether the digest is next. It costs most, so it waits until the write check has seen the bytes land."""
         return handoff.finding is None and handoff.receipt is not None and handoff.marks is not None
 
     def is_due(self, handoff: Handoff) -> bool:
         return handoff.waiting is None or self._clock() >= handoff.look_again
 
     def code(self, handoff: Handoff) -> int | None:
-        """What this rank tells the others, once it has finished looking."""
+        """The code of this rank's finding, for the other ranks. None until it has finished looking."""
         if handoff.finding is None or self.awaits_marks(handoff):
             return None
         if handoff.marks in MARK_CAUSES:
@@ -139,17 +141,17 @@ class Judge:
             handoff.finding = Finding(Cause.MISSING_RECEIPT)
 
     def row_without_receipt(self, handoff: Handoff, verdict: Verdict) -> None:
-        if verdict in _OF_AN_UNGUARDED_PREFILL and self._receipts_optional:
+        if verdict in _FROM_AN_UNGUARDED_PREFILL and self._receipts_optional:
             handoff.finding = Finding(Passed.UNVERIFIED, Bytes.ONE_SIDE_OFF if self.layout else Bytes.NOT_ASKED)
         elif verdict not in self.refused or self._has_waited(handoff, Wait.REST_OF_ROW):
             handoff.finding = Finding(verdict)
 
     def receipt_read(self, handoff: Handoff, found: Receipt, verdict: Verdict) -> None:
-        """A hand-off that is left with a receipt and no finding needs its bytes compared."""
+        """Note a whole receipt. If that leaves the hand-off without a finding, its bytes are compared next."""
         if verdict is Cause.METADATA_MISMATCH and not self._has_waited(handoff, Wait.METADATA):
             return
         handoff.receipt, handoff.verdict = found, verdict
-        if verdict is not Passed.VERIFIED and (verdict in self.refused or verdict not in _OF_THE_SAME_PROMPT):
+        if verdict is not Passed.VERIFIED and (verdict in self.refused or verdict not in _DESPITE_EQUAL_PROMPTS):
             handoff.finding = Finding(verdict)
         elif (why_not := receipt.why_not_comparable(found.layout, self.layout)) is not None:
             handoff.finding = Finding(verdict, why_not)
@@ -164,6 +166,7 @@ class Judge:
             handoff.finding = Finding(Cause.DIGEST_MISMATCH, Bytes.MISMATCH)
 
     def _has_waited(self, handoff: Handoff, wait: Wait) -> bool:
+        """Whether this wait's deadline has passed. It also sets the next look, at growing intervals."""
         now = self._clock()
         if handoff.waiting is None or handoff.waiting[0] is not wait:
             handoff.waiting = wait, now

@@ -1,6 +1,12 @@
 """Decode's side of held pages. A hold keeps a failed transfer's pages out of use while prefill may still write them.
 
-exchange.py explains leases.
+SGLang frees such pages at once up to 0.5.20, and after at most 30 s from 0.5.21. A write that lands later changes
+another request's answer. A healthy prefill confirms within milliseconds that it has stopped. For one that is frozen,
+killed or unreachable, the lease (see exchange.py) says when it can begin no further write.
+
+A lease does not stop a write that has begun. That can still land if a freeze or a partition ends, and has either
+outlasted SILENCE_S or left more holds than the bound. Also, a prefill that has just restarted knows of no lease until
+decode has reached it again, which takes up to 4 s.
 """
 
 from __future__ import annotations
@@ -17,10 +23,11 @@ from sglang_guard.policy.table import Clock
 
 MARGIN_S = 5.0  # after a lease's end, for a write that began just before it
 WRITE_TIMEOUT_S = 30.0  # after which Mooncake reports a write as failed
-# A write that began before a partition can land when that heals, though it has been reported as failed and the lease
-# has run out. So the holds that fit within the bound wait this long for a silent prefill.
+# Mooncake over TCP can send a write again when a partition heals, though it has reported the write as failed and the
+# lease has run out. So the holds that fit within the bound wait this long for a silent prefill. The others end with the
+# lease, or one vanished prefill would stop every decode.
 SILENCE_S = 300.0
-_STILL_WRITING_S = 5.0  # for so long, prefill's word that it is writing counts as current
+_STILL_WRITING_S = 5.0  # how long prefill's report that it is writing counts as current
 OVERDUE_S = 2.0  # a healthy prefill confirms long before
 Port = tuple[str, int]
 
@@ -36,12 +43,12 @@ class Outcome(enum.Enum):
 @dataclass(eq=False, slots=True)
 class Hold:
     room: int
-    notice: int  # the number of the one that gives the room up
+    notice: int  # the number of the notice that gives the room up
     since: float
     occupies: Sequence[int] = ()  # how much of each thing that can run out: pages, request rows, each kind of state
     writers: Sequence[Port] = ()  # the prefill ranks that have the pages' addresses
     outlasts_silence: bool = False  # whether it waits SILENCE_S for a silent prefill
-    unsettled: bool = False  # by prefill's last answer
+    unsettled: bool = False  # whether prefill's last answer said that a write may yet land
     written_at: float = -math.inf  # when prefill last said that it was writing
     outcome: Outcome | None = None
 
@@ -52,7 +59,7 @@ class PrefillHolds:
     def __init__(self, link: Link, timeout: float, unlimited: bool, clock: Clock = time.monotonic) -> None:
         """`timeout` is how long SGLang itself would wait. If `unlimited`, only a prefill without fences times out."""
         self.holds: dict[int, Hold] = {}  # by id()
-        self.has_fences = True  # until prefill says otherwise
+        self.has_fences = True  # false for a prefill that is stock, has another format, holds no pages or uses Mori
         self._link = link
         self._timeout, self._unlimited, self._clock = timeout, unlimited, clock
         self._leased_since: float | None = None
@@ -88,15 +95,18 @@ class PrefillHolds:
 
     def missed(self, asked_at: float) -> None:
         self._silent_since = self._silent_since or asked_at
-        if not self.holds:  # it may have been replaced, as in an upgrade
+        if not self.holds:  # a prefill without fences may come back with them, as in an upgrade
             self.has_fences = True
 
     def note_closed(self, ports: set[Port]) -> None:
-        """These ports and prefill's bootstrap port refuse connections."""
+        """End the holds whose writers are all among these ports. They and the bootstrap port refuse connections."""
         end((hold for hold in self.open() if hold.writers and ports.issuperset(hold.writers)), Outcome.PREFILL_GONE)
 
     def expire(self, hold: Hold) -> None:
-        """End the hold if it has waited for a confirmation for long enough."""
+        """End the hold if it has waited for a confirmation for long enough.
+
+        While a living prefill says that it is writing, the hold does not end, however long the write stalls.
+        """
         now, leased_since = self._clock(), self._leased_since
         if self._unlimited and self.has_fences:
             return
@@ -130,7 +140,13 @@ class PrefillHolds:
 
 
 class Bound:
-    """How much the holds of one decode rank occupy, over all prefills, against a share of what there is."""
+    """How much the holds of one decode rank occupy, over all prefills, against a share of what there is.
+
+    The share applies to the pages, to the rows and to each kind of state slot. It only stops new reservations, so
+    requests that already have pages can take the total past it. A tenant who cancels in a loop cannot reach it with a
+    guarded prefill, which confirms at once. With a stock one before 0.5.21, each cancellation holds for the whole
+    time-out.
+    """
 
     def __init__(self, capacities: Sequence[int], percent: int) -> None:
         self.limits = [max(1, capacity * percent // 100) for capacity in capacities]

@@ -15,7 +15,8 @@ NOBODY = b""  # without an explicit source, the one tenant of all callers who ha
 TENANT_HEADER = "x-request-id-tenant"  # both routers pass on only the headers that begin like this
 NO_RETENTION_HEADER = "x-request-id-no-retention"
 NO_RETENTION_SUFFIX = "+no-retention"  # of a tenant's name or of a cache_salt
-# Dynamo lets a client's x-tenant-id header replace the salt, and the worker cannot tell. So it must be like a key.
+# Dynamo lets a client's x-tenant-id header replace the salt, and the worker cannot tell. So a salt counts there only if
+# it has this many characters, which makes it as hard to guess as a key.
 UNGUESSABLE_SALT = 32
 
 Headers = Iterable[tuple[bytes, bytes]]
@@ -23,7 +24,7 @@ Headers = Iterable[tuple[bytes, bytes]]
 _TENANT, _NO_RETENTION = TENANT_HEADER.encode(), NO_RETENTION_HEADER.encode()
 _GROUP_LINE = re.compile(r"([0-9a-fA-F]{64})\s+(\S.*)")
 _SIGNATURE = re.compile(r"\.[0-9a-fA-F]{64}$")
-_OF_NOTHING = hashlib.sha256().digest()
+_EMPTY_SHA256 = hashlib.sha256().digest()
 
 
 class BadSignature(ValueError):
@@ -42,12 +43,15 @@ class Presented(NamedTuple):
     wants_no_retention: bool
 
     def tenant(self, workers_keys: Set[bytes]) -> bytes:
-        """All of it counts, so what a client adds can only narrow its tenant. The worker's own keys name nobody."""
+        """The tenant under the source `auto`.
+
+        Every identity counts, so what a client adds can only narrow its tenant. The worker's own keys name nobody.
+        """
         credentials = self.credentials - workers_keys
         return b"auto %r %r" % (sorted(credentials), self.names) if credentials or self.names else NOBODY
 
     def name(self, workers_keys: Set[bytes]) -> bytes | None:
-        """For a pseudonym: the tenant that an explicit source would make of the header, or else of the credential."""
+        """The tenant for a pseudonym: what an explicit source would make of the header, or else of the credential."""
         return next((b"single " + name for name in self.names or sorted(self.credentials - workers_keys)), None)
 
 
@@ -73,7 +77,7 @@ def bearer(authorization: bytes) -> bytes:
 
 
 def end_user(body: object) -> bytes:
-    """The fields in which OpenAI's and Anthropic's APIs name one. A value in one field cannot stand for another's."""
+    """The end user in OpenAI's or Anthropic's fields of a body. The same value in another field is another user."""
     if not isinstance(body, dict):
         return b""
     metadata = body.get("metadata")
@@ -83,12 +87,15 @@ def end_user(body: object) -> bytes:
 
 @dataclass(frozen=True)
 class Identifier:
-    """Tenants of different kinds begin with different words, so that no credential can spell a group's name."""
+    """Finds the tenant under an *explicit* source: one header, or the cache_salt.
+
+    A tenant begins with "group" or "single", so that no credential can spell a group's name.
+    """
 
     source: str
     groups: Mapping[bytes, bytes] = field(default_factory=dict, repr=False)  # by SHA-256 of the credential
     signing_keys: Sequence[bytes] = field(default=(), repr=False)
-    revoked: Collection[bytes] = field(default=(), repr=False)  # names
+    revoked: Collection[bytes] = field(default=(), repr=False)  # names, without their signatures
 
     @functools.cached_property
     def is_explicit(self) -> bool:
@@ -105,7 +112,7 @@ class Identifier:
         return carriers.get(self.source, f"{self.header} header")
 
     def tenant(self, values: Sequence[str]) -> bytes | None:
-        """The tenant, given each line of the header. Of two lines one may be the client's own, so neither counts."""
+        """The tenant, given each value of the header. Of two values one may be the client's, so neither counts."""
         if len(values) != 1:
             return None
         name = values[0].encode("latin-1" if self.header else "utf-8", "backslashreplace").strip()  # as it was sent
@@ -145,7 +152,7 @@ def parse_groups(text: str) -> dict[bytes, bytes]:
         if match is None or match[2] in ("-", "*-"):  # what sha256sum prints for a pipe; it would join everybody
             raise ValueError(f"line {number}: expected a credential's SHA-256 in 64 hex digits, a space and a tenant")
         digest, tenant = bytes.fromhex(match[1]), match[2].encode()
-        if digest == _OF_NOTHING:
+        if digest == _EMPTY_SHA256:
             raise ValueError(f"line {number}: this is the SHA-256 of an empty credential")
         if groups.setdefault(digest, tenant) != tenant:
             raise ValueError(f"line {number}: an earlier line gives this credential to another tenant")

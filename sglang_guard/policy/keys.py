@@ -10,12 +10,15 @@ import re
 
 TAG_DIGITS = 24
 _TAG = re.compile(f"~[0-9a-f]{{{TAG_DIGITS}}}$")
-_NOBODYS = "0" * TAG_DIGITS
+_NO_TAG = "0" * TAG_DIGITS
 
 
 def ending(key: str, tag: str) -> str:
-    """What this tenant's key must end in. A key that only looks tagged must not reach the tenant whose tag that is."""
-    return f"~{tag or _NOBODYS}" if tag or _TAG.search(key) else ""
+    """The ending of this key for the tenant with this tag.
+
+    A caller without a tag gets one of zeros if its key looks tagged, or that key would reach another tenant's.
+    """
+    return f"~{tag or _NO_TAG}" if tag or _TAG.search(key) else ""
 
 
 def untagged(key: str) -> str:

@@ -27,7 +27,7 @@ class Found(enum.IntEnum):
     WRITTEN = 1
     ERROR = 2  # the guard's own code failed
     UNWRITTEN = 3
-    UNDER_WAY = 4
+    UNDER_WAY = 4  # the copy has not ended, so the ranks must ask again
 
 
 COUNTED = {Found.WRITTEN: "written", Found.UNWRITTEN: "unwritten"}

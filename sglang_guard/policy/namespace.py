@@ -2,10 +2,13 @@
 
 A namespace is no credential. SGLang publishes it in KV events, and a client that sends one back as its salt only
 subdivides its own. The *stamp* takes a namespace from the front end to the scheduler, and the *pass* takes it from
-decode to prefill on re-bootstrap. Neither can be made from a namespace alone.
+decode to prefill on re-bootstrap. Each has a MAC, so neither can be made from a namespace alone.
+
+A namespace also seeds the block hashes in KV events. A router that predicts hits by hashing a prompt's tokens cannot
+match those of a named tenant: it loses its cache affinity, and the answers stay right.
 
 Without a secret file the secret is empty. Every worker then still derives the same namespaces, which a shared storage
-tier needs. No pass is then accepted.
+tier needs. No pass is then accepted, and prefill caches nothing of a request that it computes again.
 """
 
 from __future__ import annotations
@@ -52,7 +55,10 @@ class Claim(NamedTuple):
 
 
 class LaunchKey:
-    """Makes what stays inside one worker. Each request needs it, and BLAKE2 takes a third of an HMAC's time."""
+    """Makes the tags and stamps, which stay inside one worker.
+
+    It uses BLAKE2, which takes a third of an HMAC's time, because every request needs it.
+    """
 
     def __init__(self, key: str) -> None:
         self._keyed = hashlib.blake2s(key=hashlib.sha256(key.encode()).digest(), digest_size=TAG_DIGITS // 2)
@@ -81,7 +87,10 @@ class LaunchKey:
 
 
 class Secret:
-    """Makes what all workers must agree on. Each use has its own first word, so no result is valid for another."""
+    """Makes the namespaces, pseudonyms and passes, on which all workers must agree.
+
+    Each use begins its message with a word of its own, so no result is valid for another use.
+    """
 
     def __init__(self, secret: bytes) -> None:
         self._keyed, self.is_set = hmac.new(secret, digestmod=hashlib.sha256), bool(secret)
@@ -106,7 +115,7 @@ class Secret:
         return _TENANT + self._mac(b"namespace %d %b%b" % (len(tenant), tenant, _bytes(salt or "")))
 
     def make_pass(self, namespace: str, room: int, ids: Sequence[int]) -> str:
-        """Good for one prompt in one room, so one that is read from a request log cannot test another prompt."""
+        """A pass holds for one prompt in one room, so a reader of a request log cannot test another prompt with it."""
         message = b"pass %d %d %b%b" % (room, len(ids), array("q", ids).tobytes(), _bytes(namespace))
         return f"{PASS}{namespace}:{self._mac(message)}"
 

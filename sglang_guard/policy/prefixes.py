@@ -61,8 +61,11 @@ def public_length(tokens: int, page: int, input_limit: int) -> int:
 
 
 class Boundaries:
-    """Finds the longest public prefix that a prompt begins with. A part of a prefix counts for nothing, because where
-    a prompt leaves it is the tenant's to know."""
+    """Finds the longest public prefix that a prompt holds in full.
+
+    A part of a prefix counts for nothing, because the place where a prompt leaves a prefix is private too. A tenant's
+    own hits are as on stock between prompts that have the same public prefix, or none.
+    """
 
     def __init__(self, prefixes: Iterable[Sequence[int]]) -> None:
         packed = {array("q", ids).tobytes() for ids in prefixes if ids}
@@ -78,7 +81,9 @@ class Boundaries:
 
 class Numbers:
     """A number for each namespace. None is ever given twice, so two namespaces cannot collide, as two hashes could.
-    A namespace that was forgotten gets a new one, which costs it only what it had cached."""
+
+    A namespace that was forgotten gets a new number, which costs it only what it had cached.
+    """
 
     def __init__(self, remembered: int = _REMEMBERED, last: int = _LAST_NUMBER) -> None:
         self._last = last
@@ -97,8 +102,10 @@ class Numbers:
 
 
 def tagged(ids: array[int], boundary: int, number: int) -> array[int]:
-    """The ids with a number in the high bits of the first private one. A radix tree forks there, between any two
-    numbers and from any public token, and all that follows hangs below the fork."""
+    """The ids, with a namespace's number in the high bits of the first private token.
+
+    That token then differs from every other namespace's and from any public one, so a radix tree forks there.
+    """
     if len(ids) <= boundary:
         return ids
     copy = ids[:]

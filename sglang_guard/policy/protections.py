@@ -92,7 +92,7 @@ class KnownPrefills:
     def note(self, address: str, of_bytes: Bytes) -> bool:
         """Note one hand-off, and say whether that changed the list."""
         last, self._last = self._last, (address, of_bytes, int(self._clock()))
-        if last == self._last:  # as for most hand-offs
+        if last == self._last:  # the usual case: the same prefill and result within one second
             return False
         before, reason = (self._reasons.get(address), self._count), _WHY_NOT_COMPARABLE.get(of_bytes, "")
         self._reasons.put(address, reason)

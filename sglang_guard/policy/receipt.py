@@ -1,4 +1,21 @@
-"""The receipt that prefill sends with each hand-off, and decode's verdict on it. docs/internals.md gives the format."""
+"""The receipt that prefill sends with each hand-off, and decode's verdict on it.
+
+It shows that prefill meant to send the right tokens; the write check shows that their bytes arrived. It fills cells 1
+to 7 of the request's row in MetadataBuffers.bootstrap_room, which a stock decode ignores. Each cell is an integer below
+2**63, and seven zeros mean that there is no receipt. A *short hash* has 31 bits, and is 0 if it is unknown.
+
+  1  0x53474B56 << 32 | FORMAT << 16 | flags
+  2  the tokens that decode already held << 32 | the tokens sent
+  3  XXH3-64 of the prompt's ids as 64-bit integers, less its top bit. The seed is a hash of any embeddings that the
+     client gave.
+  4  the KV digest of the pages sent, plus 2i + 3 times that of state i (counted from 0), modulo 2**63
+  5  a short hash of the weights << 32 | the layout. That is NO_DIGEST, UNSUPPORTED_LAYOUT, NOT_TAKEN, or a short hash
+     of the page size, each buffer's bytes per page, the windows' lengths and, without MLA, the tensor-parallel size.
+  6  three fields of 21 bits, from the top: a hash of the LoRA adapter, or 0 for none; a checksum of the metadata's
+     token ids; a checksum of its other buffers. Each misses a difference once in two million.
+  7  a short hash of the media << 32 | the low 32 bits of XXH3-64 of the room, cells 1 to 6 and that short hash, as
+     little-endian 64-bit integers
+"""
 
 from __future__ import annotations
 
@@ -15,16 +32,16 @@ from sglang_guard.policy.releases import FORMAT
 
 CELLS = 7
 # Flags:
-PADS_MASKED = 1  # multimodal placeholder ids were made equal before hashing
+PADS_MASKED = 1  # multimodal placeholders, the ids from 1,000,000 up, were all hashed as 1,000,000
 MEDIA_AS_SENT = 2  # `media` is of the media as the client sent them, and not of what SGLang has made of them
-LOGPROBS, HIDDEN_STATES, SAMPLING_MASK = 4, 8, 16  # the optional metadata buffers that it has checksums of
+LOGPROBS, HIDDEN_STATES, SAMPLING_MASK = 4, 8, 16  # cell 6 also covers these optional metadata buffers
 
-NO_DIGEST, UNSUPPORTED_LAYOUT = 0, 1  # in place of a layout
+NO_DIGEST, UNSUPPORTED_LAYOUT = 0, 1  # in place of a layout: the digest is off, or cannot apply on this worker
 NOT_TAKEN = 2  # likewise: decode has another layout, so prefill saved itself the work
 UNKNOWN = 0  # in place of a short hash
 UNREADABLE = (1,) * CELLS  # what prefill sends if it cannot make a receipt; zeros would mean "no guard here"
 
-_MAGIC = 0x53474B56  # "SGKV". It and the format keep their places in every format.
+_MAGIC = 0x53474B56  # "SGKV". No later format may move this or the format's number.
 _HEADER = _MAGIC << 16 | FORMAT  # the low 16 bits of the cell are flags
 _SIGNED = 2**63 - 1  # some devices hold the cells as int64
 _LOW = 2**32 - 1
@@ -41,8 +58,8 @@ class Receipt(NamedTuple):
     digest: int = 0  # of the KV bytes
     layout: int = NO_DIGEST  # digests can be compared only between equal layouts
     metadata: int = 0  # what pack() makes of the adapter and the metadata buffers
-    weights: int = UNKNOWN  # a short hash, as is the next
-    media: int = UNKNOWN
+    weights: int = UNKNOWN  # a short hash
+    media: int = UNKNOWN  # a short hash
 
 
 class Passed(enum.Enum):
@@ -147,7 +164,10 @@ def _adapter_field(adapter: int) -> int:
 
 
 def why_not_comparable(theirs: int, ours: int) -> Bytes | None:
-    """Why the digests of two layouts cannot be compared, or None if they can."""
+    """Why the digests of two layouts cannot be compared, or None if they can.
+
+    Such a hand-off is served without the comparison, and counted under this reason.
+    """
     if ours == NO_DIGEST:
         return Bytes.NOT_ASKED if theirs == NO_DIGEST else Bytes.ONE_SIDE_OFF
     if theirs == NO_DIGEST:

@@ -1,7 +1,9 @@
 """A refusal, and every cause for which the guard makes one.
 
 What a tenant can repeat at will is a 400, and a fault of the fleet is a 5xx. Routers retry a 5xx and charge it to both
-workers' circuit breakers, so with any other rule one tenant could shut out the rest.
+workers' circuit breakers, and they turn most other 4xx into 500. With any other rule one tenant could shut out the
+rest. A faulty hand-off is thus a 500 where stock gives a wrong 200, and a router that keeps choosing the same prefill,
+as smg's cache_aware does, ends up opening decode's breaker too.
 """
 
 from __future__ import annotations
@@ -97,7 +99,10 @@ _BY_LABEL = {cause.label: cause for cause in reversed(Cause)}
 
 
 class Refusal(ValueError):
-    """SGLang's handlers expect a ValueError, and /generate reads its status_code. The counts are for the log."""
+    """Why a request is ended, with its status and message. The counts are for the log.
+
+    SGLang's handlers expect a ValueError, and /generate reads its status_code.
+    """
 
     def __init__(self, cause: Cause, message: str = "", status: int = 0, **counts: int) -> None:
         super().__init__(message or cause.message)
@@ -109,7 +114,7 @@ class Refusal(ValueError):
 
     @classmethod
     def of_finish(cls, finish: dict[str, Any]) -> Refusal:
-        """The reverse, for any abort. Of our causes, only the label has travelled."""
+        """The refusal in an abort's finish_reason. Only a label travels, so this has that label's first cause."""
         if (status := int(finish.get("status_code") or 0)) < 400:
             return cls(Cause.ABORTED)
         return cls(_BY_LABEL.get(finish.get("err_type") or "", Cause.ENGINE_REJECTED), finish["message"], status)

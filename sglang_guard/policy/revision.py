@@ -14,7 +14,7 @@ from sglang_guard.policy.identity import Identifier
 class Revision(BaseModel, frozen=True):
     number: int = 0  # 0 is what the worker started with
     values: dict[str, Any] = {}
-    broken_files: list[str] = []  # the settings of those tenants' files that are not to be read again
+    broken_files: list[str] = []  # the tenants' files that cannot be used, by setting; their old contents stay in force
 
     @classmethod
     def of(cls, number: int, settings: Settings) -> Revision:

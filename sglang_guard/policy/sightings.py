@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-RECENT_REQUESTS = 1000  # so that one request of a smoke test does not hide that for ever
+RECENT_REQUESTS = 1000  # only these count, so that one smoke test's request cannot hide a single tenant for ever
 
 
 class Sightings:

@@ -1,4 +1,9 @@
-"""The identity of a model's weights: a hash of samples of every tensor, whatever file or update it came from."""
+"""The identity of a model's weights: a hash of samples of every tensor, whatever file or update it came from.
+
+A copy of a checkpoint has the same identity in another folder and at another tensor-parallel size, and a fine-tune has
+another. Sampling bounds the cost: 100,000 tensors take at most 1.2 GB of reads, whatever their size. A change that
+touches none of the sampled bytes, such as an edit of a few rows, is missed.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +31,7 @@ def sample(shape: Sequence[int], contents: bytes) -> int:
 
 
 def identity(samples: Samples | None, config: Mapping[str, object]) -> int:
-    """`config` has the settings that change what the same tensors compute."""
+    """A short hash of the samples and of `config`, the settings that change what the same tensors compute."""
     return receipt.short_hash(json.dumps([samples, config], sort_keys=True).encode()) if samples else receipt.UNKNOWN
 
 
