@@ -27,12 +27,15 @@ _BATCH = "BatchTokenizedGenerateReqInput"
 
 
 def for_own_group(command: Command, argument: object) -> object:
-    """A command as an empty batch. Before 1.0.1, only a request reaches the other ranks of any data-parallel group."""
+    """A command for this data-parallel group, in the form of an empty batch.
+
+    Before 1.0.1, only a request is sure to reach the group's other ranks.
+    """
     return compat.upstream(IO, _BATCH)(batch=[], rids=[commands.spelled(command, argument)])
 
 
 class _Unmatched(str):
-    """The same id in every use, except that it begins with nothing."""
+    """An id that behaves as before, except that SGLang's startswith() never matches it."""
 
     def startswith(self, *args: object) -> bool:
         return False
@@ -46,7 +49,7 @@ class Aborts:
 
     @hook(f"{compat.SCHEDULER}:Scheduler.process_input_requests", called_in=compat.SCHEDULER)
     def process_input_requests(self, original: Function, scheduler: Scheduler, recv_reqs: list[object]) -> object:
-        """Make one batch of the aborts and commands that follow each other."""
+        """Join consecutive aborts and commands into one batch, which costs one walk through the queues."""
         if not recv_reqs or {self._abort, self._batch}.isdisjoint(map(type, recv_reqs)):
             return original(scheduler, recv_reqs)
         joined: list[object] = []
@@ -59,7 +62,7 @@ class Aborts:
 
     @hook(f"{compat.SCHEDULER}:Scheduler.abort_request")
     def abort_request(self, original: Function, scheduler: Scheduler, recv_req: AbortReq) -> None:
-        """Abort a request by its whole id, and carry out the commands."""
+        """Abort a request by its whole id, not by its start, and carry out the guard's commands."""
         if (found := commands.parse(recv_req.rid)) is not None:
             self._carry_out(original, json.loads(found[1]) if found[0] is Command.BATCH else [recv_req.rid])
         elif recv_req.rid and not recv_req.abort_all:
@@ -68,7 +71,7 @@ class Aborts:
             original(scheduler, recv_req)
 
     def _id_in(self, message: Any) -> str:
-        """Of an abort that says nothing else, or a command. SGLang treats a health check's id in a way of its own."""
+        """The id in a plain abort or a command, or nothing. SGLang treats a health check's abort specially."""
         if type(message) is self._batch:
             return "" if message.batch or not message.rids else str(message.rids[0])
         if type(message) is not self._abort or message.abort_all or message.finished_reason or message.abort_message:
@@ -92,7 +95,7 @@ class Aborts:
         targets = {req for req in self._rank.requests if req.rid in ids or req.bootstrap_room in rooms}
         targets.update(req for owner, start in starts for req in self._rank.requests if _is_named(req, owner, start))
         found = sorted({req.rid for req in targets})
-        if self._rank.scheduler.mm_receiver is not None:  # what waits there is no request yet, and cannot be hidden
+        if self._rank.scheduler.mm_receiver is not None:  # what waits for an encoder has no Req whose id we can hide
             found = sorted(ids.union(found))
         elif found:
             found = [os.path.commonprefix(found)]  # noqa: RUF071 - these are no paths

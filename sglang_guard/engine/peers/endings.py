@@ -1,7 +1,11 @@
 """Ending the other leg, and ending this one with the other's status.
 
-A front end sees each of its requests end, and has its scheduler tell the other leg. There the rank that takes requests
-in hears of it, and puts a command among them, so that all ranks end the request in the same step.
+A front end sees each of its requests end, and has its scheduler send a notice. On the other leg, the rank that takes
+requests in hears of it and puts a command among them, so that all ranks end the request in the same step. That leg
+answers with the refusal's status, with 400 after a hang-up, and with 500 after an abort.
+
+A notice cannot carry a reason in words. So a leg that has one first finishes its own checks, such as compiling the
+grammar, and a client whose request is wrong learns why, whichever leg noticed first.
 """
 
 from __future__ import annotations
@@ -41,7 +45,10 @@ class Endings:
 
     @on_error("follow a request's other leg", None)
     def admit(self, req: Req) -> None:
-        """Called when a request has passed this leg's own checks, so that it gets its own reason if it has one."""
+        """End a request that is too long for its prefill, or whose other leg has already ended.
+
+        This follows the leg's own checks, so that a request that fails one of those gets that reason.
+        """
         if not (self._rank.transfers and is_room(req.bootstrap_room)) or compat.skips_transfer(req):
             return
         limit, peer = None, req.bootstrap_host
@@ -57,13 +64,13 @@ class Endings:
 
     @on_error("tell the other leg of a refusal", None)
     def tell(self, req: Req, refusal: Refusal) -> None:
-        """For a refusal of the scheduler's. The front end's notice follows, but does not know the cause."""
+        """Tell the other leg of the scheduler's own refusal. The front end's notice follows, but lacks the cause."""
         if self._rank.speaks and is_room(req.bootstrap_room) and not compat.skips_transfer(req):
             self._tell(req.bootstrap_host, req.bootstrap_port, Notice.of(refusal, [req.bootstrap_room]))
 
     @on_error("tell the other leg of a refusal", None)
     def pass_on(self, argument: str) -> None:
-        """Carries out the front end's command."""
+        """Send the notice in a front end's TELL command."""
         if self._rank.speaks and transfer.is_first_to_hear(self._rank.scheduler):
             host, port, notice = json.loads(argument)
             self._tell(host, port, msgspec.convert(notice, Notice))
@@ -82,7 +89,7 @@ class Endings:
     @hook(f"{compat.PREFILL}:prepare_abort", called_in=compat.PREFILL)
     @hook(f"{compat.DECODE}:prepare_abort", called_in=compat.DECODE)
     def prepare_abort(self, original: Function, req: Req, error_message: str, status_code: int | None = None) -> None:
-        """Give a transfer that the guard or the other leg has failed that refusal's status, not SGLang's 500."""
+        """Give a transfer that the guard or the other leg has ended the refusal's status, not SGLang's 500."""
         if (refusal := self._refusal_of(req)) is None:
             original(req, error_message, status_code)
         else:
@@ -93,7 +100,7 @@ class Endings:
 
     @hook(f"{compat.OUTPUTS}:SenderWrapper.send_output")
     def send_output(self, original: Function, sender: object, output: Any, recv_obj: Any = None) -> None:
-        """The same for a request that ends in SGLang's waiting queue, or between two chunks."""
+        """Give the refusal's status to a request that ends in SGLang's waiting queue, or between two chunks."""
         if hasattr(output, "abort_all") and hasattr(recv_obj, "origin_input_ids"):
             self.amend(output, recv_obj)
         original(sender, output, recv_obj)
@@ -104,14 +111,18 @@ class Endings:
 
     @on_error("tell whose fault a failed transfer is", None)
     def _refusal_of(self, req: Req) -> Refusal | None:
-        if self.inbox:  # SGLang's own word of the other leg's end may have overtaken the command
+        if self.inbox:  # SGLang may have noticed the other leg's end before our command has come round
             self._read_inbox()
-        known, rank = record(req, RequestRecord), self._rank
-        if known.refusal is None and rank.role is Role.DECODE and messages.names_no_prefill_rank(rank.scheduler, req):
+        req_record, rank = record(req, RequestRecord), self._rank
+        if (
+            req_record.refusal is None
+            and rank.role is Role.DECODE
+            and messages.names_no_prefill_rank(rank.scheduler, req)
+        ):
             refusal = Refusal(Cause.NO_SUCH_RANK)
             rank.report(req, refusal, enforced := rank.settings.enforces("admission"), req.bootstrap_host)
-            known.refusal = refusal if enforced else None
-        return known.refusal
+            req_record.refusal = refusal if enforced else None
+        return req_record.refusal
 
     def _tell(self, host: str | None, port: int | None, notice: Notice) -> None:
         notice.rooms = [room for room in notice.rooms if room not in self._heard]
@@ -129,7 +140,7 @@ class Endings:
                     self._heard.put(room, news.setdefault(room, notice))
         scheduler, is_decode = self._rank.scheduler, self._rank.role is Role.DECODE
         states = transfer.manager(scheduler).request_status
-        # A grammar may be what the other leg refused. Such a request is admitted once that is known.
+        # The other leg may have refused the grammar. So a request that is still compiling one is left to admit().
         compiling = set(scheduler.grammar_manager.grammar_queue)
         for req in [req for req in self._rank.requests if req.bootstrap_room in news] if news else ():
             is_handed_off = len(req.output_ids) if is_decode else states.get(req.bootstrap_room) == compat.SUCCESS

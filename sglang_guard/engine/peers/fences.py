@@ -23,7 +23,7 @@ from sglang_guard.events import logger
 from sglang_guard.policy.exchange import Answer, Link, Notice, Update, Writes
 from sglang_guard.policy.fences import ParkedChunks, RankFences
 
-LEASE_PATIENCE_S = 10.0  # how long a chunk waits for a lapsed lease to be renewed
+LEASE_PATIENCE_S = 10.0  # a chunk waits this long for a lapsed lease to be renewed, and then its request fails
 _ANNOUNCE_EVERY_S = 10.0
 _ABORTED = "Aborted by AbortReq."  # SGLang's words, by which it tells an abort from a fault
 _WAKE = object()  # in a queue: look at the parked chunks again
@@ -43,7 +43,7 @@ class PrefillFences:
 
     @hook(f"{compat.QUEUES}:FastQueue.get")
     def get(self, original: Function, queue: _ChunkQueue) -> object:
-        """Know which room each transfer thread writes for; keep back chunks that have a fence or no lease."""
+        """Note which room each transfer thread writes for. Fail a fenced room, and park a chunk that has no lease."""
         thread = threading.get_ident()
         if thread in self._failures_before and self._failures_before.pop(thread) != self._failed_writes():
             self.fences.write_failed(thread)
@@ -72,7 +72,7 @@ class PrefillFences:
 
     @hook(f"{compat.CONN}:CommonKVManager.record_failure")
     def record_failure(self, original: Function, manager: KVManager, *args: object, **kwargs: object) -> object:
-        """Know of a NIXL write that has failed. Before 0.5.22 the chunk's other writes may then still be running."""
+        """Note a NIXL write that has failed. Before 0.5.22 the chunk's other writes may then still be running."""
         if transfer.fails_by_record(manager):
             self.fences.write_failed(threading.get_ident())
         return original(manager, *args, **kwargs)
@@ -80,7 +80,7 @@ class PrefillFences:
     def take(self, notices: list[Notice], answer: Answer) -> None:
         if self.manager is not None:
             for room in self.fences.take(notices, answer):
-                transfer.fail_room(self.manager, room, _ABORTED)  # which lasts, however long its request waits
+                transfer.fail_room(self.manager, room, _ABORTED)  # unlike a fence, this never expires
 
     def writes(self) -> Writes:
         if (manager := self.manager) is None:
@@ -118,7 +118,7 @@ class ToOwnHub(Line):
         self._fences, self._hub_port, self._announce_at = fences, run.current().hub_port if rank.speaks else 0, 0.0
 
     def is_wanted(self) -> bool:
-        """Called in each round of the thread, and so the place for what must be repeated."""
+        """Always. The thread calls this in each round, so it also wakes parked chunks and repeats the announcement."""
         self._fences.wake_parked()
         if self._hub_port and time.monotonic() >= self._announce_at:
             with contextlib.suppress(OSError):

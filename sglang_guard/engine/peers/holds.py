@@ -28,7 +28,7 @@ from sglang_guard.policy.refusal import Cause, Refusal
 from sglang_guard.policy.table import BoundedTable
 
 HELD = BOOTSTRAPPING  # the lowest state above FAILED, and one that a request in the transfer queue has left behind
-_CLIENT_PATIENCE_S = 0.5
+_CLIENT_PATIENCE_S = 0.5  # after this, a held request's client gets its error
 _MAX_ENDED = 4096
 
 
@@ -48,17 +48,17 @@ class DecodeHolds:
             metrics.HOLDS.add(outcome.value, amount=0)
 
     def polled(self, receiver: Receiver, state: int) -> int:
-        """Keep a failed transfer's pages, and bound how many are kept."""
+        """The state to report for a receiver: it keeps a failed transfer's pages, and bounds how many are kept."""
         if state == FAILED:
             return HELD if self._keeps(receiver) else FAILED
         return self._apply_bound(receiver, state) if self._bound.is_reached and WAITING <= state < SUCCESS else state
 
     def freed(self, receiver: Receiver) -> None:
-        known = record(receiver, ReceiverRecord)
-        if (hold := known.hold) is not None and (holds := known.holds) is not None:
-            if known.unconfirmed and known.reserved is not None:
-                self.last_in_line.add(known.reserved)
-            known.hold = known.reserved = None
+        incoming = record(receiver, ReceiverRecord)
+        if (hold := incoming.hold) is not None and (holds := incoming.holds) is not None:
+            if incoming.unconfirmed and incoming.reserved is not None:
+                self.last_in_line.add(incoming.reserved)
+            incoming.hold = incoming.reserved = None
             holds.remove(hold)
             self._bound.count(hold, -1)
             self._note_ended(receiver)
@@ -81,7 +81,7 @@ class DecodeHolds:
 
     @hook(f"{compat.LOADS}:SchedulerLoadInquirer.get_loads")
     def get_loads(self, original: Function, *args: object, **kwargs: object) -> object:
-        """Report no held request as waiting. A router would shun this worker for its queue."""
+        """Report no held request as waiting, or smg would shun this worker. Its pages still count as used."""
         load = original(*args, **kwargs)
         if self._agreed:
             load.num_waiting_reqs = max(0, load.num_waiting_reqs - len(self._agreed))
@@ -97,7 +97,7 @@ class DecodeHolds:
 
     @hook(f"{compat.WEIGHTS}:SchedulerWeightUpdaterManager.release_memory_occupation")
     def release_memory_occupation(self, original: Function, *args: object, **kwargs: object) -> object:
-        """Wait for the holds to end before the pool is given up."""
+        """Wait for the holds to end before SGLang releases the pool's memory."""
         self._wait_for_holds()
         return original(*args, **kwargs)
 
@@ -105,7 +105,7 @@ class DecodeHolds:
     def is_abort_release_safe(
         self, original: Function, manager: KVManager, bootstrap_room: int, *args: object, **kwargs: object
     ) -> bool:
-        """Spare a request whose hold has ended a second wait, in SGLang's own deferred release (from 0.5.19)."""
+        """Spare a request whose hold has ended a second wait in SGLang's own deferred release (from 0.5.19)."""
         return bootstrap_room in self._ended or bool(original(manager, bootstrap_room, *args, **kwargs))
 
     def lets_pages_move(self, holds: PrefillHolds, hold: Hold) -> bool:
@@ -117,7 +117,11 @@ class DecodeHolds:
         return hold.outcome is not None
 
     def before_agreement(self, polls: list[int], entries: Sequence[DecodeRequest]) -> None:
-        """See that HELD means a hold, and hold what something other than its receiver has failed, such as staging."""
+        """Correct the poll states before the ranks compare them.
+
+        A request that failed outside its receiver, as in staging, gets a hold too. One without a hold must not read as
+        HELD.
+        """
         for i, entry in enumerate(entries):
             if polls[i] == FAILED and entry.kv_receiver.poll() != FAILED:
                 entry.kv_receiver.abort()
@@ -126,7 +130,7 @@ class DecodeHolds:
                 polls[i] = WAITING
 
     def after_agreement(self, entry: DecodeRequest, state: int) -> None:
-        """Called on every rank in the same step, with FAILED or HELD."""
+        """Follow the state that the ranks have agreed on, which is FAILED or HELD. All call this in the same step."""
         receiver = entry.kv_receiver
         if state == FAILED:
             if id(receiver) in self._agreed:
@@ -144,28 +148,31 @@ class DecodeHolds:
             end(line.holds.open(), Outcome.RELEASED)
 
     def _agree_on_outcome(self, receiver: Receiver) -> None:
-        """All ranks must reorder their free pages alike. One that has yet to hear of the end has no say."""
-        known = record(receiver, ReceiverRecord)
-        unconfirmed = known.hold is not None and known.hold.outcome not in (None, Outcome.CONFIRMED)
-        known.unconfirmed = transfer.on_any_rank(self._rank.scheduler, unconfirmed)
+        """Agree on whether a hold ended unconfirmed, since all ranks must then reorder their free pages alike.
+
+        A rank whose own hold has not ended yet has no say.
+        """
+        incoming = record(receiver, ReceiverRecord)
+        unconfirmed = incoming.hold is not None and incoming.hold.outcome not in (None, Outcome.CONFIRMED)
+        incoming.unconfirmed = transfer.on_any_rank(self._rank.scheduler, unconfirmed)
 
     def _note_ended(self, receiver: Receiver) -> None:
         self._agreed.discard(id(receiver))
         self._ended.put(getattr(receiver, "bootstrap_room", 0), None)  # SGLang's fake receiver has no room
 
     def _keeps(self, receiver: Receiver) -> bool:
-        known = record(receiver, ReceiverRecord)
-        if known.reserved is None:  # prefill was never told of any pages
+        incoming = record(receiver, ReceiverRecord)
+        if incoming.reserved is None:  # prefill was never told of any pages
             return False
-        if known.hold is None or known.holds is None:
+        if incoming.hold is None or incoming.holds is None:
             line = self._prefills.line(receiver.bootstrap_addr)
-            known.holds, known.hold = line.holds, line.holds.add(receiver.bootstrap_room)
+            incoming.holds, incoming.hold = line.holds, line.holds.add(receiver.bootstrap_room)
             line.wake()
-            self._begin(receiver, known.hold, known.reserved)
-        if known.hold.outcome is None:
-            self._look_after(receiver, known, known.holds, known.hold)
-            known.holds.expire(known.hold)
-        return known.hold.outcome is None
+            self._begin(receiver, incoming.hold, incoming.reserved)
+        if incoming.hold.outcome is None:
+            self._while_held(receiver, incoming, incoming.holds, incoming.hold)
+            incoming.holds.expire(incoming.hold)
+        return incoming.hold.outcome is None
 
     @on_error("count a hold, or find who writes its pages", None)
     def _begin(self, receiver: Receiver, hold: Hold, reserved: Part) -> None:
@@ -176,20 +183,19 @@ class DecodeHolds:
         hold.writers = transfer.writers(receiver)
 
     @on_error("look after a hold", None)
-    def _look_after(self, receiver: Receiver, known: ReceiverRecord, holds: PrefillHolds, hold: Hold) -> None:
-        if not known.client_answered and time.monotonic() - hold.since > _CLIENT_PATIENCE_S:
-            known.client_answered = True
+    def _while_held(self, receiver: Receiver, incoming: ReceiverRecord, holds: PrefillHolds, hold: Hold) -> None:
+        if not incoming.client_answered and time.monotonic() - hold.since > _CLIENT_PATIENCE_S:
+            incoming.client_answered = True
             self._answer_client(receiver)
         if not holds.has_fences and transfer.acknowledged(receiver):
             end([hold], Outcome.CONFIRMED)
 
     def _answer_client(self, receiver: Receiver) -> None:
-        """The client need not wait for the pages. SGLang sends a finished request's output only once."""
+        """Send the client its error before the hold ends. SGLang sends a finished request's output only once."""
         if self._rank.speaks and (req := self._request(receiver)) is not None:
             reason = receiver.kv_mgr.failure_records.get(receiver.bootstrap_room, "no reason is known")
-            abort = importlib.import_module(
-                compat.DECODE
-            ).prepare_abort  # as hooked, so that a refusal keeps its status
+            # This is the hooked function, so that a refusal keeps its status.
+            abort = importlib.import_module(compat.DECODE).prepare_abort
             abort(req, f"Decode transfer failed: {reason}", HTTPStatus.INTERNAL_SERVER_ERROR)
             self._rank.scheduler.output_streamer.stream_output([req], req.return_logprob)
             logger.warning(
@@ -199,20 +205,25 @@ class DecodeHolds:
 
     @on_error("apply the bound on holds", WAITING)
     def _apply_bound(self, receiver: Receiver, state: int) -> int:
-        known, line = record(receiver, ReceiverRecord), self._prefills.lines.get(receiver.bootstrap_addr)
-        if known.reserved is None and not known.past_limit and line is not None and line.holds.holds:
-            return self._keep_from_pages(receiver, known, line.holds)
+        incoming, line = record(receiver, ReceiverRecord), self._prefills.lines.get(receiver.bootstrap_addr)
+        if incoming.reserved is None and not incoming.past_limit and line is not None and line.holds.holds:
+            return self._keep_from_pages(receiver, incoming, line.holds)
         return state
 
-    def _keep_from_pages(self, receiver: Receiver, known: ReceiverRecord, holds: PrefillHolds) -> int:
-        """At the bound, a request waits for its prefill's holds to be confirmed, and fails if they are overdue."""
+    def _keep_from_pages(self, receiver: Receiver, incoming: ReceiverRecord, holds: PrefillHolds) -> int:
+        """At the bound, a request waits for its prefill's holds to be confirmed.
+
+        If they are overdue it gets 503, so that the router tries another prefill.
+        """
         cause, now = Cause.HELD_LIMIT, time.monotonic()
         enforced = self._rank.settings.enforces(cause.check)
-        known.at_limit_since = known.at_limit_since or now
+        incoming.at_limit_since = incoming.at_limit_since or now
         # Only the rank that answers the client fails the request, so that the client gets this cause's status.
-        if not (self._rank.speaks and holds.is_overdue() and (now - known.at_limit_since >= OVERDUE_S or not enforced)):
+        if not (
+            self._rank.speaks and holds.is_overdue() and (now - incoming.at_limit_since >= OVERDUE_S or not enforced)
+        ):
             return BOOTSTRAPPING if enforced else WAITING
-        known.past_limit = True
+        incoming.past_limit = True
         if (req := self._request(receiver)) is not None:
             refusal = Refusal(cause, held_pages=self._bound.occupied[0], limit=self._bound.limits[0])
             self._rank.report(req, refusal, enforced, receiver.bootstrap_addr)
@@ -226,8 +237,12 @@ class DecodeHolds:
         return bool(self._agreed) and transfer.waits_only_for(self._rank.scheduler, len(self._agreed))
 
     def _wait_for_holds(self) -> None:
-        """SGLang would fail or crash. A silent prefill's holds end here even if they have no limit, since no
-        /guard/release can arrive meanwhile."""
+        """Block until the holds have ended, since SGLang would fail or crash if it flushed or released the pool now.
+
+        The worker serves nothing meanwhile, and no /guard/release can arrive. So these holds end with the lease, and
+        after WRITE_TIMEOUT_S even with --guard-hold-until confirmed. A prefill that says it is writing is still
+        awaited.
+        """
         deadline = time.monotonic() + WRITE_TIMEOUT_S
         while self._has_only_holds():
             for line in self._prefills.lines.copy().values():
@@ -243,12 +258,12 @@ class DecodeHolds:
             events.show(metrics.HELD_PAGES, self._bound.occupied[0], str(transfer.replica(self._rank.scheduler)))
 
     def _request(self, receiver: Receiver) -> Req | None:
-        """One walk through the queues serves every request in them."""
-        known, scheduler = record(receiver, ReceiverRecord), self._rank.scheduler
+        """The receiver's request. One walk through the queues notes it for every receiver in them."""
+        incoming, scheduler = record(receiver, ReceiverRecord), self._rank.scheduler
         for queue in (
-            () if known.req else (scheduler.disagg_decode_prealloc_queue, scheduler.disagg_decode_transfer_queue)
+            () if incoming.req else (scheduler.disagg_decode_prealloc_queue, scheduler.disagg_decode_transfer_queue)
         ):
             for entry in compat.entries(queue):
                 if entry.kv_receiver is not None:
                     record(entry.kv_receiver, ReceiverRecord).req = entry.req
-        return known.req
+        return incoming.req

@@ -38,7 +38,7 @@ class HubServer:
         with contextlib.suppress(zmq.Again):
             for _ in range(_BATCH):
                 route, *_, message = self._socket.recv_multipart(zmq.NOBLOCK)
-                with contextlib.suppress(ValueError, RecursionError):  # a stranger's, and not worth a line in the log
+                with contextlib.suppress(ValueError, RecursionError):  # not an update, and not worth a line in the log
                     if (update := wire.unseal(message, run.current().peer_key)) is None:
                         self._socket.send_multipart([route, wire.OTHER_KEY])
                     else:
@@ -49,7 +49,7 @@ class HubServer:
             self._socket.send_multipart([self._routes.get(link) or b"", msgspec.msgpack.encode(answer)])
 
     def _limits(self) -> PrefillLimits | None:
-        """Known once a front end has reported."""
+        """Prefill's input limit and traits, which are known once a front end has reported."""
         if self._front_end is None:
             self._front_end, self._limit = next(iter(run.reports("tokenizer")), None), run.limits().input_limit
         if self._front_end is None:

@@ -1,7 +1,7 @@
-"""Pages whose hold has ended without prefill's word are the last to be reused, since a write may yet land in them.
+"""Pages whose hold has ended unconfirmed are the last to be reused, since a write may yet land in them.
 
 They stay in SGLang's own list of free pages, and only its order changes. So every count is as it was, and a request
-that needs them gets them.
+that needs them gets them. Unified memory and HiSparse have no such list, and keep their own order.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from sglang_guard.engine.hooks.records import Part
 
 _ALLOCATORS = "sglang.srt.mem_cache.allocator"
 _PAGED = f"{_ALLOCATORS}.paged:PagedTokenToKVPoolAllocator"
-_ALLOCATIONS = 100_000  # for which the order is kept. Ranks would disagree on a time.
+_ALLOCATIONS = 100_000  # the order is kept for this many allocations, since ranks would disagree on a time
 
 
 @dataclass(slots=True)
@@ -45,11 +45,11 @@ class LastInLine:
 
     @hook(f"{_PAGED}.alloc_extend", f"{_PAGED}.alloc_decode")
     def alloc_for_batch(self, original: Function, allocator: object, *args: Any, **kwargs: Any) -> object:
-        """The same for the allocations of a batch."""
+        """Give a batch the pages of a hold that ended unconfirmed only when no others are free."""
         if not self._doubtful:
             return original(allocator, *args, **kwargs)
         given = [*args, *kwargs.values()]
-        tokens = max((each for each in given if isinstance(each, int)), default=0)  # those that are added, if any
+        tokens = max((each for each in given if isinstance(each, int)), default=0)  # the new tokens, if the call says
         return self._allocate(original, allocator, tokens, len(given[0]), *args, **kwargs)
 
     @on_error("put pages last in line", None)

@@ -1,4 +1,4 @@
-"""The thread that carries one rank's link to one hub. It works on while the scheduler is busy."""
+"""A *line* is the thread that carries one rank's link to one hub. It keeps working while the scheduler is busy."""
 
 from __future__ import annotations
 
@@ -50,13 +50,13 @@ class Line:
         return self.link.update()
 
     def heard(self, answer: Answer, notices: list[Notice]) -> None:
-        """The notices are those that are new."""
+        """Called with each answer, and with those of its notices that are new."""
 
     def found_no_hub(self, has_other_key: bool) -> None:
-        """Prefill is stock, has another format or has an API key that this worker lacks."""
+        """Called if prefill is stock, has another format or has an API key that this worker lacks."""
 
     def missed(self, asked_at: float, is_reachable: bool) -> None:
-        """There has been no answer since then."""
+        """Called if the hub has not answered since `asked_at`."""
 
     def _run(self) -> None:
         while self.is_wanted():
@@ -66,7 +66,7 @@ class Line:
 
     @on_error("exchange messages with the other leg", RENEW_S)
     def _step(self) -> float:
-        """Returns how long to pause."""
+        """Send an update if one is due, and wait for an answer. Returns how long to pause."""
         if (is_retry := time.monotonic() >= self._retry_at) and (pause := self._connect()):
             return pause
         assert self._socket is not None

@@ -37,7 +37,10 @@ class Prefills:
         self.lock = threading.Lock()  # so that no line ends just as it is used
 
     def line(self, address: str, req: Req | None = None) -> ToPrefill:
-        """It runs for as long as this request lives. One that cannot run counts as a prefill without fences."""
+        """The line to this prefill, which runs at least as long as `req` lives.
+
+        If a line cannot be started, its prefill counts as having no fences.
+        """
         with self.lock:
             if (line := self.lines.get(address)) is None:
                 line = ToPrefill(address, self)

@@ -1,8 +1,12 @@
 """How the exchange's messages travel: where a hub listens, and how a rank shows it that it has the same --api-key.
 
-A hub has a port of its own choosing, like SGLang's ranks and transfer engines. Prefill enters it in the table of rooms
-that every bootstrap server has, under a room that no request may have. A request chooses the address that decode calls,
-so neither the key nor a token that stands for it may travel: each update has a proof that holds for that update alone.
+A hub has a ZeroMQ port of its own choosing, like SGLang's ranks and transfer engines. Prefill enters FORMAT << 16 |
+port in the bootstrap server's table of rooms, under room 0, which no request may have. A rank reads it from
+/query_dp_ranks. Without that entry, the prefill counts as unguarded.
+
+Messages are in MessagePack. A request chooses the address that decode calls, so neither the key nor a token that stands
+for it may travel. Instead, each update begins with an HMAC-SHA256 of its body. Whoever can read the traffic can still
+repeat an update. With a wrong key decode still serves, but hears nothing from that prefill.
 """
 
 from __future__ import annotations
@@ -29,7 +33,7 @@ _PORTS = 2**16  # the entry holds the format above the port
 
 
 def derive_key(api_key: str | None) -> str:
-    """Slow, so that a proof is no cheap way to test a guess at the API key. Empty without one."""
+    """The key for the HMAC, or nothing without an API key. scrypt makes it costly to test a guess at the API key."""
     if not api_key:
         return ""
     return hashlib.scrypt(api_key.encode(errors="replace"), salt=b"sglang-guard peers", n=2**14, r=8, p=1).hex()
@@ -57,7 +61,7 @@ def open_socket(kind: int, host: str) -> tuple[zmq.Socket[bytes], str]:
 
 
 def announce(bootstrap: str, port: int) -> None:
-    """SGLang forgets a room after two minutes, so this must be repeated."""
+    """Enter the hub's port in the table of rooms. SGLang forgets a room after two minutes, so this must be repeated."""
     _post(bootstrap, "register_dp_rank", {"bootstrap_room": _ROOM, "dp_rank": FORMAT * _PORTS + port})
 
 
