@@ -31,7 +31,7 @@ class Reservations:
     def __init__(self, rank: Rank, stream: Stream, holds: DecodeHolds | None, write_check: WriteCheck | None) -> None:
         self._stream, self._holds, self.write_check = stream, holds, write_check
         self._staging = None if write_check is None else write_check.staging
-        self._judge = Judge(rank.settings, NO_DIGEST)  # only for its patience
+        self._judge = Judge(rank.settings, NO_DIGEST)  # used only for its deadline on marks
         self._new: list[Receiver] = []  # for which nothing has been queued yet
         self._unsent: dict[Receiver, Callable[[], object]] = {}
 
@@ -48,9 +48,9 @@ class Reservations:
         **kwargs: object,
     ) -> None:
         """Note what decode has reserved, and keep the addresses back until the pages are ready."""
-        known = record(receiver, ReceiverRecord)
-        known.cached, known.reserved = decode_prefix_len or 0, Part(kv_indices, 0, state_indices)
-        known.device_pages = kwargs.get("device_kv_indices")
+        incoming = record(receiver, ReceiverRecord)
+        incoming.cached, incoming.reserved = decode_prefix_len or 0, Part(kv_indices, 0, state_indices)
+        incoming.device_pages = kwargs.get("device_kv_indices")
         args = receiver, kv_indices, aux_index, state_indices
         send = functools.partial(original, *args, decode_prefix_len=decode_prefix_len, **kwargs)
         if handoff.goes_to_host(kwargs):
@@ -72,10 +72,13 @@ class Reservations:
     ) -> object:
         """With scrub, zero the pages of a request that skips the transfer."""
         if self.write_check is not None and self.write_check.scrubs:
-            known = record(receiver, ReceiverRecord)
-            known.cached, known.reserved = kwargs.get("decode_prefix_len") or 0, Part(kv_indices, 0, state_indices)
+            incoming = record(receiver, ReceiverRecord)
+            incoming.cached, incoming.reserved = (
+                kwargs.get("decode_prefix_len") or 0,
+                Part(kv_indices, 0, state_indices),
+            )
             if not self._run(functools.partial(self.write_check.zero, receiver)):
-                known.handoff.finding = Finding(Cause.SCRUB_ERROR)
+                incoming.handoff.finding = Finding(Cause.SCRUB_ERROR)
         return original(receiver, kv_indices, aux_index, state_indices, **kwargs)
 
     @hook("{receiver}.poll")
@@ -92,7 +95,7 @@ class Reservations:
 
     @hook("{receiver}.clear", called_in=compat.DECODE)
     def clear(self, original: Function, receiver: Receiver) -> object:
-        """End the reservation and its hold. Called when SGLang frees the request, whichever rank decided that."""
+        """End a reservation and its hold when SGLang frees the request, whichever rank decided that."""
         if self._unsent.pop(receiver, None) is not None and receiver in self._new:
             self._new.remove(receiver)
         if self._holds is not None:
@@ -105,12 +108,12 @@ class Reservations:
         done = bool(original(queue, decode_req))
         if (receiver := decode_req.kv_receiver) is None:
             return done
-        known = record(receiver, ReceiverRecord)
-        if known.hold is not None and known.holds is not None and self._holds is not None:
-            done = self._holds.lets_pages_move(known.holds, known.hold)
-        elif done and known.handoff.marks is None and self.write_check is not None and receiver.poll() == SUCCESS:
-            self.write_check.check(self._judge, [known])
-            done = known.handoff.marks is not None
+        incoming = record(receiver, ReceiverRecord)
+        if incoming.hold is not None and incoming.holds is not None and self._holds is not None:
+            done = self._holds.lets_pages_move(incoming.holds, incoming.hold)
+        elif done and incoming.handoff.marks is None and self.write_check is not None and receiver.poll() == SUCCESS:
+            self.write_check.check(self._judge, [incoming])
+            done = incoming.handoff.marks is not None
         return done and _is_ready(receiver)
 
     def _prepare(self) -> None:
@@ -119,15 +122,15 @@ class Reservations:
         prepared = self._run(None if write_check is None else functools.partial(write_check.prepare, batch))
         ready = self._event()
         for receiver in batch:
-            known = record(receiver, ReceiverRecord)
-            known.ready = ready
+            incoming = record(receiver, ReceiverRecord)
+            incoming.ready = ready
             if ready is None:  # work may still be running in its pages, so prefill must not write them
                 del self._unsent[receiver]
                 receiver.abort()
             elif not prepared and write_check is not None and write_check.scrubs:
-                known.handoff.finding = Finding(Cause.SCRUB_ERROR)
+                incoming.handoff.finding = Finding(Cause.SCRUB_ERROR)
             elif not prepared:
-                known.handoff.marks = Marks.ERROR
+                incoming.handoff.marks = Marks.ERROR
 
     @on_error("prepare a request's pages", False)
     def _run(self, work: Callable[[], None] | None) -> bool:

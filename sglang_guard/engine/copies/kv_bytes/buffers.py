@@ -1,7 +1,8 @@
 """The buffers that copies write on one rank. Every layout is described by what SGLang registers for a hand-off.
 
 A *component* is the KV pages, or one of the states that travel beside them. Its buffers are arrays of equal items, and
-a copy names the same items in each. Only the start-up code here knows a pool's class.
+a copy names the same items in each, so one design serves every layout. Only the start-up code here knows a pool's
+class. It compares SGLang's lists with the pool's own tensors, to find a buffer that SGLang has not registered.
 """
 
 from __future__ import annotations
@@ -65,7 +66,7 @@ class Buffers:
 
 
 def of_rank(scheduler: Scheduler) -> Buffers:
-    """A pool that cannot be described is a gap, and does not stop the start."""
+    """This rank's buffers. A pool that cannot be described is a gap, and does not stop the start."""
     return _of_rank(scheduler) or Buffers(1, gaps=[f"a pool of the class {type(pools.target(scheduler)).__name__}"])
 
 
@@ -116,7 +117,10 @@ def _strides(component: Component, item_bytes: int, page_size: int, listed: Arra
 
 
 def _unregistered(array: Array, buffers: Buffers) -> Buffer:
-    """It takes the indices of a registered component of its kind."""
+    """A buffer that SGLang does not register. It takes the indices of a registered component of its kind.
+
+    DSA's index beneath a sliding window is one. Stock SGLang reads the last owner's bytes there after every hand-off.
+    """
     alike = (each.component for each in buffers.found if each.component.kind is array.kind)
     state = next((each.state for each in alike), None)
     component = Component(array.name, array.kind, buffers.page_size, state, registered=False)

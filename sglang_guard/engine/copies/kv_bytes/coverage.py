@@ -1,4 +1,8 @@
-"""What one kind of copy gets in each component: marks where they work, and zeros where they do not."""
+"""What one kind of copy gets in each component: marks where they work, and zeros where they do not.
+
+A component is marked only if the copy is known to fill it, so that no request is refused on a guess. Only the items
+that the copy names are marked or zeroed, so a shared prefix is never touched.
+"""
 
 from __future__ import annotations
 
@@ -19,10 +23,10 @@ Span = tuple[PageNumbers, int | None]  # the items that a copy names, and its to
 
 
 class Treatment(enum.Enum):
-    MARK = enum.auto()
-    ZERO = enum.auto()
-    LEAVE = enum.auto()  # for a draft model's buffer whose numbering is not certain
-    GAP = enum.auto()  # the same for the served model's
+    MARK = enum.auto()  # a lost copy is found
+    ZERO = enum.auto()  # after a lost copy the answer may be wrong, but holds nothing of the pages' last owner
+    LEAVE = enum.auto()  # a draft model's buffer whose numbering is not certain; the served model verifies every draft
+    GAP = enum.auto()  # such a buffer of the served model: the answer may come from the last owner's bytes
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -45,7 +49,7 @@ class Group:
 
 class Coverage:
     def __init__(self, rank: Rank, buffers: Buffers, stream: Stream, treat: Callable[[Buffer], Treatment]) -> None:
-        """Refuses to start if a kernel fails its self-test."""
+        """Group the buffers by their treatment. Refuses to start if a kernel fails its self-test."""
         self._settings = settings = rank.settings
         self.groups: list[Group] = []
         self.zeroed: list[str] = []

@@ -1,4 +1,8 @@
-"""The KV digest: prefill digests the bytes that it sends, and decode compares that with the bytes that it holds."""
+"""The KV digest: prefill digests the bytes that it sends, and decode compares that with the bytes that it holds.
+
+It finds bytes that arrived but are wrong or misplaced. It cannot show that prefill's own KV was right. It travels in
+the receipt, and so in other cells than SGLang's --disaggregation-enable-kv-checksum; the two have not run together.
+"""
 
 from __future__ import annotations
 
@@ -61,7 +65,7 @@ class Digest:
         """Add a chunk to `sent.digest` before it is sent: later, prefill's cache may swap the pages for identical ones.
 
         If the device has yet to finish the chunk, the transfer thread does this in place of its own wait, where the
-        release allows. The receipt has been written by then, so the last chunk comes with `amend`.
+        release allows (from 1.0.1). The receipt has been written by then, so the last chunk comes with `amend`.
         """
         if sent.layout is None:
             is_wasted = self.layout != receipt.UNSUPPORTED_LAYOUT and not self._can_be_compared(sender)
@@ -77,6 +81,7 @@ class Digest:
             self._add(sent, part, awaited, None)
 
     def _can_be_compared(self, sender: Sender) -> bool:
+        """Whether any decode rank could have the same layout. Prefill cannot see whether decode has the digest on."""
         readers, buffers = self._readers(sender), len(self._manager.kv_args.kv_data_ptrs)
         return readers is None or any(
             (reader.kv_buffers, reader.dcp_size) == (buffers, 1) and self._tp_size in (None, reader.tp_size)
@@ -88,8 +93,8 @@ class Digest:
         if getattr(self._manager, "is_dummy_cp_rank", False):
             return []
         # Another back end, or a room whose addresses are not there yet, says nothing of its readers.
-        known = transfer.can_fence(sender) and getattr(self._manager, "transfer_infos", {}).get(sender.bootstrap_room)
-        return handoff.readers(sender) if known else None
+        infos = transfer.can_fence(sender) and getattr(self._manager, "transfer_infos", {}).get(sender.bootstrap_room)
+        return handoff.readers(sender) if infos else None
 
     def _add(self, sent: SenderRecord, part: Part, awaited: list[Any], amend: Callable[[], None] | None) -> None:
         for event in awaited:
@@ -107,14 +112,14 @@ class Digest:
 
     def compare(self, judge: Judge, arrived: Sequence[ReceiverRecord]) -> None:
         """Decode digests all the hand-offs that finish in one step together."""
-        for known, digest in self._looks.advance(judge, arrived):
-            judge.bytes_digested(known.handoff, digest)
+        for incoming, digest in self._looks.advance(judge, arrived):
+            judge.bytes_digested(incoming.handoff, digest)
 
     def _of_reserved(self, due: Sequence[ReceiverRecord]) -> Later[list[int]]:
-        return self._queue([known.reserved or Part((), 0, None) for known in due])
+        return self._queue([incoming.reserved or Part((), 0, None) for incoming in due])
 
     def _queue(self, parts: Sequence[Part]) -> Later[list[int]]:
-        """The digests of a hand-off's chunks add up to its digest."""
+        """Queue the digest of each part. The digests of a hand-off's chunks add up to that of the whole."""
         began = time.perf_counter()
         queued = [self._pages.queue_digest([(numpy.asarray(part.pages), part.first) for part in parts])]
         for i, (pool, kind) in enumerate(zip(self._states, self._manager.kv_args.state_types, strict=True)):

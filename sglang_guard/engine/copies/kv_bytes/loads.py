@@ -34,7 +34,7 @@ class _Load(NamedTuple):
     spans: list[Span]
     marked: list[Marked] | None
     copied: Any = None  # SGLang's event, once it has started the copy
-    checked: Any = None  # ours
+    checked: Any = None  # our event, which follows the check
     found: Later[Found] = lambda: Found.ERROR
 
 
@@ -49,7 +49,7 @@ class Loads:
     @hook(f"{cache.UNIFIED}:UnifiedRadixCache.init_load_back")
     @hook(f"{sglang.HIRADIX}:HiRadixCache.init_load_back", optional=True)
     def init_load_back(self, original: Function, tree: object, params: Any) -> object:
-        """Know which request a load is for."""
+        """Note which request a load from host memory is for."""
         self._req = params.req
         try:
             return original(tree, params)
@@ -58,7 +58,7 @@ class Loads:
 
     @hook(f"{sglang.HYBRID}:HybridCacheController.load", f"{sglang.CONTROLLER}:HiCacheController.load")
     def load(self, original: Function, controller: Controller, *args: object, **kwargs: Any) -> Indices | None:
-        """Mark or zero a load's pages. If it cannot be checked later, copy it at once, and undo it if it is lost."""
+        """Mark or zero a load's pages. If the check cannot wait, copy them at once, and undo a lost load."""
         transfers: Sequence[Transfer] = kwargs.get("extra_pools") or ()
         allocated = [transfer for transfer in transfers if transfer.device_indices is None]
         if (slots := original(controller, *args, **kwargs)) is None:
@@ -79,7 +79,7 @@ class Loads:
 
     @hook(f"{sglang.CONTROLLER}:HiCacheController.start_loading")
     def start_loading(self, original: Function, controller: Controller) -> object:
-        """Queue the check of each load behind its copy."""
+        """Queue the write check of each load from host memory behind its copy."""
         result, (queued, self._queued) = original(controller), (self._queued, [])
         if queued and (findings := self._copies.findings) is not None:
             copied = controller.ack_load_queue[-1].finish_event
@@ -89,20 +89,20 @@ class Loads:
 
     @hook(f"{sglang.BATCH}:ScheduleBatch.prepare_for_extend")
     def prepare_for_extend(self, original: Function, batch: Any) -> object:
-        """Report the requests of a new batch for which a read from storage left a mark. It computes their prefixes."""
+        """Report each request of a new batch whose read from storage left a mark, and whose prefix is now computed."""
         self._judge_reads(batch.reqs)
         return original(batch)
 
     @hook(f"{sglang.DECODE_LOADS}:DecodeHiCacheTransferMixin._try_hicache_queue_load_back")
     def queue_load_back(self, original: Function, queue: object, dr: DecodeRequest) -> object:
-        """On decode, end a request whose load is refused as an abort would, so that its pages are held."""
-        known = record(dr.req, RequestRecord)
-        if known.refusal is not None:
+        """On decode, abort a request whose load is refused, so that its pages are held."""
+        req_record = record(dr.req, RequestRecord)
+        if req_record.refusal is not None:
             return False
         queued = original(queue, dr)
         if queued or sglang.has_failed(dr):
             self._judge_reads([dr.req])
-        if known.refusal is not None:
+        if req_record.refusal is not None:
             sglang.fail_by_receiver(dr)
         return queued
 
@@ -130,7 +130,7 @@ class Loads:
 
     @on_error("look for marks after a load", Found.ERROR)
     def _found(self, load: _Load) -> Found:
-        """Elsewhere the step has waited for the copy. Decode starts no request before its copy has ended."""
+        """What the check found. Only on decode can the copy still be running; no request starts before it ends."""
         if load.copied is not None:
             if self._is_decode and not load.copied.query():
                 return Found.UNDER_WAY
@@ -144,6 +144,6 @@ class Loads:
                 self._refuse_on_decode(req, refusal)
 
     def _refuse_on_decode(self, req: Req, refusal: Refusal | None) -> None:
-        """It has told prefill not to send this prefix, and cannot compute it."""
+        """Decode must refuse: it has told prefill not to send this prefix, and cannot compute it itself."""
         if refusal is not None and self._is_decode:
             record(req, RequestRecord).refusal = refusal

@@ -31,7 +31,7 @@ class LocalCopies:
 
     @property
     def has_ledger(self) -> bool:
-        """Whether the ownership ledger would keep a reader of a lost copy in, and have it computed again."""
+        """Whether the ownership ledger would withhold the output of a lost copy's reader, and compute it again."""
         return self.findings is not None and self.findings.recomputes and self.rank.settings.enforces("write_check")
 
     def prepare(self, spans: Sequence[Span]) -> list[Marked]:
@@ -70,7 +70,7 @@ class LocalCopies:
         return lambda: Found.UNWRITTEN if any(read()[0] for read in results) else Found.WRITTEN
 
     def agree(self, found: Sequence[Found]) -> list[Found]:
-        """The worst that any rank has found in each copy, counted."""
+        """The worst that any rank has found in each copy. It is also counted in the metrics."""
         agreed = list(map(Found, sglang.largest(self.rank.scheduler, found)))
         for worst in agreed:
             self._count(worst, 1)

@@ -58,7 +58,7 @@ def _cover(rank: Rank, copy: Copy, findings: Findings | None) -> tuple[Sequence[
     obstacles = [*sglang.slot_obstacles(scheduler), *_moved(Restores if copy is Copy.RESTORE else Loads)]
     obstacles += sglang.load_obstacles(scheduler) if copy is Copy.LOAD else []
     found = buffers.Buffers(1, gaps=obstacles) if obstacles else buffers.of_rank(scheduler)
-    if copy is Copy.LOAD:  # a prefix ends with a page, and so has nothing in the state of a request's unfinished one
+    if copy is Copy.LOAD:  # a cached prefix is whole pages, so it has none of the state of an unfinished page
         found.found = [each for each in found.found if each.component.kind not in (Kind.REQUEST, Kind.OWN)]
     coverage = Coverage(rank, found, Stream(scheduler), functools.partial(_treat, rank, copy))
     if obstacles:
@@ -66,7 +66,7 @@ def _cover(rank: Rank, copy: Copy, findings: Findings | None) -> tuple[Sequence[
     copies = LocalCopies(rank, copy, coverage.groups, findings)
     if copy is Copy.RESTORE:
         return [Restores(copies)], coverage
-    # Storage can be attached later, so its hooks go in now.
+    # Storage can be attached later, so its hooks go in now. The reported state stays the one at start-up.
     storage = None if _moved(StorageReads) else StorageReads(copies)
     unchecked = None if (moved := _moved(UncheckedReads)) else UncheckedReads(copies, storage)
     if sglang.has_storage(scheduler):
@@ -76,7 +76,10 @@ def _cover(rank: Rank, copy: Copy, findings: Findings | None) -> tuple[Sequence[
 
 
 def _treat(rank: Rank, copy: Copy, buffer: Buffer) -> Treatment:
-    """Only a buffer that the copy is known to fill gets marks. To zero a new page of any other does no harm."""
+    """Mark only a buffer that the copy is known to fill. Zeroing a new page of any other does no harm.
+
+    Not every kind of backup carries block scales, or the pools of DeepSeek-V4, MiniMax and QSA, so those are zeroed.
+    """
     component, scheduler = buffer.component, rank.scheduler
     if not _is_numbered(scheduler, buffer):
         return Treatment.LEAVE if component.draft else Treatment.GAP

@@ -1,4 +1,4 @@
-"""Decode's looks at the pages of hand-offs that have arrived: one launch for all of a step, and an event to poll."""
+"""A *look* is a kernel that reads the pages of arrived hand-offs on decode. One launch serves all those of a step."""
 
 from __future__ import annotations
 
@@ -22,15 +22,15 @@ class Looks(Generic[_T]):
 
     def advance(self, judge: Judge, arrived: Sequence[ReceiverRecord]) -> list[tuple[ReceiverRecord, _T | None]]:
         """Begin the looks that are due, and return those that have ended. None stands for an error of ours."""
-        if due := [known for known in arrived if known.look is None and judge.is_due(known.handoff)]:
+        if due := [incoming for incoming in arrived if incoming.look is None and judge.is_due(incoming.handoff)]:
             event, results = self._launch(due) or (DONE, lambda: [None] * len(due))
-            for i, known in enumerate(due):
-                known.look = Look(event, results, i)
+            for i, incoming in enumerate(due):
+                incoming.look = Look(event, results, i)
         ended = []
-        for known in arrived:
-            if known.look is not None and known.look.event.query():
-                ended.append((known, _read(known.look)))
-                known.look = None
+        for incoming in arrived:
+            if incoming.look is not None and incoming.look.event.query():
+                ended.append((incoming, _read(incoming.look)))
+                incoming.look = None
         return ended
 
     @on_error("look at a hand-off's pages", None)

@@ -25,7 +25,7 @@ class Restores:
         original(req, *args, **kwargs)  # it waits for the copy, or makes this stream wait
         (found,) = self._copies.agree([self._copies.inspect(marked)])
         if self._copies.has_ledger and (cause := cause_of(Copy.RESTORE, found)) is not None:
-            record(req, RequestRecord).lost = cause  # its slots get no tags, so its first step has it computed again
+            record(req, RequestRecord).lost = cause  # the ledger leaves its slots untagged, and so computes it again
         elif (refusal := self._copies.refusal(req, found)) is not None:
             # SGLang ends it on its way into the running batch, before any forward pass.
             messages.finish_with(req, refusal)

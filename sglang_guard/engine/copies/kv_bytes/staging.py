@@ -42,7 +42,7 @@ class Staging:
         event: Event | None = DONE
         if any(_overlap(own, stale) for stale in self._stale) and (receiver := args[0].kv_receiver) is not None:
             record(receiver, ReceiverRecord).handoff.marks = Marks.ERROR
-        # SGLang promises a region while an earlier request still has it. Until then, nothing was written for this one.
+        # SGLang assigns a region while an earlier request still has it. If so, this request has written nothing there.
         if not any(_overlap(own, region) for number, region in regions.items() if number < alloc_id):
             ends = (
                 (range(old.start, min(old.stop, own.start)), range(max(old.start, own.stop), old.stop))
@@ -55,7 +55,7 @@ class Staging:
         self.release()
 
     def release(self) -> None:
-        """Give back the regions whose filling has ended, since a peer follows no stream."""
+        """Give back the regions whose filling has ended. Prefill's writes wait for no stream of ours."""
         while self.filling and self.filling[0][0].query():
             self.filling.popleft()[1]()
 

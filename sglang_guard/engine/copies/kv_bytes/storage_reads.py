@@ -30,7 +30,7 @@ from sglang_guard.policy.table import BoundedTable
 
 _HYBRID = f"{sglang.HYBRID}:HybridCacheController"
 _STEP = 4096  # storage moves runs of bytes, whatever layer or head they belong to
-_MAX_FINDINGS = 4096  # a request that is aborted meanwhile never collects its own
+_MAX_FINDINGS = 4096  # a request that is aborted meanwhile never collects its finding
 _FINDING_LIFETIME_S = 600.0
 
 
@@ -86,7 +86,7 @@ class StorageReads:
     )
     @hook(f"{sglang.HOST_POOLS}.dsa:DSAIndexerPoolHost.get_dummy_flat_data_page", optional=True)
     def blank_page(self, original: Function, host: object) -> torch.Tensor:
-        """Mark the page that some back ends read into. It is then copied whole, and its zeros would erase the marks."""
+        """Fill with marks the blank page that some storage back ends read into, or its zeros would erase the marks."""
         page: torch.Tensor = original(host)
         if (span := (self._reading.marks or {}).get(host)) is not None and page.nbytes % MARK_BYTES == 0:
             page.view(torch.int64).fill_(span.mark)

@@ -1,4 +1,12 @@
-"""The write check and scrub of a hand-off: decode marks or zeroes what it reserves, and prefill must leave no mark."""
+"""The write check and scrub of a hand-off: decode marks or zeroes what it reserves, and prefill must leave no mark.
+
+A *mark* is a random word, written into several places of each page, that a whole copy overwrites. Prefill takes no
+part, so the check works between any parallel layouts and behind a stock prefill. Marks cannot see whole but wrong
+bytes, a hole between two marks, or a write that lands after the check.
+
+Scrub zeroes every byte, so that an answer after any fault comes from zeros and not from an earlier tenant. That answer
+is still wrong, and only the write check or the digest refuses it. Scrub has no observe mode.
+"""
 
 from __future__ import annotations
 
@@ -58,7 +66,7 @@ class WriteCheck:
             metrics.WRITE_CHECKS.add("handoff", result, amount=0)
 
     def _by_slot(self, buffer: Buffer) -> Buffer:
-        """Of a request's row in a pooled index's tail, a hand-off copies only some slots."""
+        """Describe a pooled index's tail by slot, since a hand-off copies only some slots of a request's row."""
         if buffer.component.name != "dsa_tail":
             return buffer
         return buffer._replace(item_bytes=buffer.item_bytes // pools.tail_slots(self._scheduler))
@@ -81,31 +89,31 @@ class WriteCheck:
             made = group.prepare(list(named.values()), self.scrubs, self._mark) if named else ()
             for receiver, marked in zip(named, made, strict=True):
                 if marked is not None:
-                    known = record(receiver, ReceiverRecord)
-                    known.marked, known.handoff.marks = (*known.marked, marked), None
+                    incoming = record(receiver, ReceiverRecord)
+                    incoming.marked, incoming.handoff.marks = (*incoming.marked, marked), None
         if self.scrubs:
             events.time_step("scrub", began)
         else:
             self._sample_time(began)
 
     def zero(self, receiver: Receiver) -> None:
-        """For a request that skips the transfer, and so would leave every mark."""
+        """Zero the pages of a request that skips the transfer, and so would leave every mark."""
         for group in self._groups:
             group.pool.scrub(self._span(group.component, receiver)[0])
 
     def check(self, judge: Judge, arrived: Sequence[ReceiverRecord]) -> None:
         """Look for the marks of hand-offs whose transfer has ended. One that stays undecided comes again next step."""
-        for known, left in self._looks.advance(judge, arrived):
+        for incoming, left in self._looks.advance(judge, arrived):
             found = Marks.ERROR if left is None else Marks.LEFT if left else Marks.NONE_LEFT
-            judge.marks_checked(known.handoff, found)
+            judge.marks_checked(incoming.handoff, found)
 
     def _span(self, component: Component, receiver: Receiver) -> Span:
         """The items of one component that this hand-off must write. Any more would be another request's."""
-        known = record(receiver, ReceiverRecord)
-        assert known.reserved is not None
-        pages, _, states = known.reserved
-        if component.state is None:
-            indices = known.device_pages if self._hisparse and not component.on_host else pages
+        incoming = record(receiver, ReceiverRecord)
+        assert incoming.reserved is not None
+        pages, _, states = incoming.reserved
+        if component.state is None:  # HiSparse receives the KV into host memory, and the index on the device
+            indices = incoming.device_pages if self._hisparse and not component.on_host else pages
         else:
             indices = states[component.state] if states and component.state < len(states) else None
         items: PageNumbers = numpy.asarray(() if indices is None else indices, dtype="int64").ravel()
@@ -115,21 +123,22 @@ class WriteCheck:
             return items[items > 0], None  # 0 stands for tokens that have left the window's pool
         if component.kind is not Kind.PAGES:
             return items, None
-        if known.cached and len(items) * component.page_tokens > len(pages) * self._page_size * self._dcp_size:
-            items = items[known.cached // component.page_tokens :]  # it starts at token 0, in a shared prefix
+        if incoming.cached and len(items) * component.page_tokens > len(pages) * self._page_size * self._dcp_size:
+            items = items[incoming.cached // component.page_tokens :]  # it starts at token 0, in a shared prefix
         if self._dcp_size == 1 or component.page_tokens == self._page_size:
             return items, None
         # Decode context parallelism deals the tokens out to the ranks in turn, and copies by token.
-        new_tokens = handoff.reserved_tokens(self._scheduler, receiver) - known.cached
+        new_tokens = handoff.reserved_tokens(self._scheduler, receiver) - incoming.cached
         tokens = len(range(self._dcp_rank, new_tokens, self._dcp_size))
         return items[: -(-tokens // self._page_size)], tokens
 
     def _queue_check(self, due: Sequence[ReceiverRecord]) -> Later[list[bool]]:
+        """Queue the search for marks. The result says for each hand-off whether one is left."""
         began = time.perf_counter()
         queued = []
         for group in self._groups:
             spans: dict[int, Marked] = {
-                i: span for i, known in enumerate(due) for span in known.marked if span.pool is group.pool
+                i: span for i, incoming in enumerate(due) for span in incoming.marked if span.pool is group.pool
             }
             if spans:
                 queued.append((spans, group.pool.queue_check(list(spans.values()))))
@@ -147,7 +156,10 @@ class WriteCheck:
 
 
 def _live_slots(indices: PageNumbers) -> PageNumbers:
-    """A tail is a ring. Its indices are the request's row, the start and length of two runs, and the row's size."""
+    """The slots of a tail that a hand-off writes.
+
+    A tail is a ring. Its indices are the request's row, the start and length of two runs, and the row's size.
+    """
     if not len(indices):
         return indices
     row, first, first_length, second, second_length, size = indices.tolist()

@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 
 _QUEUE = f"{compat.DECODE}:DecodeTransferQueue"
 _TIMED_ONE_IN = 16  # timing a receipt costs as much as checking it
-_SAY_WHAT_PREFILL_SENDS = (Passed.VERIFIED, Passed.UNVERIFIED, Cause.DIGEST_MISMATCH)
+_WITH_PREFILLS_LAYOUT = (Passed.VERIFIED, Passed.UNVERIFIED, Cause.DIGEST_MISMATCH)
 
 
 class DecodeReceipts:
@@ -83,28 +83,28 @@ class DecodeReceipts:
         arrived = []
         for i in done:
             entry = decode_reqs[i]
-            known, judge = record(entry.kv_receiver, ReceiverRecord), self._judge_of(entry.req)
-            undecided = known.handoff.finding is None and known.handoff.receipt is None
-            if undecided and not self._check_receipt(entry, known, judge, landed=polls[i] == SUCCESS):
-                known.handoff.finding = UNCHECKED
-            arrived.append((i, known, judge))
+            incoming, judge = record(entry.kv_receiver, ReceiverRecord), self._judge_of(entry.req)
+            undecided = incoming.handoff.finding is None and incoming.handoff.receipt is None
+            if undecided and not self._check_receipt(entry, incoming, judge, landed=polls[i] == SUCCESS):
+                incoming.handoff.finding = UNCHECKED
+            arrived.append((i, incoming, judge))
         if self.write_check is not None:
             self.write_check.check(
-                self.judge, [known for _, known, judge in arrived if judge.awaits_marks(known.handoff)]
+                self.judge, [incoming for _, incoming, judge in arrived if judge.awaits_marks(incoming.handoff)]
             )
         if self.digest is not None:
             self.digest.compare(
-                self.judge, [known for _, known, _ in arrived if self.judge.awaits_digest(known.handoff)]
+                self.judge, [incoming for _, incoming, _ in arrived if self.judge.awaits_digest(incoming.handoff)]
             )
-        for i, known, judge in arrived:
-            code = judge.code(known.handoff)
+        for i, incoming, judge in arrived:
+            code = judge.code(incoming.handoff)
             if self._stages is not None and code is not None and not compat.skips_transfer(decode_reqs[i].req):
-                code = self._stages.worst(decode_reqs[i].req, known, code)
+                code = self._stages.worst(decode_reqs[i].req, incoming, code)
             polls[i] = TRANSFERRING if code is None else SUCCESS + code
 
     @hook(f"{_QUEUE}._poll_with_metadata_gate", f"{_QUEUE}._poll_with_staging", called_in=compat.DECODE)
     def poll(self, original: Function, queue: Queue) -> list[int]:
-        """Act on the verdicts that the ranks have agreed on."""
+        """Refuse or pass each finished hand-off, by the verdict that the ranks have agreed on."""
         polls: list[int] = original(queue)
         if polls and (max(polls) >= SUCCESS or min(polls) <= HELD):
             for i, entry in enumerate(compat.entries(queue)):
@@ -121,7 +121,7 @@ class DecodeReceipts:
     def commit(
         self, original: Function, queue: Queue, decode_req: DecodeRequest, *args: object, **kwargs: object
     ) -> object:
-        """Commit nothing without a good verdict."""
+        """Let SGLang take over a hand-off's first token only after a good verdict."""
         if self._stages is not None:
             self._stages.forget(decode_req.req, record(decode_req.kv_receiver, ReceiverRecord), failed=False)
         if not self._settle(decode_req, UNCHECKED):
@@ -140,8 +140,8 @@ class DecodeReceipts:
         return self._latest_judge[1]
 
     @on_error("check a receipt", False)
-    def _check_receipt(self, entry: DecodeRequest, known: ReceiverRecord, judge: Judge, landed: bool) -> bool:
-        req, handoff, began = entry.req, known.handoff, time.perf_counter()
+    def _check_receipt(self, entry: DecodeRequest, incoming: ReceiverRecord, judge: Judge, landed: bool) -> bool:
+        req, handoff, began = entry.req, incoming.handoff, time.perf_counter()
         if compat.skips_transfer(req):  # admission has let it in
             handoff.finding = Finding(Passed.SKIPPED)
         elif not landed:
@@ -149,7 +149,7 @@ class DecodeReceipts:
         elif isinstance(
             found := receipt.decode(req.bootstrap_room, self._cells.read(entry.metadata_buffer_index)), Receipt
         ):
-            verdict = self._judge_prompt(req, known.cached, found)
+            verdict = self._judge_prompt(req, incoming.cached, found)
             verdict = self._judge_metadata(entry, found) if verdict is Passed.VERIFIED else verdict
             judge.receipt_read(handoff, found, verdict)
             if next(self._receipts_read) % _TIMED_ONE_IN == 0:
@@ -176,23 +176,23 @@ class DecodeReceipts:
 
     def _settle(self, entry: DecodeRequest, finding: Finding) -> bool:
         """Act on the first finding that the ranks share, and say whether the request is refused."""
-        known = record(entry.kv_receiver, ReceiverRecord)
-        if known.handoff.refused is None:
-            known.handoff.refused = self._judge_of(entry.req).refuses(finding)
+        incoming = record(entry.kv_receiver, ReceiverRecord)
+        if incoming.handoff.refused is None:
+            incoming.handoff.refused = self._judge_of(entry.req).refuses(finding)
             cause = finding.verdict if isinstance(finding.verdict, Cause) else None
             if cause is Cause.CHECKSUM_MISMATCH and entry.req.session is not None:
                 cause = Cause.SESSION_MISMATCH
-            if known.handoff.refused:  # SGLang frees an aborted request's pages uncached
+            if incoming.handoff.refused:  # SGLang frees an aborted request's pages uncached
                 refusal, req = self._refusal(entry, finding, cause), entry.req
                 compat.upstream(compat.PD, "prepare_abort")(req, str(refusal), HTTPStatus(refusal.status_code))
                 assert req.finished_reason is not None
                 req.finished_reason.err_type = refusal.cause.label
             if self._rank.speaks:
-                self._report(entry, known, finding, cause)
-        return known.handoff.refused
+                self._report(entry, incoming, finding, cause)
+        return incoming.handoff.refused
 
     def _refusal(self, entry: DecodeRequest, finding: Finding, cause: Cause | None) -> Refusal:
-        """What a tenant can repeat is a 400, whichever check has refused it."""
+        """The refusal for a finding. What a tenant can repeat is a 400, whichever check has refused it."""
         req, refused = entry.req, self._judge_of(entry.req).refused
         if cause is None or (finding.verdict not in refused and cause.status != HTTPStatus.BAD_REQUEST):
             cause = MARK_CAUSES[finding.marks]
@@ -202,23 +202,23 @@ class DecodeReceipts:
         return Refusal(cause, f"{cause.message} {differences}".strip(), HTTPStatus.BAD_REQUEST if repeatable else 0)
 
     @on_error("report a verdict", None)
-    def _report(self, entry: DecodeRequest, known: ReceiverRecord, finding: Finding, cause: Cause | None) -> None:
-        req, handoff, judge = entry.req, known.handoff, self._judge_of(entry.req)
+    def _report(self, entry: DecodeRequest, incoming: ReceiverRecord, finding: Finding, cause: Cause | None) -> None:
+        req, handoff, judge = entry.req, incoming.handoff, self._judge_of(entry.req)
         drill = drill_rooms.is_drill(req.bootstrap_room)
-        self._count(finding, bool(known.marked) and handoff.marks is not None, drill)
+        self._count(finding, bool(incoming.marked) and handoff.marks is not None, drill)
         by_verdict = finding.verdict in judge.refused
-        # A refusal counts once. A drill must see that the write check would have refused its hand-off too.
+        # If the verdict has refused, marks that are left are not counted again, except that a drill must see both.
         of_marks = None if by_verdict and not drill else MARK_CAUSES.get(finding.marks)
         for found, enforced in ((cause, by_verdict), (of_marks, finding.marks in judge.refused_marks)):
             if found is not None:
-                reserved = len(req.origin_input_ids) + len(_outputs_sent_again(req)) - known.cached
-                counts = {"held": known.cached, "reserved": reserved}
+                reserved = len(req.origin_input_ids) + len(_outputs_sent_again(req)) - incoming.cached
+                counts = {"held": incoming.cached, "reserved": reserved}
                 counts |= {"sent": handoff.receipt.sent} if handoff.receipt else {}
                 self._rank.report(
                     req, Refusal(found, "", 0, **counts), enforced, f"{req.bootstrap_host}:{req.bootstrap_port}"
                 )
-        tells = finding.verdict in _SAY_WHAT_PREFILL_SENDS
-        if tells and self._prefills.note(entry.kv_receiver.bootstrap_addr, finding.of_bytes):
+        shows_layout = finding.verdict in _WITH_PREFILLS_LAYOUT
+        if shows_layout and self._prefills.note(entry.kv_receiver.bootstrap_addr, finding.of_bytes):
             self._report_prefills(self._prefills.list())
 
     def _count(self, finding: Finding, marks_checked: bool, drill: bool) -> None:

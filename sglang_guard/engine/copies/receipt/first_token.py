@@ -14,7 +14,7 @@ from sglang_guard.engine.compat.protocols import MetadataBuffers, Req, Tensor
 from sglang_guard.policy.receipt import HIDDEN_STATES, LOGPROBS, SAMPLING_MASK
 
 _ALWAYS = 0
-# Token ids, which every rank of a prefill has alike.
+# The token ids, which are the same on every rank of a prefill.
 _IDS: dict[int, tuple[str, ...]] = {_ALWAYS: ("output_ids",), LOGPROBS: ("output_top_logprobs_idx",)}
 # The rest, in which ranks may differ. A release or a setting may lack some of these buffers.
 _REST = {
@@ -38,7 +38,7 @@ class FirstToken:
         self._chosen: dict[int, tuple[_Rows, _Rows]] = {}  # by flags
 
     def prepare(self, req: Req) -> int:
-        """Called before prefill fills a row. Returns the flags of what it will hold."""
+        """Call this before prefill fills a row. Returns the flags of the buffers that the row will hold."""
         flags = _ALWAYS
         if req.return_logprob:
             flags |= LOGPROBS
@@ -51,7 +51,7 @@ class FirstToken:
         return flags
 
     def checksums(self, row: int, flags: int) -> tuple[int, int]:
-        """Of the token ids, and of the rest."""
+        """The checksums of a row's token ids, and of its other buffers."""
         if flags not in self._chosen:
             self._chosen[flags] = self._rows(_IDS, flags), self._rows(_REST, flags)
         ids, rest = self._chosen[flags]

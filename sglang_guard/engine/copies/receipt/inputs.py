@@ -13,7 +13,7 @@ from sglang_guard.policy import receipt
 
 
 def embeddings(req: Req) -> int:
-    """Zero for a request that has only tokens."""
+    """A hash of the embeddings that the client gave, or zero for a request that has only tokens."""
     rows, overrides, types = req.input_embeds, req.positional_embed_overrides, req.token_type_ids
     if rows is None and overrides is None and types is None:
         return 0
@@ -26,9 +26,10 @@ def _numbers(array: Any) -> object:
 
 
 def media_as_sent(obj: object) -> int:
-    """In a tokenizer: the media's bytes or addresses. Unknown if there are none, or if they are a program's objects.
+    """In a tokenizer: a hash of the media's bytes or URLs. Unknown if there are none, or they are a program's objects.
 
-    Both legs get the same ones. What they make of them can differ with the device and the libraries that decode them.
+    Both legs get the same bytes, while the decoded media can differ with the device and the libraries. Media that are
+    named by a URL are therefore compared only by that URL.
     """
     if not (items := media_fields(obj)):
         return receipt.UNKNOWN
@@ -48,6 +49,6 @@ def media_as_sent(obj: object) -> int:
 
 
 def media_as_processed(req: Req) -> int:
-    """In a scheduler, for a front end that has no such tokenizer: SGLang's own hashes of the media's contents."""
+    """In a scheduler: a hash of SGLang's own hashes of the media, for a front end that gives no media_as_sent()."""
     hashes = [item.hash for item in req.multimodal_inputs.mm_items] if req.multimodal_inputs is not None else []
     return receipt.short_hash(repr(hashes).encode()) if hashes and None not in hashes else receipt.UNKNOWN

@@ -73,7 +73,7 @@ class PrefillReceipts:
 
     @on_error("compare the prompt with what decode has reserved", None)  # decode still judges whatever is sent
     def _check_lengths(self, req: Req) -> None:
-        """In these cases decode would never get to read a receipt, and would wait for its time-out."""
+        """Refuse the cases in which decode would never get to read a receipt, and would wait for its time-out."""
         cached, length = req.disagg_decode_prefix_len, len(req.origin_input_ids)
         if cached > length:  # SGLang would send nothing
             cause = Cause.PREFIX_OUTGROWS_PROMPT
@@ -92,7 +92,7 @@ class PrefillReceipts:
         self._cells.write(req.metadata_buffer_index, receipt.UNREADABLE)
         return self._first_token.prepare(req)
 
-    @on_error("draft a receipt", None)  # likewise
+    @on_error("draft a receipt", None)  # the row stays unreadable
     def _draft(self, req: Req, flags: int) -> None:
         sent, media = record(req.disagg_kv_sender, SenderRecord), receipt.UNKNOWN
         metadata = receipt.pack(
@@ -106,7 +106,7 @@ class PrefillReceipts:
         sent.draft = Receipt(start, 0, checksum, flags, metadata=metadata, weights=self._weights.identity, media=media)
         sent.row = req.metadata_buffer_index
 
-    @on_error("write a receipt", None)  # likewise
+    @on_error("write a receipt", None)  # the row stays unreadable
     def _write(self, room: int, row: int, sent: SenderRecord) -> None:
         start, _, checksum, flags, _, _, *rest = sent.draft
         made = Receipt(start, sent.tokens, checksum, flags, sent.digest, sent.layout or receipt.NO_DIGEST, *rest)
@@ -114,6 +114,6 @@ class PrefillReceipts:
 
     @on_error("add the digest to a receipt", None)  # decode's digest check decides
     def _amend(self, room: int, row: int, sent: SenderRecord) -> None:
-        """Called in the transfer thread. If the request has ended meanwhile, the row may be another's."""
+        """Add the digest to the receipt, on the transfer thread. If the request has ended, the row may be another's."""
         if isinstance(written := receipt.decode(room, self._cells.read(row)), Receipt):
             self._cells.write(row, receipt.encode(room, written._replace(digest=sent.digest)))

@@ -18,19 +18,19 @@ class Stages:
         self._store, self._ranks, self._own = dist.distributed_c10d._get_default_store(), ranks, dist.get_rank()
 
     @on_error("compare findings between pipeline stages", 0)  # the code of a hand-off that was not checked
-    def worst(self, req: Req, known: ReceiverRecord, code: int) -> int | None:
+    def worst(self, req: Req, incoming: ReceiverRecord, code: int) -> int | None:
         """The lowest of the stages' codes, or None until each has one."""
-        if not known.published:
+        if not incoming.published:
             self._store.set(_key(req, self._own), str(code))
-            known.published = True
-        if known.of_all_stages is None and self._store.check(keys := [_key(req, rank) for rank in self._ranks]):
-            known.of_all_stages = min(map(int, self._store.multi_get(keys)))
-        return known.of_all_stages
+            incoming.published = True
+        if incoming.of_all_stages is None and self._store.check(keys := [_key(req, rank) for rank in self._ranks]):
+            incoming.of_all_stages = min(map(int, self._store.multi_get(keys)))
+        return incoming.of_all_stages
 
     @on_error("forget a request's findings", None)
-    def forget(self, req: Req, known: ReceiverRecord, failed: bool) -> None:
-        """Stages commit a request in order, so the last one is the last to read."""
-        if known.published and (failed or self._own == self._ranks[-1]):
+    def forget(self, req: Req, incoming: ReceiverRecord, failed: bool) -> None:
+        """Delete a request's findings from the store. Stages commit in order, so the last one reads them last."""
+        if incoming.published and (failed or self._own == self._ranks[-1]):
             for rank in [self._own] if failed else self._ranks:
                 self._store.delete_key(_key(req, rank))
 
