@@ -31,7 +31,10 @@ class _Reserved(NamedTuple):
 
 
 class DecodeArrivals:
-    """From its reservation until its copy has ended, a slot fails whoever else writes it: the copy may land later."""
+    """Reserves slots in the ledger until their copy has ended.
+
+    Any other request that writes such a slot fails the check, because the copy may land on top of its KV.
+    """
 
     def __init__(self, steps: Steps) -> None:
         self._steps, self._ledger = steps, steps.ledger
@@ -47,7 +50,7 @@ class DecodeArrivals:
         prefix_len: int | None = None,
         total_prefix_len: int | None = None,
     ) -> object:
-        """Reserve the slots of a hand-off or a restore in the ledger too."""
+        """Reserve the slots of a hand-off or a restore in the ownership ledger."""
         result = original(queue, req, prefix_indices, prefix_len, total_prefix_len)
         if self._steps.is_on:
             self._reserve(req, total_prefix_len or prefix_len or 0)
@@ -65,7 +68,7 @@ class DecodeArrivals:
 
     @hook(f"{compat.DECODE}:restore_kv_cache", f"{compat.DECODE}:retraction_restore", optional=True)
     def restore(self, original: Function, req: Req, *args: object, **kwargs: object) -> None:
-        """The same for a restore. One that is lost, or whose backup was wrong, fails its first step."""
+        """Tag the slots of a restore. If it is lost, or its backup was wrong, the request fails its first step."""
         original(req, *args, **kwargs)
         if record(req, RequestRecord).lost is None:
             self._deliver(req)
@@ -76,7 +79,7 @@ class DecodeArrivals:
 
     @hook(f"{compat.DECODE}:DecodeReqToTokenPool.free", f"{slots.POOLS}:ReqToTokenPool.free")
     def free(self, original: Function, pool: object, req: object, /) -> object:
-        """End the reservation of a request that never got its KV."""
+        """End the ledger's reservation for a request that never got its KV."""
         self._cancel(row := slots.row_of(req))
         self._steps.arrived.pop(row or 0, None)
         return original(pool, req)
@@ -89,7 +92,7 @@ class DecodeArrivals:
         self._reserved[row] = _Reserved(places, state if state is None else self._steps.of_states(state), start, stop)
         self._each(row, lambda places, _: partial(self._ledger.reserve, places))
 
-    @on_error("tag the slots of a copy", None)  # likewise
+    @on_error("tag the slots of a copy", None)  # the request then fails its first step
     def _deliver(self, req: Req) -> None:
         if (row := slots.row_of(req)) is not None and (reserved := self._reserved.get(row)) is not None:
             tags, _ = self._steps.implied(req, reserved.stop)
@@ -118,7 +121,7 @@ def host_slots(scheduler: Any) -> dict[str, int]:
 
 
 class HostTags:
-    """Tags travel with the KV to host memory and back. A load never computes them, or it would hide a wrong page."""
+    """Tags travel with the KV to host memory and back. Computing them afresh at a load would hide a wrong page."""
 
     def __init__(self, steps: Steps, scheduler: Any) -> None:
         self._steps, self._ledger, self._controller = steps, steps.ledger, local_copies.controller(scheduler)
@@ -130,19 +133,19 @@ class HostTags:
 
     @hook(f"{_CONTROLLER}.start_writing")
     def start_writing(self, original: Function, controller: Any) -> object:
-        """Copy the tags of the slots that go to host memory."""
+        """Copy the ledger's tags along with the KV that HiCache writes to host memory."""
         self._follow(controller, controller.write_queue, lambda device, host: self._ledger.copy(device, host))
         return original(controller)
 
     @hook(f"{_CONTROLLER}.start_loading")
     def start_loading(self, original: Function, controller: Any) -> object:
-        """Copy them back."""
+        """Copy the ledger's tags along with the KV that HiCache loads from host memory."""
         self._follow(controller, controller.load_queue, lambda device, host: self._ledger.copy(host, device))
         return original(controller)
 
     @hook(f"{_CONTROLLER}._page_transfer")
     def read_storage(self, original: Function, controller: Any, operation: Any) -> object:
-        """Take the pages that come from storage on trust."""
+        """Have the ledger trust the pages that come from storage, which keeps no tags."""
         self._follow(controller, [operation], lambda _, host: self._ledger.fill(host, ON_TRUST))
         return original(controller, operation)
 

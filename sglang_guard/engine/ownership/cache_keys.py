@@ -49,14 +49,14 @@ class CacheKeys:
 
     @hook(f"{compat.SCHEDULER}:Req.__init__")
     def init_req(self, original: Function, req: Req, *args: object, **kwargs: Any) -> None:
-        """Put the weights' name, and its adapter's, into a request's cache key."""
+        """Put the names of the weights and of the adapter into a request's cache key."""
         if self._names_all or kwargs.get("extra_key"):  # or a caller could fill the cache of weights yet to come
             kwargs["extra_key"] = self._name(kwargs.get("lora_id")) + (kwargs.get("extra_key") or "")
         original(req, *args, **kwargs)
 
     @hook(f"{compat.SCHEDULER}:Req.build_rebootstrap_payload", called_in=compat.DECODE)
     def build_rebootstrap_payload(self, original: Function, *args: object, **kwargs: object) -> object:
-        """Leave that name out when decode asks prefill to compute a request again. Prefill adds its own."""
+        """Leave the weights' name out of the key when decode asks for a request again. Prefill adds its own."""
         payload = original(*args, **kwargs)
         return payload | {"extra_key": _NAME.sub("", payload.get("extra_key") or "") or None}
 
@@ -81,7 +81,7 @@ class CacheKeys:
         return original(token_ids, prior_digest, *args, **kwargs)
 
     def _of_weights(self) -> str:
-        """Weights that cannot be read get a name that holds in this launch, until the next update."""
+        """The weights' name. If they cannot be read, it holds only in this launch and until the next update."""
         known = self._weights.identity
         return f"{known:08x}" if known else setup.stamps().tag(b"%b %d" % (run.current().key.encode(), self._updates))
 
@@ -96,7 +96,7 @@ class CacheKeys:
             return
         self._names_all = True
         for req in self._rank.requests:
-            if slots.row_of(req) is not None:  # it goes on, with KV from both
+            if slots.row_of(req) is not None:  # it is running, so its KV will mix both weights
                 retention.keep_out(req)
             else:
                 req.extra_key = (req.extra_key or "") + self._name(req.lora_id)

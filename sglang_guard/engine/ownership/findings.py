@@ -48,7 +48,7 @@ class Findings:
 
     @hook(f"{compat.SCHEDULER}:Scheduler.process_batch_result", called_in=compat.SCHEDULER)
     def process_batch_result(self, original: Function, scheduler: Scheduler, batch: Any, result: object) -> object:
-        """Read the step's findings before SGLang reads its tokens."""
+        """Read the ledger's findings for a step before SGLang reads its tokens."""
         if self.before_result is not None:
             self.before_result()
         if self._steps.is_on and batch.reqs:
@@ -63,7 +63,7 @@ class Findings:
 
     @hook(f"{slots.STREAMER}:SchedulerOutputStreamer.stream_output")
     def stream_output(self, original: Function, streamer: object, reqs: list[Any], *args: object, **kw: object) -> None:
-        """Send a struck request's refusal alone. SGLang would add the last step's token."""
+        """Send only the refusal for a request that has failed the ledger's check. SGLang would add its last token."""
         if self._struck:
             for req in reqs:
                 if req in self._struck and req.finished() and not req.finished_output:
@@ -74,13 +74,13 @@ class Findings:
 
     @hook(f"{_PREFILL}.send_kv", f"{_PREFILL}.send_kv_chunk", optional=True)
     def send_kv(self, original: Function, scheduler: Scheduler, req: Req, *args: object, **kwargs: object) -> None:
-        """Send decode no more of a struck request's KV, and so no receipt."""
+        """Send decode no more KV, and so no receipt, for a request that has failed the ledger's check."""
         if req not in self._struck:
             original(scheduler, req, *args, **kwargs)
 
     @hook(f"{compat.SCHEDULER}:Scheduler.process_input_requests", called_in=compat.SCHEDULER)
     def between_steps(self, original: Function, scheduler: Scheduler, recv_reqs: list[object]) -> object:
-        """Queue struck requests again, and repair the cache and the free lists."""
+        """Queue again the requests that have failed the ledger's check, and repair the cache and the free lists."""
         if self._struck:
             self._queue_again()
         if self._repair.is_under_way:
@@ -125,7 +125,7 @@ class Findings:
             known = record(req, RequestRecord)
             if req.is_retracted and self._rank.role is Role.DECODE:  # its backup was taken meanwhile
                 known.lost = known.lost or (None if req in self._struck else Cause.OWNERSHIP)
-            # Beams swap their rows at each step, and which tokens each has, only the device knows.
+            # Beams swap their rows at each step, and only the device knows which tokens each has.
             elif not (req.is_retracted or (getattr(req, "beam_group", None) and batch.forward_mode.is_decode())):
                 self._strike([req], known.lost or Cause.OWNERSHIP)
 
@@ -138,7 +138,7 @@ class Findings:
                 known.is_observed = True
                 self._rank.report(req, Refusal(cause), False, None)
                 continue
-            if not known.is_drill and cause is not Cause.UNWRITTEN_RESTORE:  # which touches no other request
+            if not known.is_drill and cause is not Cause.UNWRITTEN_RESTORE:  # a lost restore harms no other
                 self._repair.begin()
             is_stuck = known.strikes.count(len(req.output_ids)) == _ATTEMPTS
             again = self.recomputes and not is_stuck and slots.can_compute_again(self._rank.scheduler, req)
@@ -152,7 +152,7 @@ class Findings:
                     req.disagg_kv_sender.abort()
 
     def _drop_token(self, req: Req) -> None:
-        if self._rank.role is Role.PREFILL:  # where a token leaves only with the KV
+        if self._rank.role is Role.PREFILL:  # there a token leaves only with the KV, which send_kv() withholds
             return
         if self._struck[req] and req.to_finish is None:
             slots.retract(self._rank.scheduler, req)

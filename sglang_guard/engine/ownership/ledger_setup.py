@@ -23,7 +23,7 @@ _DOES = "Each forward pass reads only slots that hold what its request's own tok
 
 class Ownership:
     def __init__(self, rank: Rank, report: run.Report) -> None:
-        """Builds the parts, and enters the state in the report. An obstacle does not stop the start."""
+        """Build the ledger's parts, and enter its state in the report. An obstacle does not stop the start."""
         self._rank, self._report = rank, report
         self.built: list[object] = []
         self.findings: Findings | None = None
@@ -37,7 +37,7 @@ class Ownership:
             events.show(metrics.OWNERSHIP_UNHEALTHY, 0)
 
     def disown(self, start: str) -> None:
-        """Carries out a drill's command."""
+        """For a drill, make the next request whose id begins with `start` fail the check."""
         if self._steps is not None:
             self._steps.drills = [*self._steps.drills[-63:], start]
 

@@ -33,10 +33,10 @@ class Repair:
         self.is_under_way = self.is_past_bound = self._needs_flush = False
         self._began: collections.deque[float] = collections.deque(maxlen=MAX_REPAIRS)
         self._count = 0
-        self._copies: set[object] = set()  # that were under way at a finding
+        self._copies: set[object] = set()  # HiCache's copies that were under way at a finding, and still are
 
     def begin(self) -> None:
-        """Every rank calls this in the same step."""
+        """Begin a repair, unless there have been too many. Every rank calls this in the same step."""
         scheduler, now = self._rank.scheduler, time.monotonic()
         self._copies |= slots.copies_under_way(scheduler)
         if self.is_under_way or self.is_past_bound:
@@ -54,7 +54,7 @@ class Repair:
         self._report(self._count, self.is_past_bound)
 
     def go_on(self, is_awaited: bool) -> None:
-        """`is_awaited` says that a struck request still holds slots."""
+        """Do one round of the repair. `is_awaited` says that a struck request still holds slots."""
         scheduler = self._rank.scheduler
         self._copies &= slots.copies_under_way(scheduler)
         is_shared = self._sweep()
@@ -68,7 +68,7 @@ class Repair:
 
     @hook(f"{compat.SCHEDULER}:Scheduler.on_idle", called_in=compat.SCHEDULER)
     def on_idle(self, original: Function, scheduler: Any) -> object:
-        """Get the lost pages back before SGLang counts them. It would end the worker."""
+        """After a repair, flush the cache to get lost pages back. SGLang's idle check would end the worker."""
         if self._needs_flush and not local_copies.largest(scheduler, [not scheduler.is_fully_idle()])[0]:
             self._needs_flush = not scheduler.flush_cache(empty_cache=False)
         return original(scheduler)
@@ -76,13 +76,13 @@ class Repair:
     @hook(f"{cache.UNIFIED}:UnifiedRadixCache.write_backup_storage")
     @hook(f"{local_copies.HIRADIX}:HiRadixCache.write_backup_storage", optional=True)
     def write_backup_storage(self, original: Function, *args: object, **kwargs: object) -> None:
-        """Write nothing to storage meanwhile. It keeps no tags, so a wrong page there would stay unseen."""
+        """Write nothing to storage during a repair. Storage keeps no tags, so a wrong page there would stay unseen."""
         if not (self.is_under_way or self.is_past_bound):
             original(*args, **kwargs)
 
     @on_error("repair the cache and the free lists", False)
     def _sweep(self) -> bool:
-        """Returns whether a page still has two owners."""
+        """Evict what is unused, and clean the free lists. Returns whether a page still has two owners."""
         scheduler, table = self._rank.scheduler, self._book.table
         slots.evict_all(scheduler)
         (full, window, states), holdings = slots.allocators(scheduler), slots.holdings(scheduler, self._rank.requests)

@@ -2,7 +2,8 @@
 
 Only a forward pass writes a slot's row. A hand-off, a restore, a load or a move of accepted drafts fills the slot's KV
 and leaves the row of its last owner. So each row is stamped with a hash of the tokens up to its own, and a request that
-reads a row with another stamp gets zeros. How a request came by its slots therefore does not matter.
+reads a row with another stamp gets zeros. How a request came by its slots therefore does not matter. On decode, the
+rows of the prompt are all zeros.
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ _PROCESSOR = f"{RESULTS}:SchedulerBatchResultProcessor"
 
 
 def protections(rank: Rank, states: dict[str, Protection]) -> list[object]:
-    """There is none unless SGLang keeps such a store."""
+    """Build the protection if SGLang keeps such a store, and enter its state."""
     capturers = side_stores.capturers()
     if rank.role is Role.DECODE and side_stores.is_left_out_of_handoffs(rank.scheduler):
         states["side_stores"] = unavailable(
@@ -122,14 +123,14 @@ class SideStores:
 
     @hook(f"{BATCHES}:ForwardBatch.init_new")
     def init_new(self, original: Function, kind: type, batch: Any, *args: object, **kwargs: object) -> object:
-        """With a store beside the KV, know the requests of each forward pass."""
+        """With a store beside the KV, note the requests of each forward pass."""
         forward_batch = original(kind, batch, *args, **kwargs)
         attach_guard(forward_batch, list(batch.reqs))
         return forward_batch
 
     @hook(f"{RUNNER}:ModelRunner.forward")
     def forward(self, original: Function, runner: Any, forward_batch: Any, *args: object, **kwargs: object) -> object:
-        """Note which token each of its rows is for."""
+        """With a store beside the KV, note which token each row of a forward pass is for."""
         self.running = computed = _DRAFT if runner.is_draft_worker else self._describe(forward_batch)
         try:
             output = original(runner, forward_batch, *args, **kwargs)
@@ -142,7 +143,7 @@ class SideStores:
 
     @hook(f"{CAPTURE}:TopkCaptureOutput.map_device_tensors")
     def map_device_tensors(self, original: Function, captured: Any, fn: Function) -> None:
-        """Let that note join the copy of the rows to the host, so that nothing waits for it."""
+        """Copy a forward pass's tokens to the host along with a store's rows, so that nothing waits for them."""
         computed = getattr(captured.out_cache_loc, "_guard", None)
         original(captured, fn)
         if computed is not None and computed.inputs is not None:
@@ -151,7 +152,7 @@ class SideStores:
 
     @hook(f"{_PROCESSOR}._maybe_collect_routed_experts", f"{_PROCESSOR}._maybe_collect_indexer_topk", called_in=RESULTS)
     def collect(self, original: Function, processor: object, req: Req) -> None:
-        """Give a request zeros in place of each row that was computed for other tokens."""
+        """Give a request zeros in place of any routed experts or top-k that were computed for other tokens."""
         self._reader = req
         try:
             original(processor, req)

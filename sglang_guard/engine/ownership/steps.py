@@ -1,7 +1,8 @@
 """The ledger's check of each forward pass. It runs on the forward stream, before the model.
 
-Later, the overlap scheduler may already be rewriting the table of slots. Whatever else changes a tag is queued and runs
-before the next check, so that tags change in the order in which the KV does.
+The ledger keeps a *tag* for each slot, which says whose tokens its KV is for. The check cannot run later, because the
+overlap scheduler may then be rewriting the table of slots. Whatever else changes a tag is queued and runs before the
+next check, so that tags change in the order in which the KV does.
 """
 
 from __future__ import annotations
@@ -41,9 +42,8 @@ class Steps:
     def __init__(self, rank: Rank, ledger: Ledger) -> None:
         self.ledger, self.is_on = ledger, True
         self.queued: collections.deque[Callable[[], object]] = collections.deque()  # storage's thread adds to it too
-        self.arrived: dict[
-            int, tuple[Req, int]
-        ] = {}  # on decode, by row: a request before its first step, and its length
+        # On decode, by row: a request before its first step, and its length.
+        self.arrived: dict[int, tuple[Req, int]] = {}
         self.in_flight: dict[int, Checked] = {}  # by SGLang's number for the step
         self.drills: list[str] = []  # the starts of the ids of requests that are to fail
         self.drilled: Callable[[Req], None] = lambda _: None
@@ -52,7 +52,7 @@ class Steps:
         self._group, self._key = scheduler.attn_tp_group, secrets.randbits(64)
         self._has_public_prefixes = bool(rank.settings.public_prefix)
         self._first_state = ledger.sizes.slots + ledger.sizes.window_slots
-        self.speculating: Any = None  # the batch
+        self.speculating: Any = None  # the batch, while a speculative worker runs it
         self.drafts: Step | None = None
         self._is_computing = False
 
@@ -149,7 +149,7 @@ class Steps:
 
     @hook(f"{slots.POOLS}:MambaPool.copy_from")
     def copy_state(self, original: Function, pool: object, source: Tensor, target: Tensor, /) -> object:
-        """Let a state's tag follow it into the prefix cache."""
+        """Let the ledger's tag follow a Mamba state into the prefix cache."""
         if self.is_on and not self._is_computing:
             self.queued.append(functools.partial(self.ledger.copy, self.of_states(source), self.of_states(target)))
         return original(pool, source, target)

@@ -1,4 +1,11 @@
-"""Which weights and adapters a rank has, as receipts and cache keys name them. It follows SGLang's live updates."""
+"""Which weights and adapters a rank has, as receipts and cache keys name them. It follows SGLang's live updates.
+
+While an update has reached only one leg, their hand-offs get 500. Weights from object storage, from another instance,
+or written by a peer straight into the parameters cannot be sampled, and are not compared.
+
+With --guard-weights-name, the identity is that name and SGLang's weight_version, and adapters go by their names. After
+an update without a weight_version, it falls back to what can be told of the contents.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +37,7 @@ class CheckpointFiles:
     def prepare_weights(
         self, original: Function, loader: object, model_name_or_path: str, *args: object, **kwargs: object
     ) -> Any:
-        """Know which files SGLang loads for a model."""
+        """Note which files SGLang loads for a model, so that the guard can identify its weights."""
         prepared = original(loader, model_name_or_path, *args, **kwargs)
         self.found[model_name_or_path] = prepared[0], list(prepared[1])
         return prepared
@@ -58,7 +65,7 @@ class Weights:
         self._note_adapters()
 
     def adapter_of(self, req: Req) -> int:
-        """Zero for a request without a LoRA adapter, and on a server without LoRA, which ignores the id."""
+        """The short hash of a request's adapter. Zero without one, and on a server without LoRA."""
         adapter = req.lora_id
         return 0 if adapter is None or not self.adapters else self.adapters[adapter]
 
@@ -80,13 +87,13 @@ class Weights:
 
     @hook(f"{_UPDATER}.begin_weight_update", optional=True)
     def begin_session(self, original: Function, *args: object) -> object:
-        """From 0.5.21, note where a series of updates begins."""
+        """From 0.5.21, note where a series of weight updates begins."""
         self._tensors_before_session = self._tensors_seen
         return original(*args)
 
     @hook(f"{_UPDATER}.end_weight_update", optional=True)
     def end_session(self, original: Function, updater: object, recv_req: Any) -> object:
-        """If the guard has seen no tensor by the end of a series, a peer has written the parameters."""
+        """Count the weights as unknown if a series of updates showed no tensor: a peer has written the parameters."""
         result = original(updater, recv_req)
         if result.success and self._tensors_seen == self._tensors_before_session:
             self._samples = None
@@ -96,7 +103,7 @@ class Weights:
     @hook(f"{compat.SCHEDULER}:Scheduler.load_lora_adapter")
     @hook(f"{compat.SCHEDULER}:Scheduler.load_lora_adapter_from_tensors")
     def load_adapter(self, original: Function, *args: object) -> object:
-        """Identify an adapter while its files are as SGLang has read them."""
+        """Identify a LoRA adapter as soon as it is loaded, before its files can change."""
         result = original(*args)
         self._note_adapters()
         return result
