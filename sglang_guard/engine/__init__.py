@@ -1,1 +1,1 @@
-"""The only code that touches SGLang. docs/internals.md says which folder does what, and which may import which."""
+"""The only code that touches SGLang. The contracts in pyproject.toml say which folder may import which."""

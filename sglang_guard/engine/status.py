@@ -107,7 +107,7 @@ def protections() -> dict[str, Protection]:
     unequal = [prefill for prefill in _prefills() if not prefill.bytes_comparable]
     if unequal and found["kv_digest"].state in (State.ACTIVE, State.OBSERVING):
         found["kv_digest"] = unavailable(f"The bytes of {unequal[0].address} are not compared. {unequal[0].reason}")
-    if found["public_prefixes"].state is State.ACTIVE:  # the schedulers can share; the tokenizer knows what
+    if found["public_prefixes"].state is State.ACTIVE:  # only the tokenizer knows the prefixes' lengths
         if lengths := _public_lengths():
             found["public_prefixes"] = active(f"Tenants share prefixes of these numbers of tokens: {lengths}.")
         else:
@@ -132,9 +132,9 @@ def _what_names_tenants() -> str:
 
 
 def _prefills() -> list[KnownPrefill]:
-    known = (prefill for report in run.reports("scheduler") for prefill in report.prefills)
+    reported = (prefill for report in run.reports("scheduler") for prefill in report.prefills)
     # Where ranks disagree about a prefill, the worse answer comes last and so stands.
-    return list({each.address: each for each in sorted(known, key=lambda each: not each.bytes_comparable)}.values())
+    return list({each.address: each for each in sorted(reported, key=lambda each: not each.bytes_comparable)}.values())
 
 
 def _public_lengths() -> list[int]:

@@ -1,5 +1,6 @@
 """Admission in the scheduler: a request that is rejected, unpaired, too long or flawed is never computed.
 
+Up to 0.5.19, SGLang hands off a one-token placeholder for a request that it has rejected, and reports success.
 Every rank sees the same requests in the same order, so each decides alone and all agree.
 """
 
@@ -35,9 +36,9 @@ class Admission:
         self._rank, self._endings = rank, endings
         self._may_be_alone = rank.role is Role.PREFILL and compat.prefill_answers_alone()
         self._window_pool = pool_size(rank.scheduler)
-        # Of the message that SGLang is taking in:
+        # These three describe the message that SGLang is taking in.
         self._flaw: Refusal | None = None
-        self._rider: tuple[Trace, int] | None = None
+        self._trace_and_media: tuple[Trace, int] | None = None
         self._length = 0  # of its prompt, which SGLang drops when it rejects a request
 
     @property
@@ -52,13 +53,13 @@ class Admission:
     @hook(f"{compat.SCHEDULER}:Scheduler.handle_embedding_request")
     def handle_request(self, original: Function, scheduler: Scheduler, recv_req: Message, **kwargs: object) -> object:
         """Refuse a request with a value that would end the scheduler, before SGLang reads it."""
-        self._rider, self._length = calls.detach_trace(recv_req), len(recv_req.input_ids or ())
+        self._trace_and_media, self._length = calls.detach_trace(recv_req), len(recv_req.input_ids or ())
         self._flaw = self._find_flaw(recv_req)
         try:
             refused = self._flaw is not None and self._enforced
             return original(scheduler, messages.stand_in(recv_req) if refused else recv_req, **kwargs)
         finally:
-            self._flaw, self._rider, self._length = None, None, 0
+            self._flaw, self._trace_and_media, self._length = None, None, 0
 
     @hook(f"{compat.SCHEDULER}:Scheduler.init_req_max_new_tokens", called_in=compat.SCHEDULER)
     def init_req(self, original: Function, scheduler: Scheduler, req: Req, *args: object, **kwargs: object) -> object:
@@ -81,14 +82,17 @@ class Admission:
         original(scheduler, req, is_retracted, **kwargs)
 
     def _note(self, req: Req) -> None:
-        """Called while SGLang takes the request in, which every rank and stage does at the same place in the stream."""
-        if self._rider is not None:
-            known = record(req, RequestRecord)
-            (known.trace, known.media), known.settings = self._rider, self._rank.revised
+        """Give a request the trace, media and settings that it arrived with.
+
+        Every rank and stage takes a request in at the same place among the commands, so all note the same settings.
+        """
+        if self._trace_and_media is not None:
+            req_record = record(req, RequestRecord)
+            (req_record.trace, req_record.media), req_record.settings = self._trace_and_media, self._rank.revised
             self._length = max(self._length, len(req.origin_input_ids))  # a session's turn has grown by now
 
     def _turns_away(self, req: Req) -> bool:
-        """Each check has its own mode, so one that only observes must not hide a later one."""
+        """Whether the request is refused. A check that only observes must not hide a later one that enforces."""
         if (refusal := self._flaw or self._refusal(req)) is not None and self._refuse(req, refusal):
             return True
         return self._skips_without_leave(req) and self._refuse(req, Refusal(Cause.SKIP_TRANSFER))
@@ -139,10 +143,10 @@ class Admission:
     def _refuse(self, req: Req, refusal: Refusal) -> bool:
         """Report the request, and abort it unless the check only observes."""
         enforced = self._rank.settings.enforces(refusal.cause.check)
-        # In observe mode the front end has counted what it saw and let through. It sees nothing of a window's pool.
+        # In observe mode the front end has already counted the causes that it can see. It cannot see a window's pool.
         is_counted = refusal.cause in _SEEN_BY_THE_FRONT_END and run.current().front_end.checks_lengths
-        is_of_window = refusal.cause is Cause.TOO_LONG and not refusal.counts
-        if enforced or not is_counted or is_of_window or req.session is not None:
+        is_for_window = refusal.cause is Cause.TOO_LONG and not refusal.counts
+        if enforced or not is_counted or is_for_window or req.session is not None:
             self._rank.report(req, refusal, enforced, req.bootstrap_host)
         if enforced and compat.abort_of(req) is None:
             req.set_finish_with_abort(str(refusal))

@@ -129,7 +129,7 @@ def speaks_for_ranks(scheduler: Scheduler) -> bool:
 
 
 def _limit_offset() -> int:
-    """max_req_input_len is the first length refused before 1.0.1, and the last one accepted since."""
+    """1 where max_req_input_len is the first length refused (before 1.0.1), and 0 where it is the last one accepted."""
     return 0 if has(_LENGTHS, "get_input_length_error") else 1
 
 
@@ -183,7 +183,7 @@ def length_error(length: int, limit: int) -> str:
 
 
 def refuses_priority(scheduler: Any, req: Any) -> bool:
-    """SGLang answers this fault of the client's with 503, which routers charge to the worker."""
+    """Whether SGLang would refuse this request's priority. It answers 503, which routers charge to the worker."""
     return (
         req.priority is not None
         and scheduler.abort_on_priority_when_disabled
@@ -218,7 +218,7 @@ def retire(scheduler: Scheduler, req: Req) -> None:
 
 
 def entries(queue: Queue) -> list[Any]:
-    """A PD queue is a list before 1.0.1."""
+    """The entries of a PD queue, which is a plain list only before 1.0.1."""
     return queue.queue if isinstance(queue.queue, list) else list(queue.queue.items())
 
 

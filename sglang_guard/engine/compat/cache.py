@@ -15,12 +15,12 @@ RADIX = "sglang.srt.mem_cache.radix_cache"
 UNIFIED = "sglang.srt.mem_cache.unified_radix_cache"
 CHAT = "sglang.srt.entrypoints.openai.protocol"
 
-# These reach their nodes only through the methods of FORKED. The Python and Rust cores sit below the last.
+# These trees reach their nodes only through the methods in FORKED, with the Python core and with the Rust one.
 _FORKABLE = ("RadixCache", "PureSWARadixCache", "UnifiedRadixCache")
 FORKED = ("match_prefix", "insert", "touch_prefix", "_match_tree")  # the last two came with 0.5.22
 _WALK = re.compile(r"\.(tree_core\.(match_prefix|begin_insert)|_(match_prefix|insert)_helper)\(")
-# Besides its tokens and its adapter, what changes a prompt's KV or says something of its sender. A tenant could
-# otherwise put KV of its own making under a public prefix.
+# These fields change a prompt's KV, or say something of its sender. A request with any of them shares no public prefix,
+# or a tenant could put KV of its own making there. A LoRA adapter is in the key, and so has its own copy of a prefix.
 _NOT_PLAIN = (
     *("input_embeds", "positional_embed_overrides", "mm_inputs", "token_type_ids", "multi_item_delimiter_indices"),
     *("decision_layout", "session_params", "extra_key"),
@@ -28,7 +28,7 @@ _NOT_PLAIN = (
 
 
 def _source(path: str) -> str:
-    """Reads the file, since the launcher asks before SGLang is ready to import it."""
+    """The text of a file in mem_cache/. The launcher asks before SGLang is ready to import it."""
     source = importlib.resources.files("sglang").joinpath(f"srt/mem_cache/{path}")
     return source.read_text(encoding="utf-8") if source.is_file() else ""
 
@@ -66,7 +66,10 @@ def forget_encoded_media() -> None:
 
 
 def salt_losers(args: ServerArgs) -> Iterator[str]:
-    """Each part of this configuration that would not keep namespaces apart, with the reason."""
+    """Each part of this configuration that would not keep namespaces apart, with the reason.
+
+    The storage tiers that pass were judged by their source. Only the file tier has been run.
+    """
     blind = ["enable_flexkv"]
     if not storage_keeps_salt():
         blind += ["hicache_storage_backend", "enable_unified_cache_external_linker"]
@@ -82,13 +85,15 @@ def salt_losers(args: ServerArgs) -> Iterator[str]:
 
 
 def tree(scheduler: Scheduler) -> Any:
-    """Up to 0.5.21 streaming sessions may wrap the tree."""
+    """The prefix cache itself. Up to 0.5.21 streaming sessions may wrap it."""
     return getattr(scheduler.tree_cache, "inner", scheduler.tree_cache)
 
 
 def sharing_obstacle(scheduler: Scheduler) -> str:
-    """Why this scheduler cannot share public prefixes, or nothing. A fork's tag means something only in this process,
-    so no key may leave it."""
+    """Why this scheduler cannot share public prefixes, or nothing. Its tenants are then fully isolated.
+
+    The number that forks a key means something only in this process, so no key may leave it.
+    """
     if flag := exporter(scheduler.server_args) or next(_flags(scheduler.server_args, "kv_events_config"), ""):
         return f"{flag} can take cache keys out of this process"
     name = type(tree(scheduler)).__name__
@@ -100,7 +105,10 @@ def sharing_obstacle(scheduler: Scheduler) -> str:
 
 
 def _unforked_walks(path: str) -> Iterator[str]:
-    """Such a method would miss what a forked one has just inserted, and SGLang's scheduler exits on that."""
+    """The methods that search the tree without the guard's fork.
+
+    Such a method would miss what a forked one has just inserted, and SGLang's scheduler exits on that.
+    """
     for method in _source(path).split("\n    def ")[1:]:
         if (name := method.partition("(")[0]) not in FORKED and _WALK.search(method):
             yield name

@@ -33,7 +33,7 @@ def is_rust_health_check(message: Any) -> bool:
 
 
 def is_like_rust_warmup(message: Any, may_have_image: bool) -> bool:
-    """Rust builds its warm-up in compiled code and gives it no mark, so only its content tells it."""
+    """Whether this has the content of Rust's warm-up, which is built in compiled code and has no other mark."""
     if "#" in message.rid or message.stream or message.return_logprob or message.sampling_params.max_new_tokens != 8:
         return False
     if message.mm_inputs is not None:

@@ -20,7 +20,7 @@ class Decode(NamedTuple):
     tp_size: int
     kv_buffers: int
     dcp_size: int
-    pages: int = 0  # that it has reserved
+    pages: int = 0  # how many it has reserved for the request
 
 
 def readers(sender: Sender) -> list[Decode]:
@@ -77,7 +77,10 @@ def goes_to_host(arguments: Mapping[str, Any]) -> bool:
 
 
 def before_addresses(receiver: Any) -> None:
-    """Before 1.0.1 only send_metadata sets this list, which the staging handler reads when it frees a request."""
+    """Prepare a receiver whose send_metadata is put off.
+
+    Before 1.0.1 only that method sets this list, which the staging handler reads when it frees a request.
+    """
     receiver.chunk_staging_infos = []
 
 
@@ -88,7 +91,7 @@ def reserved_tokens(scheduler: Scheduler, receiver: Receiver) -> int:
 
 
 def has_one_row_writer(receiver: Receiver) -> bool:
-    """Before 1.0.1, each prefill rank that sends pages to a decode rank also writes its metadata row."""
+    """Whether one prefill rank alone writes this metadata row. Before 1.0.1, each that sends pages writes it too."""
     chosen = compat.has(compat.CONN, "CommonKVManager._is_aux_writer") and not _has_stages(receiver)
     return chosen or getattr(receiver, "required_prefill_response_num", 1) == 1
 

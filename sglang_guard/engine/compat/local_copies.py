@@ -27,7 +27,7 @@ DECODE_LOADS = "sglang.srt.disaggregation.decode_hicache_mixin"
 HOST_POOLS = "sglang.srt.mem_cache.pool_host"
 BATCH = "sglang.srt.managers.schedule_batch"
 
-# Their slots are the pool's own rows, which never move.
+# With these allocators a slot is a row of the pool, and never moves. That is not so with unified memory or HiSparse.
 _ALLOCATORS = {f"{kind}TokenToKVPoolAllocator" for kind in ("", "Paged", "SWA", "PureSWA")}
 _OWN_NUMBERS = {"swa": Kind.WINDOW, "mamba": Kind.MAMBA}  # by HiCache's names for its pools
 _HOST_POOLS = ("MHATokenToKVPoolHost", "MLATokenToKVPoolHost", "DSAIndexerPoolHost")
@@ -73,7 +73,7 @@ def backup_kind() -> str:
 
 
 def makes_restores(scheduler: Any) -> bool:
-    """Some pools, such as DeepSeek-V4's, have no backup in CPU tensors."""
+    """Whether this rank restores retracted requests. DeepSeek-V4's pool, for one, has no backup in CPU tensors."""
     if compat.role(scheduler) is not Role.DECODE or backup_kind() == "none":
         return False
     unwritten = compat.upstream("sglang.srt.mem_cache.memory_pool", "KVCache.load_cpu_copy")
@@ -109,11 +109,12 @@ def slots_of(scheduler: Any, kind: Kind) -> int | None:
 
 
 def deals_tokens_out(scheduler: Any) -> bool:
-    """Under decode context parallelism, each rank holds a share of each of the allocator's pages."""
+    """Whether each rank holds only a share of each of the allocator's pages, as under decode context parallelism."""
     return bool(scheduler.token_to_kv_pool_allocator.page_size != pools.target(scheduler).page_size)
 
 
 def load_obstacles(scheduler: Any) -> Iterator[str]:
+    """The ways of loading a prefix that take another path than the guard's hooks. Restores are still checked."""
     tree = cache.tree(scheduler)
     if flag := other_loader(scheduler):
         yield f"the loads of {flag}"
@@ -185,7 +186,7 @@ def load_now(found: Controller) -> None:
 
 
 def undo_load(found: Controller, slots: Indices, allocated: Sequence[Transfer], started: bool) -> None:
-    """Leave the controller as if it had had no room for its last load, which has ended or has not `started`."""
+    """Leave the controller as if it had found no room for its last load. If that has `started`, it must have ended."""
     (found.ack_load_queue if started else found.load_queue).pop()
     allocator = found.mem_pool_device_allocator
     getattr(allocator, "full_attn_allocator", allocator).free(slots)
@@ -202,7 +203,10 @@ def has_failed(entry: Any) -> bool:
 
 
 def fail_by_receiver(entry: DecodeRequest) -> None:
-    """Before 0.5.22 a failed load frees the request's pages at once, although prefill may still be writing them."""
+    """Fail a request through its receiver, so that its pages are held.
+
+    Before 0.5.22 a failed load frees them at once, although prefill may still be writing them.
+    """
     entry.hicache_restore_status = compat.upstream(DECODE_LOADS, "HiCacheRestoreResult").PENDING  # type: ignore[attr-defined]
     entry.kv_receiver.abort()
 
@@ -217,7 +221,7 @@ def largest(scheduler: Any, values: Sequence[int]) -> list[int]:
 
 
 def has_storage(scheduler: Any) -> bool:
-    """It can be attached and detached while the worker runs."""
+    """Whether HiCache has a storage tier now. One can be attached and detached while the worker runs."""
     return bool(scheduler.enable_hicache_storage)
 
 
@@ -227,7 +231,7 @@ def host_pools(found: Controller) -> dict[str, Any]:
 
 
 def zero_host_pages(pool: Any, slots: Indices) -> None:
-    """In any layout, through the two methods with which a storage back end may fill a page."""
+    """Zero these host pages in any layout, through the two methods with which a storage back end fills a page."""
     blank = pool.get_dummy_flat_data_page()
     for slot in slots[:: pool.page_size].tolist():
         pool.set_from_flat_data_page(slot, blank)

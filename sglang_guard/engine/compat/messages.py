@@ -25,7 +25,7 @@ OPENAI = "sglang.srt.entrypoints.openai"
 HEALTH_CHECK_ID = "HEALTH_CHECK"
 
 _CONTAINERS = (typing.Union, types.UnionType, list, set, dict)
-# As long as the prompt, or free in form whatever the declaration says.
+# These fields are as long as the prompt, which makes a check slow, or hold any value whatever their declared type.
 _UNCHECKED = ("input_text", "input_embeds", "token_type_ids", "custom_params")
 _NEEDED_FOR_AN_ANSWER = ("rid", "http_worker_ipc", "time_stats", "stream", "routed_dp_rank")
 _MEDIA = ("image_data", "video_data", "audio_data")
@@ -94,7 +94,7 @@ def room_for_prompt(manager: Any, obj: Any) -> int:
 
 
 def media_fields(obj: object) -> list[Any]:
-    """Of a request in a front end."""
+    """The images, video and audio of a request in a front end."""
     return [value for name in _MEDIA if (value := getattr(obj, name, None)) is not None]
 
 
@@ -105,11 +105,11 @@ def release_media(message: Message) -> None:
 
 
 def names_no_prefill_rank(scheduler: Any, req: Any) -> bool:
-    """Whether a request on decode asks for a data-parallel rank that its prefill has not. Known after first contact."""
+    """Whether a request on decode asks for a data-parallel rank that its prefill lacks. Known after first contact."""
     if req.disagg_prefill_dp_rank is None:
         return False
-    known = scheduler.disagg_decode_prealloc_queue.kv_manager.prefill_info_table
-    prefill = known.get(compat.upstream(compat.DECODE, "_bootstrap_addr")(req))
+    prefills = scheduler.disagg_decode_prealloc_queue.kv_manager.prefill_info_table
+    prefill = prefills.get(compat.upstream(compat.DECODE, "_bootstrap_addr")(req))
     return prefill is not None and not 0 <= req.disagg_prefill_dp_rank < prefill.dp_size
 
 

@@ -77,7 +77,7 @@ def of_kv_pool(pool: Any, kind: Kind = Kind.PAGES) -> Iterator[Array]:
 
 
 def of_mamba_pool(pool: Any) -> Iterator[Array]:
-    """Its other tensors, for speculation and replay, are working space that no copy carries."""
+    """The convolution and temporal states. The pool's other tensors are working space that no copy carries."""
     for layers in pool.mamba_cache.conv:
         yield from (Array(Kind.MAMBA, layer, 1, _CONV_STEP) for layer in layers)
     yield from (Array(Kind.MAMBA, layer, 1, layer[:1, :1].nbytes) for layer in pool.mamba_cache.temporal)
@@ -101,7 +101,7 @@ def _index(pool: Any, kind: Kind) -> Iterator[Array]:
 
 
 def _scales(pool: Any, kind: Kind) -> Iterator[Array]:
-    """Those of a 4-bit cache, which some releases keep by slot and do not register."""
+    """The scales of a 4-bit cache, which some releases keep by slot and do not register."""
     for name in ("k_scale_buffer", "v_scale_buffer", "kv_scale_buffer"):
         for tensor in getattr(pool, name, None) or ():
             rows, rest = divmod(len(tensor), pool.size // pool.page_size + 1)
@@ -110,7 +110,7 @@ def _scales(pool: Any, kind: Kind) -> Iterator[Array]:
 
 
 def addresses(pool: Any) -> set[int]:
-    """Of every buffer that a pool of any class offers for registration."""
+    """The address of every buffer that a pool of any class offers for registration."""
     found: set[int] = set()
     for name in dir(type(pool)):
         if name.startswith("get_") and name.endswith("_buf_infos"):
@@ -134,7 +134,10 @@ def _full_attention(scheduler: Any) -> Any:
 
 
 def unread_indexes(scheduler: Any) -> set[int]:
-    """The addresses of the indexes of DSA layers that use an earlier layer's top-k. Prefill may have none to send."""
+    """The addresses of the indexes of DSA layers that use an earlier layer's top-k.
+
+    Nothing reads them and a newer prefill does not send them, so they get neither marks nor zeros.
+    """
     pool, config = _full_attention(scheduler), scheduler.model_config.hf_config
     if not (hasattr(pool, "index_k_with_scale_buffer") and compat.upstream(_CONFIG, "is_deepseek_dsa")(config)):
         return set()
@@ -145,7 +148,7 @@ def unread_indexes(scheduler: Any) -> set[int]:
 
 
 def index_page_tokens(page_size: int) -> int:
-    """From 1.0.1, decode context parallelism may deal DSA's index out to the ranks as it does the KV."""
+    """The tokens to a page of DSA's index. From 1.0.1, decode context parallelism may share it out like the KV."""
     name = "dsa_index_k_page_tokens"
     return int(compat.upstream(compat.DECODE, name)(page_size)) if compat.has(compat.DECODE, name) else page_size
 

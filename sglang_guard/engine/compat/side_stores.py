@@ -16,7 +16,7 @@ STORES = {"experts_capturer": "routed_experts_output", "indexer_capturer": "inde
 
 
 def capturers() -> list[Any]:
-    """Those of this rank. From 1.0.1 only the rank that sends outputs keeps routed experts."""
+    """The capturers of this rank's stores. From 1.0.1 only the rank that sends outputs keeps routed experts."""
     resources = compat.upstream("sglang.srt.runtime_context", "get_resources")()
     found = (getattr(resources, name) for name in STORES)
     return [capturer for capturer in found if capturer is not None]

@@ -47,7 +47,7 @@ def broken_assumptions(scheduler: Scheduler) -> Iterator[str]:
 
 @functools.lru_cache(1024)
 def address(host: str, port: int) -> str:
-    """As a receiver's bootstrap_addr spells it."""
+    """A host and port, spelled as in a receiver's bootstrap_addr."""
     return str(compat.upstream(compat.CONN, "NetworkAddress")(host, port).to_host_port_str())
 
 
@@ -63,7 +63,7 @@ def own_address(scheduler: Any) -> str:
 
 
 def is_first_to_hear(scheduler: Scheduler) -> bool:
-    """Of the data-parallel groups that get one front end's commands. A Rust listener has only its own."""
+    """Whether this data-parallel group acts on a front end's command to all. A Rust listener has only one group."""
     return replica(scheduler) == 0 or getattr(scheduler, "rust_server", None) is not None
 
 
@@ -100,7 +100,7 @@ def other_capacities(scheduler: Scheduler) -> list[int]:
 
 
 def state_sizes(states: Sequence[Indices | None] | None) -> list[int]:
-    """A state's indices are a flat list, or a list that holds one."""
+    """How many items each state has. Its indices are a flat list, or a list that holds one."""
     return [0 if each is None else sum(getattr(item, "size", 1) for item in each) for each in states or ()]
 
 
@@ -144,7 +144,7 @@ def fail_room(manager: KVManager, room: int, reason: str) -> None:
 
 
 def may_still_land(manager: KVManager) -> list[int]:
-    """From 0.5.22 a back end marks each room whose write failed without being known to have ended."""
+    """The rooms whose write has failed without being known to have ended. A back end keeps these from 0.5.22."""
     return list(getattr(manager, "_deferred_ack_poisoned_rooms", ()))
 
 

@@ -66,7 +66,7 @@ def most_new_tokens(scheduler: Any, size: int, length: int) -> int | None:
 
 
 def needs_a_whole_chunk(scheduler: Any, req: Any) -> bool:
-    """SGLang shortens a first chunk that could never fit. Before 1.0.1 it admits these requests by another path."""
+    """Whether SGLang admits this request by a path that does not shorten its first chunk to fit (before 1.0.1)."""
     has_other_path = compat.has(compat.SCHEDULER, "PrefillAdder.add_one_req_ignore_eos")
     return bool(has_other_path and req.sampling_params.ignore_eos and scheduler.tree_cache.disable)
 
@@ -80,6 +80,6 @@ def is_being_computed(req: Any) -> bool:
 
 
 def free_before_window(scheduler: Any, req: Any) -> None:
-    """SGLang's own step. It needs a batch only for the pools and the cache, which the scheduler has too."""
+    """Free the slots that have left a request's window. SGLang's method wants a batch, but a scheduler serves too."""
     computed = req.prefix_len if hasattr(req, "prefix_len") else len(req.prefix_indices)
     compat.upstream(compat.SCHEDULER, "ScheduleBatch")._evict_swa(scheduler, req, computed)

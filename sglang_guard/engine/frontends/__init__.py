@@ -1,1 +1,1 @@
-"""Adapters for SGLang's servers. They make refusals earlier and statuses right; no leak depends on one."""
+"""Adapters for SGLang's servers. They make refusals earlier and statuses right; no protection of the KV needs one."""

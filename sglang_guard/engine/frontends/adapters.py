@@ -39,11 +39,11 @@ class Adapter:
         return not self.front_end.has_our_routes and args.node_rank == 0
 
     def before_scheduler(self) -> list[object]:
-        """Its hooks in a scheduler's process, before that is built."""
+        """The objects with this front end's hooks in a scheduler's process, before the scheduler is built."""
         return []
 
     def in_scheduler(self, rank: Rank, endings: Endings) -> list[object]:
-        """The same, once the scheduler is ready."""
+        """The objects with this front end's hooks in a scheduler's process, once the scheduler is ready."""
         return []
 
 
@@ -114,5 +114,5 @@ def current() -> Adapter:
 
 
 def _is_encoder(args: ServerArgs) -> bool:
-    """It has servers of its own, and no KV."""
+    """An encoder-only worker has servers of its own, and no KV."""
     return bool(getattr(args, "encoder_only", False))

@@ -2,7 +2,8 @@
 
 SGLang starts some streams with 200 before it has even counted their tokens. The status must not wait for the
 schedulers too: a router charges a connection that breaks before its status to both workers' circuit breakers, so one
-worker's death would take its healthy peers out.
+worker's death would take its healthy peers out. On /generate and responses, a later refusal is therefore the last event
+of a stream that began with 200, and a router does not retry it.
 """
 
 from __future__ import annotations
@@ -61,8 +62,12 @@ class HeldResponse:
             await self._flush(self._held)
 
     def refuse(self, refusal: Refusal, is_prefills_too: bool = False) -> None:
-        """Both routers wrap decode's refusal of a stream in a body that no client library parses, and pass prefill's on
-        as JSON. So if prefill gives the same status, decode leaves that to it. Only they send no User-Agent."""
+        """Answer with this refusal. `is_prefills_too` says that this is decode, and that prefill gives the same status.
+
+        sglang-router and smg wrap decode's refusal of a stream in a body that no client library parses, but pass
+        prefill's on as JSON. So behind them decode answers 200 with an error event, and the client gets prefill's
+        status. They are the only callers that send no User-Agent.
+        """
         self._refusal = refusal
         is_from_router = all(name != b"user-agent" for name, _ in self._scope["headers"])
         self._as_event = is_prefills_too and is_from_router and self._scope["path"].endswith(_WAITING_ROUTES)
@@ -93,8 +98,10 @@ class HeldResponse:
             await self._pass_on(message)
 
     async def _pass_on(self, message: Message) -> None:
-        """An error goes without its length. For a streamed request both routers wrap its body in a longer one and keep
-        its headers, so the client would get only the start."""
+        """Send a message, but drop the Content-Length of an error.
+
+        For a streamed request, the routers wrap an error in a longer body and keep that header, which cuts it short.
+        """
         if message.get("status", 0) >= 400:
             headers = [(name, value) for name, value in message.get("headers", ()) if name != b"content-length"]
             message = {**message, "headers": headers}

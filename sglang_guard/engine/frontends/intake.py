@@ -37,7 +37,7 @@ class Leg:
 
     response: HeldResponse | None = None
     rooms: dict[int, Address] = field(default_factory=dict)
-    answered: set[int] = field(default_factory=set)  # items
+    answered: set[int] = field(default_factory=set)  # the indices of the items that have had an output
     is_waiting: bool = True
 
 
@@ -53,7 +53,7 @@ class Intake:
 
     @functools.cached_property
     def limits(self) -> Limits:
-        """Known only when the schedulers are ready, which is after this object is built."""
+        """These are known only when the schedulers are ready, which is after this object is built."""
         return run.limits()
 
     async def follow(self, obj: ApiRequest, outputs: AsyncGenerator[Output, None]) -> AsyncGenerator[Output, None]:
@@ -64,7 +64,7 @@ class Intake:
         try:
             async for output in outputs:
                 if leg.is_waiting:
-                    self._see(leg, obj, output)
+                    self._note_output(leg, obj, output)
                 yield output
         except Exception as error:
             if leg.is_waiting:
@@ -122,13 +122,16 @@ class Intake:
                 commands.send(self.send, Command.WITHDRAW, list(leg.rooms))
 
     def hang_up(self, leg: Leg) -> None:
-        """Without held pages, decode would free the pages while prefill may still write them."""
+        """End both legs of a request whose client has gone.
+
+        Without held pages, decode leaves this to SGLang, because it would free pages that prefill may still write.
+        """
         is_safe = self._role is Role.PREFILL or self._settings.hold_pages
         self.end(leg, _HUNG_UP if is_safe and self._settings.enforces("admission") else None, withdraw=True)
 
     @on_error("tell the other leg of a refusal", None)
     def tell_of_early_refusal(self, body: bytes, status: int) -> None:
-        """For a request that an HTTP handler has refused before the tokenizer saw it."""
+        """End the other leg of a request that an HTTP handler has refused before the tokenizer saw it."""
         with contextlib.suppress(ValueError, AttributeError, IndexError, RecursionError):
             data = json.loads(body) if self._has_peer else {}
             # One room is enough: the peer then ends the whole request.
@@ -137,7 +140,7 @@ class Intake:
                 self._tell({room: address}, Refusal(Cause.ENGINE_REJECTED, status=status))
 
     def _address(self, host: object, port: object) -> Address | None:
-        """None if it cannot be one. Prefill needs none."""
+        """Prefill's bootstrap address, or None if these values cannot be one. Prefill itself needs none."""
         if self._role is Role.PREFILL:
             return "", 0
         port = self._default_port if port is None else port
@@ -153,18 +156,20 @@ class Intake:
                 self.send, Command.TELL, json.dumps([*address, msgspec.to_builtins(Notice.of(refusal, named))])
             )
 
-    def _see(self, leg: Leg, obj: ApiRequest, output: Output) -> None:
-        """SGLang reports an abort as an output if the request is a stream, or if the abort has no status."""
+    def _note_output(self, leg: Leg, obj: ApiRequest, output: Output) -> None:
+        """End the other leg if this output is an abort. SGLang sends one so for a stream, or if it has no status."""
         streams = getattr(obj, "stream", False)
         for item in each(output):
             info = item.get("meta_info", {})
             if not (finish := info.get("finish_reason")) or finish.get("type") != "abort":
                 continue
             if (refusal := Refusal.of_finish(finish)).cause is not Cause.ABORTED:
-                if not streams or (leg.response is not None and leg.response.is_open and self._binds(refusal)):
+                if not streams or (leg.response is not None and leg.response.is_open and self._sets_status(refusal)):
                     raise refusal
                 return self.end(leg, refusal)
-            if not (self._role is Role.DECODE and info.get("completion_tokens")):  # or the hand-off was over
+            if not (
+                self._role is Role.DECODE and info.get("completion_tokens")
+            ):  # tokens mean that the hand-off is over
                 return self.end(leg, refusal)
         if streams and len(leg.rooms) > 1:
             leg.answered.add(output.get("index", 0))
@@ -178,10 +183,10 @@ class Intake:
             status = getattr(error, "status_code", 400 if is_answer else 500)
             refusal = Refusal(Cause.ENGINE_REJECTED, str(getattr(error, "detail", error)), status)
         self.end(leg, refusal)
-        if leg.response is not None and is_answer and self._binds(refusal):
-            is_of_both = self._role is Role.DECODE and leg.rooms and refusal.cause is Cause.TOO_LONG
-            leg.response.refuse(refusal, is_prefills_too=bool(is_of_both and getattr(obj, "stream", False)))
+        if leg.response is not None and is_answer and self._sets_status(refusal):
+            is_on_both_legs = self._role is Role.DECODE and leg.rooms and refusal.cause is Cause.TOO_LONG
+            leg.response.refuse(refusal, is_prefills_too=bool(is_on_both_legs and getattr(obj, "stream", False)))
 
-    def _binds(self, refusal: Refusal) -> bool:
-        """Whether the response gets its status. While admission observes, SGLang's refusals stay as they are."""
+    def _sets_status(self, refusal: Refusal) -> bool:
+        """Whether the response gets this refusal's status. In observe mode, SGLang's own statuses stay as they are."""
         return self._settings.enforces(refusal.cause.check)

@@ -1,4 +1,4 @@
-"""The launcher's commands, which reach the schedulers through a front end, and revisions of the settings among them."""
+"""Passing the launcher's commands on to the schedulers, through a front end. Some are revisions of the settings."""
 
 from __future__ import annotations
 
@@ -18,9 +18,10 @@ _MAX_BYTES = 4096
 
 
 def listen(to_schedulers: commands.Send, report: run.Report, in_loop: Callable[..., object] | None) -> None:
-    """`in_loop` calls a function in the front end's own thread. A listener in a scheduler's process has none.
+    """Start a thread that passes the launcher's commands on.
 
-    It also leaves the settings to that scheduler, which must change them in the same step as its other ranks.
+    `in_loop` calls a function in the front end's own thread. The Rust front end, in a scheduler's process, has none.
+    There the scheduler adopts new settings itself, since it must do so in the same step as its other ranks.
     """
 
     @on_error("pass a command on", None)
@@ -41,7 +42,7 @@ def listen(to_schedulers: commands.Send, report: run.Report, in_loop: Callable[.
 
 
 def read_files(skipped: Collection[str] = ()) -> tuple[Identifier, dict[str, str]]:
-    """The identifier with each file that can be used, and by setting why the others cannot."""
+    """Read the tenants' files again. Returns the new identifier and, by setting, why a file could not be used."""
     identifier, problems = setup.current().identifier, {}
     for setting, path in setup.identifiers_files(run.current().settings).items():
         if setting not in skipped:
@@ -53,7 +54,7 @@ def read_files(skipped: Collection[str] = ()) -> tuple[Identifier, dict[str, str
 
 
 def revise(text: str, report: run.Report, adopt: bool = True) -> None:
-    """A front end alone uses the tenants' files, and reads them itself."""
+    """Take a revision in a front end. Only front ends use the tenants' files, so each reads them again itself."""
     if (revision := Revision.model_validate_json(text)).number <= report.revision.number:
         return
     if adopt:

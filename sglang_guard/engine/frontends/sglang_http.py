@@ -45,7 +45,7 @@ def _guard() -> TokenizerGuard:
 class TokenizerWorkers:
     @hook(f"{compat.HTTP}:uvicorn.run")
     def uvicorn_run(self, original: Function, app: object, *args: object, **kwargs: object) -> object:
-        """Start each of several tokenizer workers guarded."""
+        """With several tokenizer workers, make each import the guarded app."""
         return original(WORKER_APP if app == run.current().worker_app else app, *args, **kwargs)
 
 
@@ -103,7 +103,7 @@ class GuardMiddleware:
                 raise
 
     def _holds(self) -> bool:
-        """A paused tokenizer would check nothing for long."""
+        """Whether a status waits for the front end's checks. Not while the tokenizer is paused, which may last long."""
         return self._settings.enforces("admission") and not self._guard.manager.is_pause
 
     @functools.cached_property
@@ -123,7 +123,7 @@ def _tell_peer(body: bytes, status: int) -> None:
 
 
 def _taking_revisions(send: Send) -> Send:
-    """The end of the server's start-up is the first moment at which this process has both a loop and a tokenizer."""
+    """Listen for revisions once the server has started. Only then has this process both a loop and a tokenizer."""
 
     async def pass_on(message: Message) -> None:
         if message["type"] == "lifespan.startup.complete":
@@ -134,7 +134,10 @@ def _taking_revisions(send: Send) -> Send:
 
 
 def _advertising(limit: int, send: Send) -> Send:
-    """Pass on a model list, or one model's card, with the real limit as max_model_len."""
+    """Pass on a model list, or one model's card, with the real limit as max_model_len.
+
+    This is one worker's limit. A pair serves only the lower of its two, and sglang-router's own list gives none.
+    """
     start: Message = {}
     body = bytearray()
 

@@ -21,7 +21,7 @@ from sglang_guard.events import logger
 
 
 def start(args: ServerArgs) -> None:
-    """Called before the model loads, so that a port that is taken is found at once."""
+    """Start the server. This is called before the model loads, so that a port that is taken is found at once."""
     listener = _listen(args.host)
     run.update(status_port=listener.getsockname()[1])
     config = uvicorn.Config(_app(args), log_config=None, access_log=False, lifespan="off", loop="none", ws="none")

@@ -1,4 +1,4 @@
-"""A request's way through SGLang's tokenizer, in order. It is refused before any page is reserved, or stamped."""
+"""A request's way through SGLang's tokenizer, in order. Before any page is reserved, it is refused or it is stamped."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class TokenizerGuard:
     @hook(f"{IO}:GenerateReqInput.normalize_batch_and_arguments", called_in=compat.TOKENIZER)
     @hook(f"{IO}:EmbeddingReqInput.normalize_batch_and_arguments", called_in=compat.TOKENIZER)
     def normalize(self, original: Function, obj: ApiRequest) -> None:
-        """Answer 400 when a request's values cannot be split into items, or would make too many. Tag its keys."""
+        """Answer 400 if a request cannot be split into items, or into too many. Add its tenant's tag to its ids."""
         chose_id = obj.rid is not None
         if flaw := fields.sample_count_flaw(getattr(obj, "sampling_params", None)):
             refuse(self._settings, obj, Refusal(Cause.INVALID_REQUEST, flaw))
@@ -66,9 +66,8 @@ class TokenizerGuard:
         **kw: object,
     ) -> object:
         """Refuse unusable rooms and outsiders that skip the transfer; name the tenant."""
-        if leg := self.intake.arriving.pop(
-            id(obj), None
-        ):  # None for the copies that SGLang makes for parallel sampling
+        # The copies that SGLang makes for parallel sampling have no leg.
+        if leg := self.intake.arriving.pop(id(obj), None):
             refusal = self.intake.pair(obj, leg, getattr(obj, "parallel_sample_num", 1))
             if refusal := refusal or _refusal_of_names(manager, obj, leg.response is not None):
                 refuse(self._settings, obj, refusal)
@@ -87,7 +86,7 @@ class TokenizerGuard:
 
     @hook(f"{_MANAGER}._tokenize_one_request", called_in=compat.TOKENIZER)
     async def tokenize_one(self, original: Function, manager: TokenizerManager, obj: ApiRequest) -> object:
-        """Answer 400 when a request's values break tokenizing or its sampling parameters; or let its status go."""
+        """Answer 400 if a request's values break tokenizing. Otherwise add its trace, and release its HTTP status."""
         try:
             media = inputs.media_as_sent(obj)  # before SGLang decodes them
             tokenized = await original(manager, obj)
@@ -103,7 +102,7 @@ class TokenizerGuard:
     async def tokenize_batch(
         self, original: Function, manager: TokenizerManager, batch_size: int, obj: ApiRequest
     ) -> object:
-        """The same for a batch."""
+        """Answer 400 if a batch's values break tokenizing. Otherwise add its trace, and release its HTTP status."""
         try:
             batch = await original(manager, batch_size, obj)
         except Exception as error:

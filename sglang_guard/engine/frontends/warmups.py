@@ -1,4 +1,8 @@
-"""Telling SGLang's own warm-ups and health checks from clients' requests, by where they come from."""
+"""Telling SGLang's own warm-ups and health checks from clients' requests.
+
+They skip the transfer by setting an ordinary request field. A client could set it too, and be answered from pages that
+nobody wrote. So the guard decides by where a request came from, and never by its id or its content.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +33,7 @@ def is_signed(headers: Iterable[tuple[bytes, bytes]]) -> bool:
 class Warmups:
     @hook(f"{compat.HTTP}:_send_disaggregation_warmup_requests", called_in=compat.HTTP)
     async def send_warmup(self, original: Function, *args: object, **kwargs: object) -> object:
-        """Sign the start-up warm-up with a secret of this launch."""
+        """Sign a prefill's or decode's start-up warm-up with a secret of this launch."""
         call = inspect.signature(original).bind(*args, **kwargs)
         call.arguments["headers"] = {**call.arguments["headers"], HEADER: run.current().token}
         return await original(*call.args, **call.kwargs)
@@ -45,7 +49,7 @@ class Warmups:
 
     @hook(f"{compat.HTTP}:_wait_and_warmup")
     def wait_and_warmup(self, original: Function, server_args: ServerArgs, *args: object, **kwargs: object) -> object:
-        """Know the thread of an ordinary server's warm-up, which has no tenant."""
+        """Note which thread runs an ordinary server's warm-up, which has no tenant."""
         before = _warming.set(f"{server_args.url()}/")
         try:
             return original(server_args, *args, **kwargs)
@@ -54,7 +58,10 @@ class Warmups:
 
     @hook(f"{compat.HTTP}:requests.post", called_in=compat.HTTP)
     def post(self, original: Function, url: object, *args: object, **kwargs: Any) -> object:
-        """Sign that warm-up. It makes its headers and posts them in one function, so only the post can be wrapped."""
+        """Sign an ordinary server's warm-up with a secret of this launch.
+
+        SGLang makes its headers and posts them in one function, so only the post can be wrapped.
+        """
         if (own := _warming.get()) and str(url).startswith(own):
             kwargs["headers"] = {**(kwargs.get("headers") or {}), HEADER: run.current().token}
         return original(url, *args, **kwargs)

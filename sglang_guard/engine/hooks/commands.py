@@ -31,7 +31,7 @@ class Command(enum.Enum):
 
 
 def mark() -> str:
-    """What only the guard's own messages to a scheduler hold."""
+    """A string that only the guard's own messages to a scheduler hold, because it has the key of this launch."""
     return f"sglang-guard-{run.current().key}"
 
 
@@ -45,7 +45,7 @@ def send(to_schedulers: Send, command: Command, argument: object) -> None:
 
 
 def relay(command: Command, argument: object) -> None:
-    """From the launcher, which has no line to the schedulers, through each front-end process that has one."""
+    """Send a command from the launcher. It has no socket to the schedulers, so each front-end process passes it on."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line:
         line.setblocking(False)
         for report in run.reports("tokenizer"):

@@ -1,7 +1,7 @@
 """Wrapping SGLang's functions with the methods of a protection.
 
 A hook is a method marked with `@hook(target)`. It takes the original function, then that function's own arguments.
-Hooks go in in two steps. `install` wraps the targets before SGLang builds its objects, some of which keep references
+There are two steps. First, `install` wraps the targets before SGLang builds its objects, some of which keep references
 to their methods. `attach` later gives the wrappers the protection to call. Until then they call the original. Of two
 hooks on one target, the one that is installed later runs first.
 """
@@ -53,7 +53,7 @@ class Patch:
         return pkgutil.resolve_name(f"{module}:{owner}" if owner else module), attribute
 
     def applies(self) -> bool:
-        """A build that is not a tested release gets every fix."""
+        """Whether this release needs the hook. A build that is not a tested release gets every fix."""
         if self.fixed_in and compat.version() in TESTED[TESTED.index(self.fixed_in) :]:
             return False
         return "{" not in self.target and (not self.optional or self.exists())
@@ -118,7 +118,10 @@ wrappers: dict[tuple[object, str, Function], Wrapper] = {}  # of this process, b
 
 
 def hook(*targets: str, called_in: str = "", optional: bool = False, fixed_in: str = "") -> Callable[[_F], _F]:
-    """The first line of the method's docstring is its purpose in docs/internals.md."""
+    """Mark a method as the hook of these targets. Patch describes the options.
+
+    The first line of the method's docstring is printed in the table of hooks, so it must stand alone.
+    """
 
     def mark(method: _F) -> _F:
         vars(method).setdefault("patches", []).extend(

@@ -21,9 +21,9 @@ class Rank:
         self.limits = compat.limits(scheduler)
         self.role = self.limits.role
         self.transfers = self.role is not Role.ORDINARY and scheduler.transfer_backend.value != "fake"
-        # Several ranks handle each request. One of them takes it from the front end, answers, counts and logs it.
+        # Several ranks handle each request. The one that *speaks* takes it in, answers it, and counts and logs it.
         self.speaks = compat.speaks_for_ranks(scheduler)
-        # Ranks may differ in which finished requests are still here. No abort finds those, so the ranks agree.
+        # Finished requests stay here until they are collected, which differs by rank. Aborts ignore those anyway.
         self.requests: weakref.WeakSet[Req] = weakref.WeakSet()
         self.differences: dict[str, str] = {}  # by address: a sentence on how that prefill differs from this decode
 
@@ -33,5 +33,7 @@ class Rank:
 
     def report(self, req: Req, refusal: Refusal, enforced: bool, peer: str | None, recomputed: bool = False) -> None:
         if self.speaks:
-            known = record(req, RequestRecord)
-            events.report(refusal, enforced, req.rid, req.bootstrap_room, peer, known.trace, recomputed, known.is_drill)
+            req_record = record(req, RequestRecord)
+            events.report(
+                refusal, enforced, req.rid, req.bootstrap_room, peer, req_record.trace, recomputed, req_record.is_drill
+            )

@@ -76,8 +76,8 @@ class SenderRecord:
     pages: int = 0
     digest: int = 0
     row: int | None = None  # the metadata row, once SGLang has filled it for the last chunk
-    draft: Receipt = _BLANK  # all but the count and the digest, from then on
-    layout: int | None = None  # once the first chunk has shown who reads it
+    draft: Receipt = _BLANK  # once `row` is set: the receipt without its count and digest
+    layout: int | None = None  # chosen with the first chunk, when decode's layout is known
     deferred: bool = False  # whether the transfer thread takes the digest
 
 
@@ -93,11 +93,11 @@ class ReceiverRecord:
     marked: Sequence[Marked] = ()
     look: Look[Any] | None = None
     published: bool = False  # whether the other pipeline stages can read this rank's finding
-    of_all_stages: int | None = None  # the code of the worst stage's
+    of_all_stages: int | None = None  # the code of the worst finding of any pipeline stage
     req: Req | None = None  # once a hold has needed it
     hold: Hold | None = None
-    holds: PrefillHolds | None = None  # among which that hold is
+    holds: PrefillHolds | None = None  # the holds of its prefill, which include `hold`
     client_answered: bool = False
-    unconfirmed: bool = False  # whether its hold has ended without prefill's word, on any rank
-    at_limit_since: float | None = None  # since when it has waited, for pages, on the bound on held pages
+    unconfirmed: bool = False  # whether its hold has ended without prefill's confirmation, on any rank
+    at_limit_since: float | None = None  # since when the bound on held pages has kept it from getting pages
     past_limit: bool = False  # whether that wait is over

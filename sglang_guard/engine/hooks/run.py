@@ -32,7 +32,7 @@ class FrontEnd(BaseModel, frozen=True):
 
     name: str = "http"
     title: str = "SGLang's HTTP server"  # in messages
-    # What it passes on of a caller. With "a replaceable salt", a client can put its own in place of the gateway's.
+    # What it tells us of a caller. With "a replaceable salt", a client can put its own in place of the gateway's.
     identity: Literal["headers", "a salt", "a replaceable salt", "nothing"] = "headers"
     has_our_routes: bool = True  # if not, the status server has them, and the front end advertises the whole context
     checks_lengths: bool = True  # if not, the scheduler is the first to see a request
@@ -55,7 +55,7 @@ class Run(BaseModel):
 
 
 class Report(BaseModel):
-    """One process's account of itself. A scheduler's has no hooks until it is ready."""
+    """What one process tells the others of its hooks and protections. A scheduler's has no hooks until it is ready."""
 
     kind: Kind
     pid: int = Field(default_factory=os.getpid)
@@ -142,12 +142,12 @@ def live_tokenizers() -> list[Report]:
 
 
 def local_schedulers() -> list[Report]:
-    """Those of other nodes report only once, at start-up."""
+    """The reports of this node's schedulers. Those of other nodes report only once, at start-up."""
     return [report for report in reports("scheduler") if report.node == 0]
 
 
 def adopt(revision: Revision) -> bool:
-    """Put newer settings into force in this process. Its protections all hold the same object, so it is changed."""
+    """Put newer settings into force in this process. Its protections share one Settings, which changes in place."""
     global _revision
     if is_newer := revision.number > _revision:
         vars(current().settings).update(revision.values)

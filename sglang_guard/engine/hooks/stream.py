@@ -26,7 +26,7 @@ DONE: Event = _Done()
 
 
 class Stream:
-    """On a CPU, work has ended when its call returns."""
+    """On a CPU there is no stream, and work has ended when its call returns."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler, self._device = scheduler, scheduler.device_module
@@ -41,13 +41,13 @@ class Stream:
 
     @contextlib.contextmanager
     def at_start_up(self) -> Iterator[None]:
-        """The same, once the device has finished setting the pools up."""
+        """Like current(), but first wait until the device has finished setting the pools up."""
         self._device.synchronize()
         with self.current():
             yield
 
     def event(self) -> Event:
-        """It fires when all that has been queued here has ended."""
+        """An event that fires when all that has been queued here has ended."""
         return self._stream.record_event() if self._stream is not None else DONE
 
     def follow(self, event: object) -> None:

@@ -1,1 +1,1 @@
-"""The roof: which hooks each process gets, and the proof that it has them."""
+"""The top layer: which hooks each process gets, and the proof that it has them."""

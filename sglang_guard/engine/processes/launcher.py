@@ -54,7 +54,7 @@ class Launcher:
 class GrpcLauncher:
     @hook(f"{front_ends.GRPC_SERVER}:launch_scheduler_process_only", called_in=front_ends.GRPC_SERVER)
     def launch_schedulers(self, original: Function, server_args: ServerArgs, *args: object, **kwargs: object) -> object:
-        """The same under smg's servicer, whose schedulers are guarded as plugins."""
+        """Under smg's gRPC servicer, guard each scheduler as a plugin; check their reports and the pool."""
         hub = _prepare(server_args)
         os.environ["SGLANG_GUARD_ENABLE"] = "1"
         launched = original(server_args, *args, **kwargs)

@@ -35,7 +35,7 @@ class LegProtections:
     def __init__(
         self, rank: Rank, fences: PrefillFences, endings: Endings, weights: Weights, report: run.Report
     ) -> None:
-        """Builds them, and enters their states in the report."""
+        """Build the protections, and enter their states in the report."""
         self._settings, self._report = rank.settings, report
         settings, scheduler, states = rank.settings, rank.scheduler, report.protections
         patching.require(transfer.broken_assumptions(scheduler))

@@ -52,13 +52,16 @@ def meet(args: ServerArgs, report: run.Report) -> list[run.Report]:
     run.update(key=store.get("sglang_guard/key").decode(), peer_key=store.get("sglang_guard/peer_key").decode()[1:])
     everyone = [run.Report.model_validate_json(store.get(key)) for key in keys]
     if any((other.traits, other.public_page) != (report.traits, report.public_page) for other in everyone):
-        # Their ranks would cache differently, and hang.
+        # Ranks with different namespaces would find different prefixes in their caches, and hang.
         raise StartupRefused("the nodes of this worker differ in the tenant source, its secret or the public prefixes.")
     return [other for other in everyone if other.node != node]
 
 
 def _wait_for_all_ranks() -> None:
-    """A collective, since that fails as soon as a rank's process ends. It would hang on a stock node."""
+    """Wait in a collective, which fails as soon as a rank's process ends.
+
+    It would hang on a stock node, so the announcements must have been checked first.
+    """
     import torch.distributed as dist
 
     try:

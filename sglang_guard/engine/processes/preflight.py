@@ -12,15 +12,15 @@ from sglang_guard.engine.hooks.patching import Function, StartupRefused, hook
 from sglang_guard.engine.tenants import setup
 
 _RAY = "Ray's scheduler actors load no hooks"
-_OF_NAMES = ("tenant_groups_file", "tenant_signing_key_file", "tenant_revoked_file")
-_MEANINGLESS_WITH = {"auto": _OF_NAMES, "none": (*_OF_NAMES, "tenant_secret_file", "tenant_missing", "public_prefix")}
+_FILES = ("tenant_groups_file", "tenant_signing_key_file", "tenant_revoked_file")
+_MEANINGLESS_WITH = {"auto": _FILES, "none": (*_FILES, "tenant_secret_file", "tenant_missing", "public_prefix")}
 
 
 def check(args: ServerArgs) -> None:
     def given(name: str) -> object:
         return getattr(args, name, None)
 
-    if not run.current().folder:  # the processes that the launcher starts take its word
+    if not run.current().folder:  # only the launcher chooses the front end; its children inherit the choice
         run.update(front_end=adapters.choose(args).front_end)
     settings, obstacle = run.current().settings, adapters.current().obstacle(args)
     unguarded = {
@@ -58,7 +58,7 @@ class Preflight:
 
     @hook(f"{compat.ARGS}:ServerArgs.check_server_args")
     def check_server_args(self, original: Function, server_args: ServerArgs, *args: object, **kwargs: object) -> object:
-        """Refuse such arguments from a stack that builds them itself."""
+        """Refuse arguments that cannot be guarded, from a stack that builds ServerArgs without a command line."""
         check(server_args)
         return original(server_args, *args, **kwargs)
 

@@ -71,7 +71,7 @@ class SchedulerStart:
         return original(scheduler, *args, **kwargs)
 
     def _protections(self, rank: Rank) -> list[object]:
-        """Build those that this rank needs, and enter their states in the report."""
+        """Build the protections that this rank needs, and enter their states in the report."""
         settings, report, endings = self._settings, self._report, Endings(rank)
         report.limits = rank.limits
         states = report.protections = {
@@ -83,7 +83,7 @@ class SchedulerStart:
         built = [Admission(rank, endings), Aborts(rank, commands), DeadEnds(rank), Sessions(), SharedBatches()]
         identity = weights.Weights(rank)
         keys = CacheKeys(rank, identity)
-        self._enter_weights(identity, keys)
+        self._note_weights(identity, keys)
         identity.after_update.append(functools.partial(self._report_weights, identity, keys))
         built += [identity, keys]
         if rank.transfers:
@@ -104,19 +104,19 @@ class SchedulerStart:
             from sglang_guard.engine.copies.kv_bytes import local_setup
 
             built += local_setup.protections(rank, states, ownership.findings if ownership else None)
-        built += ownership.built if ownership else []  # around the checks of copies, whose verdicts they follow
+        built += ownership.built if ownership else []  # attached later, so they wrap the checks of copies
         if windows.can_stall_between_chunks(rank.scheduler):
             built.append(StalledChunks(rank.scheduler))
         built += [*side_stores.protections(rank, states), *tenants.protections(rank, report)]
         return [*built, *adapters.current().in_scheduler(rank, endings)]
 
-    def _enter_weights(self, found: weights.Weights, keys: CacheKeys) -> None:
+    def _note_weights(self, found: weights.Weights, keys: CacheKeys) -> None:
         self._report.protections["weights"] = keys.state()
         self._report.weights = f"{found.identity:08x}" if found.identity else None
 
     @on_error("report the weights", None)
     def _report_weights(self, found: weights.Weights, keys: CacheKeys) -> None:
-        self._enter_weights(found, keys)
+        self._note_weights(found, keys)
         run.publish(self._report)
 
     @on_error("report a revision of the settings", None)

@@ -1,8 +1,12 @@
 """The launcher reads the files again, and sends each usable change to the other processes as a numbered revision.
 
-A revision travels as a command: to each front-end process, and from there, among the requests, to every rank. So all
-ranks and nodes take it at the same step, whenever their own copies of the files change.
-Each file is used whole or not at all, whatever state the others are in.
+A revision travels as a command: to each front-end process, and from there, among the requests, to every rank. So the
+first node's copy of the files counts, and all ranks and nodes take a change at the same step. With the Rust front end
+and DP attention, each node that has a listener follows its own copy.
+
+Each file is used whole or not at all, whatever state the others are in, so a broken settings file holds back no
+revocation. What an unusable file held before stays in force. The tenant secret and the public prefixes are read only at
+start-up, and a program that embeds SGLang's Engine, other than Dynamo, follows no file.
 """
 
 from __future__ import annotations
@@ -48,11 +52,11 @@ class Watcher:
     def step(self) -> None:
         found = self._read_settings()
         # A file that is being written may be empty or cut short, and still be valid. So a change must stand for a step.
-        before, self._seen = self._seen, (found, list(map(_identity, self._tenant_files)))
+        before, self._seen = self._seen, (found, list(map(_file_version, self._tenant_files)))
         if self._seen == before != self._handled:
             self._handled = self._seen
             self._show(self._accept(found))
-        # Until each has it: a process may have been restarted, or its line may have been full.
+        # Repeat the revision until every process has it: one may have been restarted, or its socket may have been full.
         reports = [*run.live_tokenizers(), *run.local_schedulers()]
         if any(report.revision.number < self._wanted.number for report in reports):
             commands.relay(commands.Command.REVISE, self._wanted.model_dump_json())
@@ -65,7 +69,7 @@ class Watcher:
 
     def _accept(self, found: Settings | str) -> str:
         """Make a revision of each file that can be used, and say why the others cannot."""
-        problem = found if isinstance(found, str) else self._objection(found)
+        problem = found if isinstance(found, str) else self._why_unusable(found)
         if isinstance(found, Settings) and not problem:
             self._usable = found
         _, broken = read_files()
@@ -74,7 +78,7 @@ class Watcher:
             self._wanted = revision.model_copy(update={"broken_files": list(broken)})
         return " ".join(filter(None, [problem, *broken.values()]))
 
-    def _objection(self, settings: Settings) -> str:
+    def _why_unusable(self, settings: Settings) -> str:
         if fixed := settings.fixed_differences(self._started_with):
             return f"{', '.join(fixed)} cannot change without a restart."
         try:
@@ -93,7 +97,7 @@ class Watcher:
         events.show(metrics.SETTINGS_REJECTED, bool(problem))
 
 
-def _identity(path: str) -> object:
+def _file_version(path: str) -> object:
     """What changes when a file is written or replaced, also if a link on its path is swapped."""
     try:
         found = os.stat(path)

@@ -22,13 +22,13 @@ class OwnAborts:
     def abort_request(
         self, original: Function, manager: TokenizerManager, rid: str = "", *args: object, **kwargs: object
     ) -> None:
-        """Let an abort that a caller asks for end that tenant's requests alone, or with the admin key anybody's."""
+        """Limit a caller's abort to its own tenant's requests, unless it has the admin key."""
         # A call that has not come over HTTP is the embedding program's, or a router's.
         caller, everything = callers.current.get() or Caller(has_admin_key=True), kwargs.get("abort_all")
-        if everything:  # SGLang itself does that too, for a pause or an update of the weights
+        if everything:  # SGLang itself also aborts everything, for a pause or an update of the weights
             is_limited = caller.path == "/abort_request" and not self._may_abort_any(caller)
         else:
-            is_limited = bool(rid) and "abort_all" in kwargs  # SGLang passes that on from a caller, never on a hang-up
+            is_limited = bool(rid) and "abort_all" in kwargs  # SGLang passes this keyword only for a caller's abort
         if is_limited:
             self._abort_own(original, manager, caller, "" if everything else rid)
         else:
@@ -38,7 +38,10 @@ class OwnAborts:
         return caller.has_admin_key or self._settings.tenant_source == "none"
 
     def _abort_own(self, abort_request: Function, manager: TokenizerManager, caller: Caller, start: str) -> None:
-        """As on stock, every id that begins with `start` ends, but a lone tokenizer must know that id itself."""
+        """End the caller's requests whose ids begin with `start`.
+
+        As on stock, a server with one tokenizer does so only if `start` is itself the id of a request.
+        """
         owner = "*" if self._may_abort_any(caller) else caller.tag
         own = {
             rid: keys.untagged(rid)

@@ -25,7 +25,7 @@ class Caller:
     has_admin_key: bool = False
     path: str = ""  # of an HTTP call
     end_user: bytes = b""  # once SGLang has parsed the body
-    ending: bytes = b""  # that has been added to one of its keys, and must be taken out of the answer
+    ending: bytes = b""  # the tag that was added to its keys, and must be taken out of the answer
 
     def own(self, key: str) -> str:
         """The key under which the worker keeps what this caller calls `key`."""
@@ -63,7 +63,7 @@ class Callers:
                 owner, caller.pseudonym = caller.tenant, secret.pseudonym(caller.tenant)
             else:  # a revoked or badly signed name owns nothing, not even what the callers without a name share
                 owner = namespace.private().encode() if caller.tenant else NOBODY
-        elif identifier.is_explicit:  # a request's cache_salt names it. The routes that take only a key have none.
+        elif identifier.is_explicit:  # the cache_salt names the tenant later. Keys go by the headers alone.
             caller.tenant = None
         else:
             caller.tenant = owner

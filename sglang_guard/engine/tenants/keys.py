@@ -19,7 +19,7 @@ _RESPONSES = f"{OPENAI}.serving_responses:OpenAIServingResponses"
 
 
 def own(key: Any) -> Any:
-    """For a batch, each of its keys. Whatever is no key is left for SGLang to refuse."""
+    """The key, or each key of a batch, with the caller's tag. Whatever is no key is left for SGLang to refuse."""
     if isinstance(key, list):
         return list(map(own, key))
     caller = callers.current.get()
@@ -27,7 +27,7 @@ def own(key: Any) -> Any:
 
 
 def tag_request(obj: Any, chose_id: bool) -> None:
-    """An id that SGLang has made up is unique already, and needs a tag only where a later turn may name it."""
+    """Tag a request's ids. One that SGLang made up is unique, and is tagged only if a later turn may name it."""
     session = getattr(obj, "session_params", None)
     if chose_id or session is not None:
         obj.rid = own(obj.rid)
@@ -38,7 +38,7 @@ def tag_request(obj: Any, chose_id: bool) -> None:
 
 
 def untagging(caller: Caller, send: Send) -> Send:
-    """A key is written whole into a body or into one event of a stream, so no ending is split between two messages."""
+    """Take the tag out of an answer. A key lies whole in one body or event, so no tag is split between two messages."""
 
     async def pass_on(message: Message) -> None:
         if caller.ending and "body" in message:
@@ -53,7 +53,7 @@ def untagging(caller: Caller, send: Send) -> Send:
 class HttpKeys:
     @hook(f"{compat.HTTP}:ORJSONRequest.json")
     async def parse_body(self, original: Function, request: object) -> object:
-        """Know the end user that a request names, even in a field that SGLang drops."""
+        """Note the end user that a request names, even in a field that SGLang drops."""
         body = await original(request)
         if (caller := callers.current.get()) is not None:
             caller.end_user = identity.end_user(body)
@@ -61,7 +61,7 @@ class HttpKeys:
 
     @hook(f"{_MANAGER}.open_session", f"{_MANAGER}.close_session", called_in=compat.HTTP)
     async def session(self, original: Function, manager: object, obj: Any, *args: object, **kwargs: object) -> object:
-        """Give a session to the tenant who opens it."""
+        """Tag a session's id, so that only the tenant who opens it can use or close it."""
         obj.session_id = own(uuid.uuid4().hex if obj.session_id is None else obj.session_id)
         return await original(manager, obj, *args, **kwargs)
 
@@ -69,7 +69,7 @@ class HttpKeys:
     async def create_response(
         self, original: Function, serving: Any, request: Any, *args: object, **kw: object
     ) -> object:
-        """Give a response to the tenant who asks for it, and store none without retention."""
+        """Tag a stored response's id with its tenant, and store none for a request without retention."""
         request.request_id, request.previous_response_id = own([request.request_id, request.previous_response_id])
         if retention.is_refused(callers.current.get() or Caller(), getattr(request, "cache_salt", None)):
             if request.background:
@@ -84,7 +84,7 @@ class HttpKeys:
 
     @hook("sglang.srt.utils.auth:decide_request_auth", called_in="sglang.srt.utils.auth")
     def authorize(self, original: Function, *, path: str, auth_level: Any, **kwargs: object) -> object:
-        """Let the admin key abort any request. From 1.0.1, SGLang takes only the API key on that route."""
+        """Let the admin key use /abort_request. From 1.0.1, SGLang takes only the API key on that route."""
         if path == "/abort_request":
             as_admin = original(path=path, auth_level=type(auth_level).ADMIN_FORCE, **kwargs)
             if as_admin.allowed:

@@ -1,4 +1,4 @@
-"""The hashes that stand for images, video and audio in SGLang's caches. Before 1.0.1, other media can have the same.
+"""The hashes that stand for images, video and audio in SGLang's caches. Before 1.0.1, two media can share one.
 
 SGLang then takes a caller's own hash for the identity of the media. Without one it hashes their values, but not their
 shape. It keeps the encoder's output under that hash, in a cache that knows no namespace.
@@ -19,6 +19,7 @@ _NAMES = ("hash", "pad_value")  # in media that the caller has preprocessed
 
 
 def drop_hashes(request: object) -> None:
+    """Drop the hashes that a caller has given for its media, so that SGLang hashes the content."""
     if hasattr(request, "mm_hashes"):
         request.mm_hashes = None
     items = media_fields(request)
@@ -34,7 +35,7 @@ def drop_hashes(request: object) -> None:
 class MediaShapes:
     @hook(f"{BATCH}:MultimodalDataItem.set_pad_value", optional=True, fixed_in="1.0.1")
     def set_pad_value(self, original: Function, item: Any) -> None:
-        """Let a medium's hash cover its shape. An image may have the same patches as a wider one."""
+        """Add an image's or video's shape to its hash, since it may have the same patches as a wider one."""
         is_new = item.hash is None and item.pad_value is None and not hasattr(item, "identity")
         original(item)
         if is_new and item.hash is not None and (shapes := _shapes(item.model_specific_data or {})):

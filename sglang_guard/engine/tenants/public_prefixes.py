@@ -18,7 +18,11 @@ _SEQUELS = ("", "a", "ing", "Z", "0", " ", " a", "\n", "\n\n", ".", ",", '"', "Ã
 
 
 def tokenize(manager: TokenizerManager, templates: TemplateManager | None) -> dict[str, list[int]]:
-    """Each declared prefix as this server's tokenizer and chat template will render it, by path."""
+    """Each declared prefix as this server's tokenizer and chat template will render it, by path.
+
+    This happens once. A template that inserts today's date stops matching the next day, and shares nothing from then
+    on.
+    """
     found = {}
     for path, declared in setup.current().declared.items():
         try:

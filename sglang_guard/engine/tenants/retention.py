@@ -19,6 +19,7 @@ _OFFLOAD = "sglang.srt.disaggregation.decode_kvcache_offload_manager:DecodeKVCac
 
 
 def is_refused(caller: Caller, salt: object) -> bool:
+    """Whether the caller refuses retention: by a header, or by the end of its tenant's name or of its cache_salt."""
     by_name = isinstance(caller.tenant, bytes) and caller.tenant.endswith(_SUFFIX)
     return caller.wants_no_retention or by_name or (isinstance(salt, str) and salt.endswith(NO_RETENTION_SUFFIX))
 
@@ -31,7 +32,7 @@ def keep_out(req: Req) -> None:
 class NoRetention:
     @hook(*(f"{module}:maybe_cache_unfinished_req" for module in (compat.SCHEDULER, compat.PREFILL)), optional=True)
     def after_chunk(self, original: Function, req: Req, tree_cache: object, **kwargs: object) -> None:
-        """Go on to the next chunk as a server without a prefix cache does. Before 0.5.22, SGLang would repeat one."""
+        """Keep the chunks of a request without retention out of the cache. Before 0.5.22, SGLang would repeat one."""
         if kwargs.get("chunked") and not record(req, RequestRecord).retained:
             compat.upstream(_CHUNKS, "ChunkCache").cache_unfinished_req(tree_cache, req, **kwargs)
         else:
@@ -39,5 +40,5 @@ class NoRetention:
 
     @hook(f"{_OFFLOAD}.offload_kv_cache")
     def offload(self, original: Function, manager: object, req: Req) -> object:
-        """Keep such a request out of the storage to which decode offloads KV."""
+        """Keep a request without retention out of the storage to which decode offloads KV."""
         return record(req, RequestRecord).retained and original(manager, req)

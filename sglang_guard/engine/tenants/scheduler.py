@@ -42,7 +42,7 @@ def protections_for(settings: Settings) -> list[type]:
 
 
 def protections(rank: Rank, report: run.Report) -> list[object]:
-    """Build them, and say in the report whether this rank can share. All must, or none does."""
+    """Build the protections, and report whether this rank can share public prefixes. All must, or none does."""
     report.traits["tenant secret"] = setup.current().secret.fingerprint()
     report.protections["tenants"] = _state(rank)
     if not rank.settings.public_prefix:
@@ -82,7 +82,7 @@ def _state(rank: Rank) -> Protection:
 
 class Namespaces:
     def __init__(self, register: Callable[[Req], None] = lambda _: None) -> None:
-        """`register` gets each new request, for the aborts: a target can have only one hook."""
+        """`register` is called with each new request, so that aborts can find it."""
         self._register = register
         self._secret, self._numbers = setup.current().secret, prefixes.Numbers()
         self._needs_stamp = setup.current().identifier.is_explicit
@@ -105,15 +105,15 @@ class Namespaces:
             cache_salt = custom.get(STAMP)
         claim = self._claim(cache_salt)
         if kwargs.get("extra_key"):
-            kwargs["extra_key"] = f"{kwargs['extra_key']}|"  # SGLang appends the adapter's id, which has no such end
+            kwargs["extra_key"] = f"{kwargs['extra_key']}|"  # SGLang appends the adapter's id without a separator
         salt = self._salt(claim)
         original(req, rid, origin_input_text, origin_input_ids, sampling_params, *args, cache_salt=salt, **kwargs)
         self._register(req)
-        if cache.has_own_embeddings(req):
+        if cache.has_own_embeddings(req):  # SGLang would cache this KV under the tokens alone
             req.extra_key = (req.extra_key or "") + namespace.private()
         if claim.owner or not claim.retained:
-            known = record(req, RequestRecord)
-            known.owner, known.retained = claim.owner, claim.retained
+            req_record = record(req, RequestRecord)
+            req_record.owner, req_record.retained = claim.owner, claim.retained
             req.skip_radix_cache_insert |= not claim.retained
 
     @hook(f"{compat.SCHEDULER}:Req.build_rebootstrap_payload", called_in=compat.DECODE)
@@ -130,6 +130,7 @@ class Namespaces:
         return dict(payload)
 
     def _claim(self, stamp: object) -> Claim:
+        """What the front end's stamp says. A request with any other salt gets a namespace that nobody shares."""
         if stamp is None:
             return Claim(namespace.private() if self._needs_stamp else "")
         if (claim := self._read(stamp)) is None:
@@ -162,7 +163,7 @@ class ForkedTrees:
     @hook(*(f"{tree}.{method}" for tree in _TREES for method in ("match_prefix", "insert")))
     @hook(*(f"{tree}._match_tree" for tree in _TREES), optional=True)
     def with_params(self, original: Function, tree: object, params: Any, *args: object, **kwargs: object) -> object:
-        """With public prefixes, fork the key by tenant where its public part ends."""
+        """With public prefixes, fork a cache key by tenant where its public part ends."""
         key = params.key
         params.key = _forked(key)  # in place, because the caller reads what the tree writes to the other fields
         try:
@@ -172,7 +173,7 @@ class ForkedTrees:
 
     @hook(*(f"{tree}.touch_prefix" for tree in _TREES), optional=True)
     def with_key(self, original: Function, tree: object, key: object, *args: object, **kwargs: object) -> object:
-        """The same, for the method that takes a bare key (from 0.5.22)."""
+        """With public prefixes, fork the bare key that touch_prefix takes (from 0.5.22)."""
         return original(tree, _forked(key), *args, **kwargs)
 
 

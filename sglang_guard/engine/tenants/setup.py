@@ -1,4 +1,4 @@
-"""The tenant settings, checked, and their files, read. Each process reads them itself, so no secret is passed on."""
+"""Checking the tenant settings and reading their files. Each process reads them itself, so no secret is passed on."""
 
 from __future__ import annotations
 
@@ -39,12 +39,12 @@ def current() -> Setup:
 
 
 def stamps() -> LaunchKey:
-    """Where ranks may join at any time, the nodes have no key of this launch in common."""
+    """The key for stamps. With elastic EP the nodes share no key of this launch, so it comes from the secret."""
     return _launch_key(run.current().key or current().secret.namespace(b"stamps"))
 
 
 def tags() -> LaunchKey:
-    """Tags show in SGLang's logs, so they must allow no guess at a tenant."""
+    """The key for tags. They show in SGLang's logs, so it is random, and allows no guess at a tenant."""
     return _launch_key(run.current().token)
 
 
@@ -100,7 +100,7 @@ def load_identifier(settings: Settings, secret: Secret) -> identity.Identifier:
 
 
 def identifiers_files(settings: Settings) -> dict[str, str]:
-    """Their paths, by setting."""
+    """The paths of the signing keys, the groups and the revoked names, by setting."""
     names = "tenant_signing_key_file", "tenant_groups_file", "tenant_revoked_file"
     return {name: path for name in names if (path := getattr(settings, name))}
 
@@ -133,7 +133,7 @@ def _text(path: str) -> str:
 
 
 def _secret(path: str) -> bytes:
-    """Random bytes count as they are. Text counts without the white space around it."""
+    """The secret in this file: binary content as it is, or text without the white space around it."""
     secret = small_files.read_bytes(path, small_files.MAX_KEY_FILE_BYTES)
     with contextlib.suppress(ValueError):
         secret = small_files.to_text(secret).strip().encode()

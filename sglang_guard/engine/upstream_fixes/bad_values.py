@@ -22,7 +22,7 @@ from sglang_guard.policy.fields import NOT_UNICODE
 from sglang_guard.policy.refusal import Cause, Refusal
 
 # Not OSError, MemoryError, ImportError or RuntimeError, which tell of the worker. SGLang makes a ValueError a 400.
-_OF_A_WRONG_VALUE = (
+_WRONG_VALUE_ERRORS = (
     *(TypeError, AttributeError, LookupError, ArithmeticError, AssertionError, RecursionError),
     *(re.error, TemplateError),
 )
@@ -32,7 +32,7 @@ _EMBEDDING = f"{OPENAI}.serving_embedding:OpenAIServingEmbedding"
 
 
 def refusal_for(error: BaseException) -> Refusal | None:
-    if not isinstance(error, _OF_A_WRONG_VALUE):
+    if not isinstance(error, _WRONG_VALUE_ERRORS):
         return None
     reason = str(error)[:500].encode(errors="replace").decode()
     return Refusal(Cause.INVALID_REQUEST, f"A value in this request cannot be used ({type(error).__name__}: {reason}).")
@@ -72,7 +72,7 @@ class OpenAIRequests:
     @hook(*(f"{handler}._validate_request" for handler in (_CHAT, _COMPLETION, _EMBEDDING)))
     @hook(*(f"{handler}._convert_to_internal_request" for handler in (_COMPLETION, _EMBEDDING)))
     def read(self, original: Function, handler: object, request: object, *args: object, **kwargs: object) -> object:
-        """Answer 400 when a request's values break its validation or conversion."""
+        """Answer 400 when an OpenAI request's values break its validation or conversion."""
         try:
             return original(handler, request, *args, **kwargs)
         except Exception as error:
@@ -90,10 +90,10 @@ class OpenAIRequests:
     def apply_template(
         self, original: Function, handler: object, request: object, *args: object, **kwargs: object
     ) -> object:
-        """The same for the chat template, unless a plain chat fails too: then the template is broken."""
+        """Answer 400 when a chat breaks the template. If a plain chat fails too, the template is at fault."""
         try:
             return original(handler, request, *args, **kwargs)
-        except _OF_A_WRONG_VALUE as error:
+        except _WRONG_VALUE_ERRORS as error:
             if _serves_a_plain_chat(original, handler):
                 blame(request, self._settings, error)
             raise

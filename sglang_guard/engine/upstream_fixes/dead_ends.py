@@ -69,7 +69,7 @@ class DeadEnds:
 
     @hook(f"{XGRAMMAR}:XGrammarGrammar.accept_token", optional=True)
     def accept_token(self, original: Function, matcher: object, token: int) -> None:
-        """End that request with 400. A token that breaks a grammar for another reason stays SGLang's 500."""
+        """Answer 400 to a request whose constraints allowed no token. Any other break of a grammar stays a 500."""
         try:
             original(matcher, token)
         except ValueError:
@@ -93,7 +93,7 @@ def _may_be_stuck(watch: GrammarRecord, vocab_mask: object, row: int) -> bool:
 
 
 def _all_but(banned: set[int], vocabulary: int) -> Indices:
-    """Made once for a request, so that a step costs the same however many tokens it bans."""
+    """A mask of all tokens but these. It is made once, so that a step costs the same however many are banned."""
     allowed = np.ones(-(-vocabulary // 32) * 32, bool)
     allowed[list(banned)] = False
     return np.packbits(allowed, bitorder="little").view(np.uint32)

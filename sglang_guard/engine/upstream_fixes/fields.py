@@ -15,7 +15,10 @@ from sglang_guard.policy.fields import Bounds
 
 
 def flaw(message: Message, bounds: Bounds, convert: bool) -> str | None:
-    """With `convert`, a value that plainly stands for one of the right type, such as 5.0 for 5, is replaced by it."""
+    """The first flaw in this message, or None.
+
+    With `convert`, a value that plainly stands for one of the right type, such as 5.0 for 5, is replaced by it.
+    """
     session = getattr(message, "session_params", None)
     try:
         _typed(message, True, convert)

@@ -12,7 +12,7 @@ from sglang_guard.engine.hooks.patching import Function, hook
 class SharedBatches:
     @hook(f"{LOGPROBS}:get_token_ids_logprobs", called_in=LOGPROBS, fixed_in="1.0.1")
     def get_token_ids_logprobs(self, original: Function, *args: object, **kwargs: object) -> object:
-        """Let a request with token_ids_logprob share a batch. That would end the scheduler."""
+        """Keep the scheduler alive when a request with token_ids_logprob shares a batch with one without."""
         values, ids = original(*args, **kwargs)
         tensor = next((row for row in values if not isinstance(row, list)), None)
         return values if tensor is None else [row if len(row) else tensor[:0] for row in values], ids
@@ -29,7 +29,7 @@ class RefusedLogprobs:
         *args: object,
         **kwargs: object,
     ) -> None:
-        """Look for no logprobs in a scheduler's refusal. It has none, and that would end the tokenizer."""
+        """Keep the tokenizer alive when a scheduler refuses a request for logprobs, and so sends none."""
         ending = meta_info.get("finish_reason") or {}
         if state.output_token_logprobs_val or (ending.get("status_code") or 0) < 400:
             original(manager, meta_info, state, *args, **kwargs)

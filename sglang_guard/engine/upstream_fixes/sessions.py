@@ -20,7 +20,7 @@ class _Turns(dict[str, Any]):
 class Sessions:
     @hook("sglang.srt.session.session_controller:Session.__init__", fixed_in="1.0.1")
     def open(self, original: Function, session: Any, *args: object, **kwargs: object) -> None:
-        """Let a turn replace all of a session's turns, or two with one id. That would end the scheduler."""
+        """Keep the scheduler alive when a turn replaces all of a session's turns, or two that have one id."""
         original(session, *args, **kwargs)
         if hasattr(session, "req_nodes"):
             session.req_nodes = _Turns(session.req_nodes)

@@ -11,8 +11,11 @@ from sglang_guard.engine.hooks.patching import Function, hook, on_error
 
 
 class StalledChunks:
-    """A prefix cache lets go of what has left the window after each chunk. Without one, the next chunk does that, and
-    for a request that stays out of the cache nothing does."""
+    """Frees the slots that have left a stalled prompt's window.
+
+    A prefix cache frees them after each chunk. Without a cache, only the next chunk does, and for a request that stays
+    out of the cache nothing does.
+    """
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
