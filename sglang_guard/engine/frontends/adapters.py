@@ -69,7 +69,7 @@ class Grpc(Adapter):
         )
 
     def obstacle(self, args: ServerArgs) -> str:
-        return ""
+        return _without_a_key(args)
 
     def tokenizers(self, args: ServerArgs) -> int:
         return 1
@@ -83,7 +83,7 @@ class Rust(Adapter):
 
     def obstacle(self, args: ServerArgs) -> str:
         if front_ends.rust_hears_of_aborts():
-            return ""
+            return _without_a_key(args)
         return (
             "SGLANG_RUST_SERVER before SGLang 0.5.23: that front end never hears of a request that was ended in a queue"
         )
@@ -111,6 +111,13 @@ def choose(args: ServerArgs) -> Adapter:
 
 def current() -> Adapter:
     return next(adapter for adapter in _ADAPTERS if adapter.front_end == run.current().front_end)
+
+
+def _without_a_key(args: ServerArgs) -> str:
+    """Only SGLang's Python tokenizer lets the guard see each id before it reaches a scheduler."""
+    if args.nnodes > 1 and compat.is_elastic(args):
+        return "--elastic-ep-backend on several nodes and this front end: a client's id could pass for a command"
+    return ""
 
 
 def _is_encoder(args: ServerArgs) -> bool:

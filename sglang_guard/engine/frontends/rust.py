@@ -113,7 +113,7 @@ class RustIntake:
 
     @hook(f"{_SERVER}.push_abort")
     def push_abort(self, original: Function, server: object, abort: AbortReq, req: Req) -> None:
-        """The same for a request that ends in a queue, which gets the other leg's status if that has ended it."""
+        """End the other leg of a request that ends in a queue, or give it that leg's status."""
         self._endings.amend(abort, req)
         self._settle(abort.rid, abort.finished_reason or {"type": "abort"})
         original(server, abort, req)

@@ -13,7 +13,7 @@ from sglang_guard.engine.compat.protocols import ApiRequest, TokenizerManager
 from sglang_guard.engine.copies.receipt import inputs
 from sglang_guard.engine.frontends import held_response
 from sglang_guard.engine.frontends.intake import FAILED, Intake, Output
-from sglang_guard.engine.hooks import calls, run
+from sglang_guard.engine.hooks import calls, commands, run
 from sglang_guard.engine.hooks.calls import each, refuse
 from sglang_guard.engine.hooks.patching import Function, hook, on_error
 from sglang_guard.engine.hooks.records import attach_guard, record
@@ -165,6 +165,8 @@ def _refusal_of_batch(obj: ApiRequest) -> Refusal | None:
 
 @on_error("check a request's id and labels", FAILED)
 def _refusal_of_names(manager: Any, obj: Any, is_from_client: bool) -> Refusal | None:
+    if any(map(commands.reads_as_one, each(obj.rid))):
+        return Refusal(Cause.INVALID_REQUEST, "rid must not begin with sglang-guard-.")
     # A busy scheduler drops a request that is named like a health check, and its other leg would wait in vain.
     for rid in each(obj.rid) if is_from_client else ():
         if str(rid).startswith(HEALTH_CHECK_ID):

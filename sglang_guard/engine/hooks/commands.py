@@ -61,6 +61,11 @@ def spelled(command: Command, argument: object) -> str:
     return f"{mark()}:{command.value}:{argument}"
 
 
+def reads_as_one(rid: object) -> bool:
+    """With elastic ranks on several nodes the launch has no key, so a client could choose such an id."""
+    return str(rid).startswith(f"{mark()}:")
+
+
 def parse(rid: str) -> tuple[Command, str] | None:
     if not rid.startswith(start := f"{mark()}:"):
         return None

@@ -23,6 +23,8 @@ class OwnAborts:
         self, original: Function, manager: TokenizerManager, rid: str = "", *args: object, **kwargs: object
     ) -> None:
         """Limit a caller's abort to its own tenant's requests, unless it has the admin key."""
+        if commands.reads_as_one(rid):
+            return
         # A call that has not come over HTTP is the embedding program's, or a router's.
         caller, everything = callers.current.get() or Caller(has_admin_key=True), kwargs.get("abort_all")
         if everything:  # SGLang itself also aborts everything, for a pause or an update of the weights
