@@ -87,7 +87,6 @@ def _speeds(memory: torch.Tensor, page_size: int, rounds: int) -> dict[str, str]
     words = memory.view(-1).view(torch.int64)
     words.random_(-(2**63), None)
     pool = Pool.of(list(paged))
-    pool.warm_up()
     _verify(pool, paged, pages)
 
     half = words[: len(words) // 2]

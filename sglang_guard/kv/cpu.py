@@ -1,13 +1,13 @@
 """The digest, the scrub and the marks in host memory, compiled by numba when this module is imported."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy import uint64
 from numpy.typing import NDArray
 
 from sglang_guard.kv import reference
-from sglang_guard.kv.layout import Buffer, Kernel, Later, MarkedSpans, Pages
+from sglang_guard.kv.layout import Buffer, Later, MarkedSpans, Pages
 from sglang_guard.kv.marks import MARK_BYTES, SPACING
 from sglang_guard.kv.native import (
     LINE_BYTES,
@@ -218,13 +218,6 @@ class CpuPath:
 
     def marks_left(self, pages: Pages, spans: MarkedSpans) -> Later[list[bool]]:
         return self._visit_marks(pages, spans, write=False).tolist
-
-    def warm_up(self, kernels: Collection[Kernel], /) -> None:
-        """The kernels are compiled already, but numba's first call of one still imports modules."""
-        nothing = np.empty(0, dtype=np.int64)
-        self.digest(nothing, [], [])
-        self.scrub(nothing)
-        self.marks_left(nothing, MarkedSpans([], [], []))
 
     def _visit_marks(self, pages: Pages, spans: MarkedSpans, write: bool) -> Flags:
         kernel = _visit_marks_without_gil if len(pages) * self._marked_bytes >= RELEASE_GIL_BYTES else _visit_marks

@@ -1,7 +1,7 @@
 """The digest, the scrub and the marks in GPU memory: the tables that the kernels read, and their launch."""
 
 import math
-from collections.abc import Collection, Sequence, Sized
+from collections.abc import Sequence, Sized
 from functools import cached_property
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ import torch
 import triton
 
 from sglang_guard.kv import kernels, mark_kernels, marks, reference
-from sglang_guard.kv.layout import Buffer, Kernel, Later, MarkedSpans, Pages, Unsupported
+from sglang_guard.kv.layout import Buffer, Later, MarkedSpans, Pages, Unsupported
 from sglang_guard.kv.marks import MARK_BYTES
 from sglang_guard.kv.reference import BLOCK_BYTES
 
@@ -60,10 +60,6 @@ class _Table(NamedTuple):
     tiles: int
     tiling: dict[str, int]
 
-    def blank(self) -> "_Table":
-        """A table that compiles the same kernel, and makes it touch no page."""
-        return self._replace(entries=torch.zeros_like(self.entries))
-
 
 class GpuPath:
     def __init__(self, device: torch.device, buffers: Sequence[Buffer], page_size: int = 1) -> None:
@@ -105,25 +101,15 @@ class GpuPath:
         self._launch(kernels.scrub, self._blocks, len(pages), pages)
 
     def mark(self, pages: Pages, spans: MarkedSpans) -> None:
-        self._visit_marks(mark_kernels.mark, self._runs, pages, spans)
+        self._visit_marks(mark_kernels.mark, pages, spans)
 
     def marks_left(self, pages: Pages, spans: MarkedSpans) -> Later[list[bool]]:
-        found = _download(self._visit_marks(mark_kernels.check, self._runs, pages, spans), spans.counts)
+        found = _download(self._visit_marks(mark_kernels.check, pages, spans), spans.counts)
         return lambda: [bool(value) for value in found.tolist()]
 
-    def warm_up(self, wanted: Collection[Kernel], /) -> None:
-        first = np.zeros(1, dtype=np.int64)
-        if Kernel.DIGEST in wanted:
-            self.digest(first, [1], [0])
-        if Kernel.SCRUB in wanted:
-            self._launch(kernels.scrub, self._blocks.blank(), 1, first)
-        if Kernel.MARKS in wanted:
-            for kernel in (mark_kernels.mark, mark_kernels.check):
-                self._visit_marks(kernel, self._runs.blank(), first, MarkedSpans([1], [1], [0]))
-
-    def _visit_marks(self, kernel: triton.JITFunction, runs: _Table, pages: Pages, spans: MarkedSpans) -> torch.Tensor:
+    def _visit_marks(self, kernel: triton.JITFunction, pages: Pages, spans: MarkedSpans) -> torch.Tensor:
         plan = _plan(pages, spans.counts, np.cumsum(spans.counts) - 1, spans.last_tokens, spans.marks)
-        return self._launch(kernel, runs, len(pages), plan, len(spans.counts))
+        return self._launch(kernel, self._runs, len(pages), plan, len(spans.counts))
 
     def _launch(
         self, kernel: triton.JITFunction, table: _Table, pages: int, plan: Pages, *arguments: torch.Tensor | int

@@ -1,6 +1,6 @@
 """What a Pool hands to a fast path."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -54,5 +54,3 @@ class FastPath(Protocol):
     def mark(self, pages: Pages, spans: MarkedSpans) -> None: ...
 
     def marks_left(self, pages: Pages, spans: MarkedSpans) -> Later[list[bool]]: ...
-
-    def warm_up(self, kernels: Collection[Kernel], /) -> None: ...

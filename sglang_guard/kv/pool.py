@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import TypeVar
@@ -53,8 +53,6 @@ class Pool:
         at a multiple of `step` and has 8 bytes, or if it has step + 7 bytes. The best step is the size of one head in
         a row, since every rank's slice consists of whole heads and fewer marks take less time. A step
         above marks.SPACING is lowered to that.
-
-    `unmarked` lists the buffers, by their index in `addresses`, whose pages are too small to hold a mark.
     """
 
     def __init__(
@@ -85,7 +83,6 @@ class Pool:
                 capacities.append(size // buffer.page_bytes)
         self.device = device
         self.buffers = tuple(buffers)
-        self.unmarked = tuple(number for number, size in enumerate(page_bytes) if 0 < size < MARK_BYTES)
         self.capacity = min(capacities, default=2**63)
         self._path = _fast_path(device, buffers, self.page_size)
         self._tensors: Sequence[torch.Tensor] = ()
@@ -178,10 +175,6 @@ class Pool:
             return lambda: [False] * len(spans)
         counts, last_tokens = [len(span.pages) for span in spans], [span.last_tokens for span in spans]
         return self._path.marks_left(checked, MarkedSpans(counts, last_tokens, [span.mark for span in spans]))
-
-    def warm_up(self, kernels: Collection[Kernel] = tuple(Kernel)) -> None:
-        """Compile these kernels now, so that no later call has to. Changes no byte of the pool."""
-        self._path.warm_up(kernels)
 
     def wait(self) -> None:
         """Wait for the work on the current stream, and for no other."""

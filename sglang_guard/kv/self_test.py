@@ -37,7 +37,6 @@ def self_test(pool: Pool, kernels: Collection[Kernel]) -> None:
             if pool.buffers:
                 test(_Scratch(pool))
                 _test_in_place(pool, kernel)
-            pool.warm_up([kernel])
         except Exception as error:  # A compiler or a driver can raise anything.
             message = f"the {kernel.value} kernel failed its self-test on {pool.device}: {error}"
             raise SelfTestFailed(message) from error

@@ -49,6 +49,18 @@ def built(request, monkeypatch, tmp_path):
     return lambda kernel: list(kernel.device_caches[0][0].values())
 
 
+def launch(path, wanted):
+    """Call each of these kernels once, which compiles it."""
+    page, span = np.zeros(1, np.int64), MarkedSpans([1], [1], [7])
+    if Kernel.DIGEST in wanted:
+        path.digest(page, [1], [0])
+    if Kernel.SCRUB in wanted:
+        path.scrub(page)
+    if Kernel.MARKS in wanted:
+        path.mark(page, span)
+        path.marks_left(page, span)
+
+
 def instructions(binary):
     return re.findall(r"^\S+\t(?:@!?U?P\d )?([A-Z][\w.]*)", binary.asm["sass"], re.MULTILINE)
 
@@ -61,7 +73,7 @@ def instructions(binary):
 )
 def test_every_kernel_compiles_for_nvidia_and_amd(built):
     """For GLM's pool: FP8 latents and an index, in pages of 64 tokens."""
-    GpuPath(CPU, [Buffer(2**40, 41984, 64, 656), Buffer(2**41, 8448, 1, 8448)], 64).warm_up(list(Kernel))
+    launch(GpuPath(CPU, [Buffer(2**40, 41984, 64, 656), Buffer(2**41, 8448, 1, 8448)], 64), list(Kernel))
     ledger = Ledger(torch.zeros(64, 2**17, dtype=torch.int32), Sizes(2**20), triton=True)
     for entries, flags in ((1, (True, True)), (16, (True, False)), (17, (False, True))):  # all get the one binary
         ledger.step(Step(*[torch.ones(entries + 1, dtype=torch.int32)[1:]] * 6, *flags))
@@ -70,7 +82,7 @@ def test_every_kernel_compiles_for_nvidia_and_amd(built):
 
 def test_a_llama_pool_compiles_to_wide_loads_and_little_arithmetic(built):
     buffers = [Buffer(2**40 + (number << 30), 2048) for number in range(64)]
-    GpuPath(CPU, buffers).warm_up([Kernel.DIGEST, Kernel.SCRUB])
+    launch(GpuPath(CPU, buffers), [Kernel.DIGEST, Kernel.SCRUB])
     (digest,), (scrub,) = (map(instructions, built(kernel)) for kernel in (kernels.digest, kernels.scrub))
     thread_bytes = tiling(buffers)["ROWS"] * 2048 // (32 * WARPS)
     assert digest.count("LDG.E.128") == 3 * thread_bytes // 16  # The data, and two keys for each word.
@@ -82,16 +94,16 @@ def test_a_llama_pool_compiles_to_wide_loads_and_little_arithmetic(built):
 @pytest.mark.parametrize("grain", [8, 4, 2, 1])
 def test_no_access_is_wider_than_the_pool_is_aligned(built, grain):
     """The interpreter forgives a misaligned access. A GPU does not."""
-    GpuPath(CPU, [Buffer(2**40, 64), Buffer(2**41 + grain, 64)]).warm_up([Kernel.DIGEST, Kernel.SCRUB])
+    launch(GpuPath(CPU, [Buffer(2**40, 64), Buffer(2**41 + grain, 64)]), [Kernel.DIGEST, Kernel.SCRUB])
     (digest,), (scrub,) = built(kernels.digest), built(kernels.scrub)
     masked = re.findall(r"@%p\d+ (?:ld|st)\.global(\S+)", digest.asm["ptx"] + scrub.asm["ptx"])
     assert set(masked) == {f".b{8 * grain}"}
 
 
-def test_nothing_compiles_after_the_warm_up(built):
+def test_nothing_compiles_after_the_first_call(built):
     """Triton would specialise on a 1, on a multiple of 16 and on a pointer's alignment."""
     path = GpuPath(CPU, [Buffer(2**40, 128)] * 4)
-    path.warm_up(list(Kernel))
+    launch(path, list(Kernel))
     warm = list(map(built, ALL))
     for spans in (1, 2, 3, 16):
         pages = np.arange(spans * spans)
@@ -101,7 +113,7 @@ def test_nothing_compiles_after_the_warm_up(built):
         path.mark(pages, marked)
         path.marks_left(pages, marked)
     assert list(map(built, ALL)) == warm
-    assert list(map(len, warm)) == [1, 1, 1, 1]
+    assert list(map(len, warm)) == [1, 1, 1, 1, 0]
 
 
 @pytest.mark.parametrize(
@@ -115,7 +127,7 @@ def test_nothing_compiles_after_the_warm_up(built):
     ids=["Llama", "address", "row", "step"],
 )
 def test_no_mark_is_accessed_more_widely_than_it_is_aligned(built, odd, grain):
-    GpuPath(CPU, [Buffer(2**40, 32768, 16), odd], 16).warm_up([Kernel.MARKS])
+    launch(GpuPath(CPU, [Buffer(2**40, 32768, 16), odd], 16), [Kernel.MARKS])
     (mark,), (check,) = built(mark_kernels.mark), built(mark_kernels.check)
     masked = (
         re.findall(r"@%p\d+ st\.global(\S+)", mark.asm["ptx"]),

@@ -130,9 +130,8 @@ def test_an_impossible_shape_is_refused(shape, cause):
         Pool("cpu", [64], [64], [64], **shape)
 
 
-def test_buffers_too_small_for_a_mark_are_listed_and_empty_spans_pass():
+def test_empty_spans_and_empty_pools_pass():
     pool = Pool.of([zeros(4, 0), zeros(4, 8), zeros(4, 7)])
-    assert pool.unmarked == (2,)
     assert pool.marks_left(pool.mark([])) == []
     assert pool.marks_left(pool.mark([(np.array([]), None), (np.array([]), 0)])) == [False, False]
     hollow = Pool("cpu", [], [], [])
@@ -189,7 +188,6 @@ def test_the_self_test_names_a_broken_kernel_and_tests_only_those_asked_for(monk
     method, broken = BROKEN[fault]
     kernel, real = Kernel.MARKS if "mark" in method else Kernel(method), getattr(cpu.CpuPath, method)
     monkeypatch.setattr(cpu.CpuPath, method, lambda path, *given: broken(real.__get__(path), *given))
-    monkeypatch.setattr(cpu.CpuPath, "warm_up", lambda *_: None)
     pool = Pool.of(list(zeros(2, 32, 192)), 16)
     self_test(pool, set(Kernel) - {kernel})
     with pytest.raises(SelfTestFailed, match=f"the {kernel.value} kernel failed its self-test on cpu"):

@@ -143,14 +143,6 @@ def test_chunks_in_one_pool_add_up_to_the_whole_in_other_slots(device):
 
 
 @on_each_device
-def test_warming_up_changes_no_byte(device):
-    memory, buffers = carve([(0, 4096), (0, 16)], device)
-    before = memory.clone()
-    Pool.of(buffers).warm_up()
-    assert torch.equal(memory, before)
-
-
-@on_each_device
 def test_page_numbers_and_offsets_past_32_bits(device):
     buffer, page = noise(1, 128).to(device), 2**32 + 5
     pool = Pool(device, [buffer.data_ptr() - page * 128], [(page + 1) * 128], [128])  # Only its last page exists.

@@ -66,7 +66,6 @@ def test_buffers_without_bytes_are_left_out(buffers):
     spans, hollow = [(np.array([2, 8]), 0)], torch.empty((1, 0))
     assert Pool.of([hollow, buffers[0], hollow, buffers[1]]).digest(spans) == Pool.of(buffers).digest(spans)
     pool = Pool("cpu", [], [], [])
-    pool.warm_up()
     pool.scrub(spans[0][0])
     assert pool.digest(spans) == [0]
 
