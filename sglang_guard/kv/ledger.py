@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import secrets
 from collections.abc import Sequence
+from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from sglang_guard.kv import ledger_cpu
 from sglang_guard.kv import ledger_reference as reference
 from sglang_guard.kv.ledger_reference import ERASED, ON_TRUST, RESERVED, SPOILED, Array, Book, Step
 
@@ -43,9 +43,11 @@ class Ledger:
         to_state: torch.Tensor | None = None,
         spare: int = 0,
         triton: bool = False,
+        key: int | None = None,
     ) -> None:
         """`spare` more tags follow those of the pools. With `triton`, host memory gets the GPU's kernel too."""
-        self.sizes, self._key, self._triton = sizes, secrets.randbits(63), triton or table.device.type != "cpu"
+        self.sizes, self._triton = sizes, triton or table.device.type != "cpu"
+        self._key = secrets.randbits(63) if key is None else key
         zeros = functools.partial(torch.zeros, dtype=torch.int64, device=table.device)
         self.tags, self.accounts = zeros(sum(sizes[:3]) + spare), zeros((len(table), reference.COLUMNS))
         to_window = zeros(1) if to_window is None else to_window
@@ -66,7 +68,7 @@ class Ledger:
 
     def imply(self, tokens: Array, owner: Owner) -> list[int]:
         """Replace these tokens, in host memory, by their tags. Returns the account of a row that holds them."""
-        total = ledger_cpu.imply(tokens, *owner, self._key)
+        total = _cpu_kernels().imply(tokens, *owner, self._key)
         return [total, int(tokens[-1]) if len(tokens) else owner.seed, len(tokens), 0, *owner[1:], 0, 0]
 
     def open(self, rows: Sequence[int], accounts: Sequence[Sequence[int]]) -> None:
@@ -118,7 +120,7 @@ class Ledger:
     def step(self, batch: Step) -> Array:
         """Queue a step on the current stream. Gives 1 for each entry that has failed, on a CPU as an array."""
         if self._on_host is not None:
-            return ledger_cpu.step(*self._on_host, *[*map(_as_array, batch[:6]), batch.checks, batch.tags])
+            return _cpu_kernels().step(*self._on_host, *map(_as_array, batch[:6]), batch.checks, batch.tags)
         from sglang_guard.kv.ledger_kernels import BLOCK, WARPS, step
 
         (rows, width), entries = self.book.table.shape, len(batch.rows)
@@ -144,6 +146,14 @@ class Ledger:
             found += trial.step(Step._make([*map(self.upload, lists), slots, True, True])).tolist()
         table[row, :2] = before
         return found == [0, 0, 1]
+
+
+@functools.cache
+def _cpu_kernels() -> ModuleType:
+    """Imported on first use, which in a worker is the self-test, so that the GPU's kernel runs without numba."""
+    from sglang_guard.kv import ledger_cpu
+
+    return ledger_cpu
 
 
 def _as_array(values: Array) -> Array:

@@ -8,6 +8,7 @@ A step first *claims* the slots that it will write, so that a slot with two writ
 reads one of them. It then *settles* each row: it compares the sum, and tags the new slots or erases their claims.
 """
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 Array = Any  # of 64-bit integers, from numpy or torch; the table and to_state have 32 bits
@@ -61,6 +62,16 @@ def term(token: int, position: int, key: int) -> int:
 def weight(tag: int, position: int) -> int:
     """What a tag adds to its row's sum. It depends on the position, or slots could change places unseen."""
     return mix(tag + position)
+
+
+def imply(tokens: Iterable[int], tag: int, boundary: int, tenant: int, key: int) -> tuple[list[int], list[int]]:
+    """The tags of a request's first tokens, which follow the seed `tag`, and the account of a row that holds them."""
+    tags, total = [], 0
+    for position, token in enumerate(tokens):
+        tag = signed(tag + term(token, position, key) + tenant * (position == boundary))
+        total = signed(total + weight(tag, position))
+        tags.append(tag)
+    return tags, [total, tag, len(tags), 0, boundary, tenant, 0, 0]
 
 
 def step(book: Book, batch: Step) -> list[int]:

@@ -9,27 +9,24 @@ import torch
 
 from sglang_guard.kv import ledger_reference as reference
 from sglang_guard.kv.ledger import Ledger, Owner, Sizes
-from sglang_guard.kv.ledger_reference import CLEARED, FAILED, ON_TRUST, RESERVED, SEEN, Book, Step
+from sglang_guard.kv.ledger_reference import CLEARED, FAILED, ON_TRUST, RESERVED, Book, Step
+from sglang_guard.kv.self_test import SelfTestFailed
 
 ROWS, STEPS = 4, 6
 
 
-class Disagreement(AssertionError):
-    pass
-
-
 def run(seed: int, device: str, triton: bool = False, longest: int = 12) -> tuple[int, int]:
     """Returns how many rows have passed a check, and how many have failed one. `longest` bounds a step's tokens."""
-    dice, width = random.Random(seed), STEPS * longest
+    dice, key, width = random.Random(seed), reference.mix(seed + 1), STEPS * longest
     slots = ROWS * width + 1
     sizes = Sizes(slots, slots * dice.randrange(2), (ROWS + 1) * dice.randrange(2), dice.randint(1, 2 * longest))
     table = torch.tensor(dice.sample(range(1, slots), ROWS * width), dtype=torch.int32).view(ROWS, width)
     to_window = torch.tensor([0, *dice.sample(range(1, slots), slots - 1)])
     to_state = torch.arange(1, ROWS + 1, dtype=torch.int32)
-    ledger = Ledger(table.to(device), sizes, to_window.to(device), to_state.to(device), triton=triton)
+    ledger = Ledger(table.to(device), sizes, to_window.to(device), to_state.to(device), triton=triton, key=key)
     ledger.fill(range(slots + sizes.window_slots, sum(sizes[:3])), CLEARED)
     owners = [Owner(dice.getrandbits(63), dice.randrange(longest), dice.getrandbits(63)) for _ in range(ROWS)]
-    ledger.open(range(ROWS), [ledger.imply(np.zeros(0, np.int64), owner) for owner in owners])
+    ledger.open(range(ROWS), [reference.imply([], *owner, key)[1] for owner in owners])
     held: list[list[int]] = [[] for _ in range(ROWS)]
     is_honest, findings = dice.random() < 0.3, []
     for _ in range(STEPS):
@@ -48,9 +45,9 @@ def run(seed: int, device: str, triton: bool = False, longest: int = 12) -> tupl
             found = _compare(ledger, step._replace(counts=ledger.upload(counts), checks=False, tags=True))
         for row, count, new, has_failed in zip(rows, counts, tokens, found, strict=True):
             held[row] += [] if has_failed else new[:count]
-            implied = ledger.imply(np.array(held[row], np.int64), owners[row])
+            _, implied = reference.imply(held[row], *owners[row], key)
             if (has_failed and is_honest) or ledger.accounts[row, :FAILED].tolist() != implied[:FAILED]:
-                raise Disagreement(f"seed {seed}: the account of row {row} is not what its tokens imply")
+                raise SelfTestFailed(f"the account of row {row} is not what its tokens imply")
         findings += found
     return findings.count(0), findings.count(1)
 
@@ -79,6 +76,5 @@ def _compare(ledger: Ledger, step: Step) -> list[int]:
     found: list[int] = ledger.step(step).tolist()
     accounts = ledger.accounts.cpu().numpy()
     if found != expected or (ledger.tags.cpu().numpy() != book.tags).any() or (accounts != book.accounts).any():
-        raise Disagreement(f"the kernel found {found} and the reference {expected}, or their tags differ")
-    assert not accounts[:, SEEN:].any()
+        raise SelfTestFailed(f"the kernel found {found} and the reference {expected}, or their tags differ")
     return found

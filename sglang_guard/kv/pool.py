@@ -7,7 +7,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -40,7 +40,7 @@ class Pool:
     pages hold no bytes are left out, as if they were not listed. Buffers that number their pages differently, such as
     KV pages and state slots, need a Pool each. Raises Unsupported for an impossible layout, and for a device without a
     fast path. On CUDA, all work is queued on the calling thread's current stream. Only digest(), marks_left() and
-    wait() wait for it.
+    wait() wait for it. With `triton`, host memory gets the GPU's kernels, which then need Triton's interpreter.
 
     The other arguments only say where marks go. `rows` and `step` are one number, or a number for each buffer.
 
@@ -65,6 +65,7 @@ class Pool:
         page_size: int = 1,
         rows: int | Sequence[int] | None = None,
         step: int | Sequence[int] = DEFAULT_STEP,
+        triton: bool = False,
     ) -> None:
         if not len(addresses) == len(sizes) == len(page_bytes):
             raise Unsupported(f"{len(addresses)} addresses, {len(sizes)} sizes and {len(page_bytes)} page sizes")
@@ -81,21 +82,14 @@ class Pool:
                 _require_possible(number, buffer, size)
                 buffers.append(buffer._replace(step=min(buffer.step, SPACING)))
                 capacities.append(size // buffer.page_bytes)
-        self.device = device
+        self.device, self.triton = device, triton
         self.buffers = tuple(buffers)
         self.capacity = min(capacities, default=2**63)
-        self._path = _fast_path(device, buffers, self.page_size)
+        self._path = _fast_path(device, buffers, self.page_size, triton)
         self._tensors: Sequence[torch.Tensor] = ()
 
     @classmethod
-    def of(
-        cls,
-        tensors: Sequence[torch.Tensor],
-        page_size: int = 1,
-        *,
-        rows: int | Sequence[int] | None = None,
-        step: int | Sequence[int] = DEFAULT_STEP,
-    ) -> Pool:
+    def of(cls, tensors: Sequence[torch.Tensor], page_size: int = 1, **options: Any) -> Pool:
         """A pool over tensors whose first dimension counts slots, `page_size` to a page. It keeps them alive."""
         if len({tensor.device for tensor in tensors}) != 1 or not all(tensor.is_contiguous() for tensor in tensors):
             raise ValueError("a pool needs contiguous tensors on one device")
@@ -105,8 +99,7 @@ class Pool:
             [tensor.nbytes for tensor in tensors],
             [tensor[:1].nbytes * page_size for tensor in tensors],
             page_size=page_size,
-            rows=rows,
-            step=step,
+            **options,
         )
         pool._tensors = tuple(tensors)
         return pool
@@ -242,14 +235,14 @@ def _require_possible(number: int, buffer: Buffer, size: int) -> None:
         raise Unsupported(f"buffer {number} cannot have a mark of {MARK_BYTES} bytes at every {step} bytes of a page")
 
 
-def _fast_path(device: torch.device | str, buffers: Sequence[Buffer], page_size: int) -> FastPath:
+def _fast_path(device: torch.device | str, buffers: Sequence[Buffer], page_size: int, triton: bool) -> FastPath:
     kind = str(device).partition(":")[0]  # torch.device() refuses a name whose plugin is not loaded.
     try:
-        if kind == "cpu":
+        if kind == "cpu" and not triton:
             from sglang_guard.kv.cpu import CpuPath
 
             return CpuPath(buffers, page_size)
-        if kind == "cuda" and torch.cuda.is_available():
+        if kind == "cpu" or (kind == "cuda" and torch.cuda.is_available()):
             from sglang_guard.kv.gpu import GpuPath
 
             return GpuPath(torch.device(device), buffers, page_size)

@@ -1,5 +1,10 @@
-"""Run a pool's kernels on scratch memory and on the pool itself, and compare what they do with the reference."""
+"""Run a pool's kernels on scratch memory and on the pool itself, and compare what they do with the reference.
 
+A worker does this at start-up, on the stream that it will use, because the kernels may never have run on its kind of
+device. It tests results on a quiet device. It does not test speed, or the order of work between streams.
+"""
+
+import random
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -8,11 +13,8 @@ from numpy.typing import NDArray
 
 from sglang_guard.kv import marks, reference
 from sglang_guard.kv.layout import Buffer, Kernel
-from sglang_guard.kv.pool import Marked, Pool
+from sglang_guard.kv.pool import Marked, PageNumbers, Pool
 
-__all__ = ["SelfTestFailed", "self_test"]
-
-_PAGES = 4
 # A scratch buffer's address equals the real one's modulo this, since alignment chooses among a kernel's variants.
 _ALIGNMENT = 64
 # Buffers that repeat an earlier one's shape are tested until a page over all buffers has this many bytes.
@@ -30,76 +32,119 @@ def self_test(pool: Pool, kernels: Collection[Kernel]) -> None:
     four pages, and leaves out most repeated buffers of a large pool. One page of `pool` itself is then used and put
     back as it was, so nothing else may use the pool meanwhile.
     """
-    tests = {Kernel.DIGEST: _test_digest, Kernel.SCRUB: _test_scrub, Kernel.MARKS: _test_marks}
-    for kernel in kernels:
-        test = tests[kernel]
+    for kernel in kernels if pool.buffers else ():
         try:
-            if pool.buffers:
-                test(_Scratch(pool))
-                _test_in_place(pool, kernel)
+            _test_on_scratch(pool, kernel)
+            _test_in_place(pool, kernel)
         except Exception as error:  # A compiler or a driver can raise anything.
             message = f"the {kernel.value} kernel failed its self-test on {pool.device}: {error}"
             raise SelfTestFailed(message) from error
 
 
-class _Scratch:
-    """A small pool of random bytes, and a copy in host memory for the reference to work on."""
+class Scratch:
+    """A small pool of random bytes, and a copy in host memory for the reference to work on.
 
-    def __init__(self, real: Pool) -> None:
-        buffers = _sample(real.buffers)
-        size = sum(_PAGES * buffer.page_bytes + 2 * _ALIGNMENT for buffer in buffers) + _ALIGNMENT
-        self.expected = np.frombuffer(bytearray(np.random.default_rng(0).bytes(size)), dtype=np.uint8)
-        self.memory = torch.tensor(self.expected, device=real.device)
+    Only the alignment of each buffer's address is used. The compare methods raise SelfTestFailed. Besides a kernel's
+    result they compare every byte, including the other pages and the gaps between buffers.
+    """
+
+    def __init__(
+        self, buffers: Sequence[Buffer], pages: int, page_size: int, device: torch.device | str, triton: bool, seed: int
+    ) -> None:
+        self._dice = random.Random(seed)
+        size = sum(pages * buffer.page_bytes + 2 * _ALIGNMENT for buffer in buffers) + _ALIGNMENT
+        noise = self._dice.randbytes(size).replace(b"\0", b"\1")  # A zero would hide a byte that the scrub missed.
+        self._expected = np.frombuffer(bytearray(noise), dtype=np.uint8)
+        self.memory = torch.tensor(self._expected, device=device)
         base, end, self._starts = self.memory.data_ptr(), 0, []
         for buffer in buffers:
-            # The gap before each buffer shows a write outside it.
             self._starts.append(end + _ALIGNMENT + (buffer.address - base - end) % _ALIGNMENT)
-            end = self._starts[-1] + _PAGES * buffer.page_bytes
+            end = self._starts[-1] + pages * buffer.page_bytes
+        _, page_bytes, rows, steps = zip(*buffers, strict=True)
+        addresses, sizes = [base + start for start in self._starts], [pages * size for size in page_bytes]
         self.pool = Pool(
-            real.device,
-            [base + start for start in self._starts],
-            [_PAGES * buffer.page_bytes for buffer in buffers],
-            [buffer.page_bytes for buffer in buffers],
-            page_size=real.page_size,
-            rows=[buffer.rows for buffer in buffers],
-            step=[buffer.step for buffer in buffers],
+            device, addresses, sizes, page_bytes, page_size=page_size, rows=rows, step=steps, triton=triton
         )
 
-    def page(self, page: int) -> list[NDArray[np.uint8]]:
-        """This page of each buffer, as views of `expected`."""
+    def compare_digest(self, spans: Sequence[tuple[PageNumbers, int]]) -> None:
+        expected = [
+            reference.digest(zip(*(map(bytes, self._page(page)) for page in pages.tolist()), strict=True), first)
+            for pages, first in spans
+        ]
+        _require_result(self.pool.digest(spans), expected)
+        self._require_expected_bytes()
+
+    def compare_scrub(self, pages: PageNumbers) -> None:
+        self.pool.scrub(pages)
+        for page in pages.tolist():
+            for buffer in self._page(page):
+                buffer.fill(0)
+        self._require_expected_bytes()
+
+    def compare_marks(self, spans: Sequence[tuple[PageNumbers, int | None]], thorough: bool = False) -> None:
+        """Mark spans that share no page. Check them with all marks left, and after copies that each miss one mark."""
+        one, other = (
+            int.from_bytes(self._dice.sample(marks.BYTE_VALUES, marks.MARK_BYTES), "little") for _ in range(2)
+        )
+        marked = self.pool.mark(spans[:2], mark=one) + self.pool.mark(spans[2:], mark=other)
+        offsets, memory = [self._mark_offsets(span) for span in marked], self._expected.data
+
+        def check() -> None:
+            expected = [marks.any_left(memory, own, span.mark) for own, span in zip(offsets, marked, strict=True)]
+            _require_result(self.pool.marks_left(marked[::-1]), expected[::-1])
+            self._require_expected_bytes()
+
+        written = [(offset, span.mark) for own, span in zip(offsets, marked, strict=True) for offset in own]
+        for offset, mark in written:
+            marks.write(memory, [offset], mark)
+        check()
+        # The copies bring near misses: the other call's mark, or the span's own with one bit changed.
+        for index, (offset, mark) in enumerate(written):
+            marks.write(memory, [offset], mark ^ (one ^ other if index % 2 else 1 << 2 * (index % 32)))
+        copied = self._expected.copy()
+        misses = [self._dice.sample(written, min(len(written), 1)), written[-1:]]
+        if thorough:  # the first mark, the first span's last, the last but one, and none
+            misses += [written[:1], written[: len(offsets[0])][-1:], written[-2:-1], []]
+        for missed in misses:
+            self._expected[:] = copied
+            for offset, mark in missed:
+                marks.write(memory, [offset], mark)
+            self.memory.copy_(torch.from_numpy(self._expected))
+            check()
+
+    def _page(self, page: int) -> list[NDArray[np.uint8]]:
+        """This page of each buffer, as views of the reference's copy."""
         return [
-            self.expected[start + page * buffer.page_bytes :][: buffer.page_bytes]
+            self._expected[start + page * buffer.page_bytes :][: buffer.page_bytes]
             for start, buffer in zip(self._starts, self.pool.buffers, strict=True)
         ]
 
-    def mark_places(self, span: Marked) -> list[int]:
+    def _mark_offsets(self, span: Marked) -> list[int]:
         """The offsets in `memory` at which the reference puts this span's marks."""
-        page_size = self.pool.page_size
-        tokens = [page_size] * (len(span.pages) - 1) + [span.last_tokens]
+        page_size, last = self.pool.page_size, len(span.pages) - 1
         return [
             start + page * size + offset
-            for page, count in zip(span.pages.tolist(), tokens, strict=True)
+            for position, page in enumerate(span.pages.tolist())
             for start, (_, size, rows, step) in zip(self._starts, self.pool.buffers, strict=True)
-            for offset in marks.offsets(size, rows, step, count, page_size)
+            for offset in marks.offsets(
+                size, rows, step, span.last_tokens if position == last else page_size, page_size
+            )
         ]
 
-    def upload(self) -> None:
-        self.memory.copy_(torch.from_numpy(self.expected))
-
-    def require_expected_bytes(self) -> None:
-        if wrong := np.count_nonzero(self.memory.cpu().numpy() != self.expected):
+    def _require_expected_bytes(self) -> None:
+        if wrong := np.count_nonzero(self.memory.cpu().numpy() != self._expected):
             raise SelfTestFailed(f"{wrong} bytes of scratch memory differ from the reference")
 
 
-def _sample(buffers: Sequence[Buffer]) -> list[Buffer]:
+def _scratch_like(pool: Pool) -> Scratch:
     chosen, shapes, page_bytes = [], set(), 0
-    for buffer in buffers:
+    for buffer in pool.buffers:
         shape = buffer._replace(address=buffer.address % _ALIGNMENT)
         if shape not in shapes or page_bytes < _ENOUGH_BYTES:
             chosen.append(buffer)
             shapes.add(shape)
             page_bytes += buffer.page_bytes
-    return chosen
+    return Scratch(chosen, 4, pool.page_size, pool.device, pool.triton, seed=0)
 
 
 def _require_result(found: Sequence[int], expected: Sequence[int]) -> None:
@@ -107,11 +152,21 @@ def _require_result(found: Sequence[int], expected: Sequence[int]) -> None:
         raise SelfTestFailed(f"it gave {found} where the reference gives {expected}")
 
 
+def _test_on_scratch(pool: Pool, kernel: Kernel) -> None:
+    scratch, two, one = _scratch_like(pool), np.array([3, 0]), np.array([2])
+    if kernel is Kernel.DIGEST:
+        scratch.compare_digest([(two, 2**40), (one, 5)])
+    elif kernel is Kernel.SCRUB:
+        scratch.compare_scrub(np.array([3, 1]))
+    else:  # The first span ends in a part-filled page.
+        scratch.compare_marks([(two, pool.page_size + (pool.page_size + 1) // 2), (one, None)], thorough=True)
+
+
 def _test_in_place(pool: Pool, kernel: Kernel) -> None:
     """Show that the pool's own addresses can be reached, in every buffer."""
     numbers = np.array([min(1, pool.capacity - 1)])
     page = pool.page(int(numbers[0]))
-    saved = [buffer.cpu().clone() for buffer in page]  # a pool may have been given the last of the device's memory
+    saved = [buffer.cpu().clone() for buffer in page]  # on the host, since the device may have no memory left
     try:
         for buffer in page:
             buffer.fill_(0xFF)
@@ -139,43 +194,3 @@ def _test_in_place(pool: Pool, kernel: Kernel) -> None:
         for buffer, contents in zip(page, saved, strict=True):
             buffer.copy_(contents)
         pool.wait()
-
-
-def _test_digest(scratch: _Scratch) -> None:
-    spans = [(np.array([3, 0]), 2**40), (np.array([2]), 5)]
-    expected = [
-        reference.digest(zip(*(map(bytes, scratch.page(page)) for page in pages), strict=True), first)
-        for pages, first in spans
-    ]
-    _require_result(scratch.pool.digest(spans), expected)
-    scratch.require_expected_bytes()
-
-
-def _test_scrub(scratch: _Scratch) -> None:
-    scratch.pool.scrub(np.array([3, 1]))
-    for page in (*scratch.page(3), *scratch.page(1)):
-        page.fill(0)
-    scratch.require_expected_bytes()
-
-
-def _test_marks(scratch: _Scratch) -> None:
-    pool, unmarked, memory = scratch.pool, scratch.expected.copy(), scratch.expected.data
-    # One span ends in a part-filled page, and the other is a whole page.
-    spans = pool.mark([(np.array([3, 0]), pool.page_size + (pool.page_size + 1) // 2), (np.array([2]), None)])
-    places = [scratch.mark_places(span) for span in spans]
-
-    def compare() -> None:
-        expected = [marks.any_left(memory, own, span.mark) for own, span in zip(places, spans, strict=True)]
-        _require_result(pool.marks_left(spans), expected)
-        scratch.require_expected_bytes()
-
-    for own, span in zip(places, spans, strict=True):
-        marks.write(memory, own, span.mark)
-    compare()
-    # Then come copies that miss one mark, at the start, middle or end of a span, and a copy that misses none.
-    first, second = places
-    for missed in (first[:1], first[-1:], second[len(second) // 2 :][:1], second[-2:-1], second[-1:], []):
-        scratch.expected[:] = unmarked
-        marks.write(memory, missed, spans[0].mark)
-        scratch.upload()
-        compare()

@@ -21,17 +21,17 @@ from sglang_guard.kv.layout import Buffer, Kernel, MarkedSpans, Unsupported
 from sglang_guard.kv.ledger import Ledger, Sizes
 from sglang_guard.kv.ledger_reference import Step
 from sglang_guard.kv.pool import Pool
-from sglang_guard.kv.self_test import _Scratch
+from sglang_guard.kv.self_test import _scratch_like
 
 CPU = torch.device("cpu")
 ALL = (kernels.digest, kernels.scrub, mark_kernels.mark, mark_kernels.check, ledger_kernels.step)
 
 
-@pytest.mark.parametrize("examples", ["6", pytest.param("100", marks=pytest.mark.full)])
-def test_the_kernels_equal_the_reference_in_the_interpreter(examples):
+@pytest.mark.parametrize("seeds", ["12", pytest.param("100", marks=pytest.mark.full)])
+def test_the_kernels_equal_the_reference_in_the_interpreter(seeds):
     """Triton chooses the interpreter when it is imported, so this takes a process of its own."""
     command = [sys.executable, "-m", "pytest", str(Path(__file__).with_name("test_kv_paths.py")), "-k", "not bypass"]
-    environment = {**os.environ, "TRITON_INTERPRET": "1", "KV_EXAMPLES": examples}
+    environment = {**os.environ, "TRITON_INTERPRET": "1", "KV_SEEDS": seeds}
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
 
@@ -165,7 +165,7 @@ def test_a_batch_takes_one_launch_and_reads_nothing_back_until_it_is_asked_to(mo
 )
 def test_the_self_tests_scratch_pool_has_the_real_ones_tiling(buffers):
     addresses, sizes, rows, steps = zip(*buffers, strict=True)
-    scratch = _Scratch(Pool("cpu", addresses, sizes, sizes, page_size=64, rows=rows, step=steps))
+    scratch = _scratch_like(Pool("cpu", addresses, sizes, sizes, page_size=64, rows=rows, step=steps))
     assert tiling(scratch.pool.buffers) == tiling(buffers)
     assert mark_tiling(scratch.pool.buffers, scratch.pool.page_size) == mark_tiling(buffers, 64)
     assert scratch.memory.nbytes < 6 << 20

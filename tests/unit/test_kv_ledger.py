@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from sglang_guard.kv import ledger_trial
+from sglang_guard.kv import ledger_reference, ledger_trial
 from sglang_guard.kv.ledger import Ledger, Owner, Sizes
 from sglang_guard.kv.ledger_reference import ON_TRUST, Step
 
@@ -18,6 +18,14 @@ ASTER, BIRCH = Owner(1, 0, 2), Owner(1, 0, 3)
 def test_the_cpu_kernel_agrees_with_the_reference():
     passed, failed = np.sum([ledger_trial.run(seed, "cpu") for seed in range(200)], axis=0)
     assert min(passed, failed) > 300
+
+
+@pytest.mark.parametrize("count", [0, 1, 50])
+def test_the_tags_that_tokens_imply_agree_with_the_reference(count):
+    tokens, owner = np.random.default_rng(count).integers(2**40, size=count), Owner(2**62, 7, 2**61)
+    expected = ledger_reference.imply(tokens.tolist(), *owner, key=99)
+    account = Ledger(torch.zeros(1, 1, dtype=torch.int32), Sizes(2), key=99).imply(tokens, owner)
+    assert (tokens.tolist(), account) == expected
 
 
 @pytest.mark.parametrize("seeds", [3, pytest.param(100, marks=pytest.mark.full)])

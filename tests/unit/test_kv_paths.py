@@ -10,10 +10,8 @@ import os
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from sglang_guard.kv import marks, reference
+from sglang_guard.kv import reference, trials
 from sglang_guard.kv.pool import Kernel, Pool
 from sglang_guard.kv.self_test import SelfTestFailed, self_test
 
@@ -21,16 +19,14 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 PAGES = 6
 
 on_each_device = pytest.mark.parametrize("device", ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
-some_examples = settings(max_examples=int(os.environ.get("KV_EXAMPLES", 100)))
+SEEDS = int(os.environ.get("KV_SEEDS", 200))
 
 
 @pytest.fixture(autouse=True, scope="module")
 def _kernels_on_host_memory():
     with pytest.MonkeyPatch.context() as patch:
         if INTERPRETED:
-            from sglang_guard.kv.gpu import GpuPath
-
-            patch.setattr("sglang_guard.kv.pool._fast_path", lambda name, *shape: GpuPath(torch.device(name), *shape))
+            patch.setitem(Pool.__init__.__kwdefaults__, "triton", True)
         yield
 
 
@@ -54,50 +50,14 @@ def carve(layout, device):
     return memory, buffers
 
 
-def check(layout, spans, device):
-    memory, buffers = carve(layout, device)
-    wanted, copies = carve(layout, device)
-    pool = Pool.of(buffers)
-    assert pool.digest(spans) == [expected(buffers, pages, first) for pages, first in spans]
-    assert torch.equal(memory, wanted)
-    pool.scrub(spans[0][0])
-    for copy in copies:
-        copy[spans[0][0].tolist()] = 0
-    assert torch.equal(memory, wanted)
-
-
-@st.composite
-def layouts(draw):
-    """(bytes before the buffer, bytes of a page) for each buffer, all multiples of one grain."""
-    grain = draw(st.sampled_from([16, 8, 4, 2, 1]))
-    sizes = st.integers(1, 40) | st.integers(1, 5000 // grain) | st.integers(2048 // grain - 2, 2048 // grain + 2)
-    entries = draw(st.lists(st.tuples(st.integers(0, 3), sizes), min_size=1, max_size=4))
-    return [(gap * grain, size * grain) for gap, size in entries]
-
-
-page_numbers = st.builds(np.array, st.lists(st.integers(0, PAGES - 1), max_size=3), st.sampled_from(["i4", "i8"]))
-
-
 @on_each_device
-@some_examples
-@given(layouts(), st.lists(st.tuples(page_numbers, st.integers(0, 2**62 - 1)), min_size=1, max_size=3))
-def test_any_layout(device, layout, spans):
-    check(layout, spans, device)
-
-
-@on_each_device
-@pytest.mark.parametrize(
-    "layout",
-    [
-        *([(grain, 2048 + grain), (0, 3 * grain)] for grain in (16, 8, 4, 2, 1)),
-        [(1, 16)],
-        [(0, 16)] * 33,
-        [(0, 34_000), (0, 48)],
-    ],
-    ids=["grain 16", "grain 8", "grain 4", "grain 2", "grain 1", "odd address", "many buffers", "large state"],
-)
-def test_edges_of_words_blocks_and_tiles(device, layout):
-    check(layout, [(np.array([PAGES - 1]), 3), (np.array([], "i8"), 9), (np.array([0]), 0)], device)
+@pytest.mark.parametrize("trial", [trials.digest, trials.scrub, trials.marks])
+def test_each_kernel_equals_the_reference_in_any_layout(device, trial):
+    for seed in range(SEEDS):
+        try:
+            trial(seed, device, INTERPRETED)
+        except SelfTestFailed as error:
+            pytest.fail(f"seed {seed}: {error}")
 
 
 @on_each_device
@@ -120,7 +80,11 @@ def test_the_shapes_of_models(device, dtype, buffers, slot, page_size):
 @pytest.mark.parametrize("layout", [[(0, 192), (64, 64)], [(0, 80)], [(16, 128)]], ids=["aligned", "size", "address"])
 def test_a_scrub_that_bypasses_the_cache_is_as_exact(monkeypatch, layout):
     monkeypatch.setattr("sglang_guard.kv.cpu.STREAM_BYTES", 0)
-    check(layout, [(np.array([3, 0]), 0)], "cpu")
+    (memory, buffers), (wanted, copies) = carve(layout, "cpu"), carve(layout, "cpu")
+    Pool.of(buffers).scrub(np.array([3, 0]))
+    for copy in copies:
+        copy[[3, 0]] = 0
+    assert torch.equal(memory, wanted)
 
 
 @on_each_device
@@ -166,96 +130,6 @@ def test_nothing_past_the_last_page_is_read(size):
     assert pool.marks_left(pool.mark([(np.array([0]), None)])) == [size >= 8]
 
 
-def check_marks(layout, page_size, spans, choose, device):
-    """`layout` has (bytes before the buffer, bytes of a row, rows, step). `choose` picks marks that a copy misses."""
-    places = [(gap, row_bytes * rows) for gap, row_bytes, rows, _ in layout]
-    (memory, buffers), (wanted, copies) = carve(places, device), carve(places, "cpu")
-    unmarked, view = wanted.clone(), wanted.numpy().data
-    tables = zip(*((buffer.data_ptr(), buffer.nbytes, buffer[0].nbytes) for buffer in buffers), strict=True)
-    _, _, row_counts, steps = zip(*layout, strict=True)
-    pool = Pool(device, *tables, page_size=page_size, rows=row_counts, step=steps)
-
-    def offsets(pages, tokens):
-        tokens = len(pages) * page_size if tokens is None else tokens
-        return [
-            copy[page].storage_offset() + offset
-            for position, page in enumerate(pages.tolist())
-            for copy, rows, step in zip(copies, row_counts, steps, strict=True)
-            for offset in marks.offsets(
-                copy.shape[1], rows, step, min(tokens - position * page_size, page_size), page_size
-            )
-        ]
-
-    marked = pool.mark(spans[:1]) + pool.mark(spans[1:])
-    pairs = [(offsets(*span), record.mark) for span, record in zip(spans, marked, strict=True)]
-    for own, mark in pairs:
-        marks.write(view, own, mark)
-    assert torch.equal(memory.cpu(), wanted)
-    assert pool.marks_left(marked) == [bool(own) for own, _ in pairs]
-
-    # The copies land. Where one writes, it brings a near miss: another span's mark, or its own with one bit changed.
-    wanted.copy_(unmarked)
-    for number, (own, mark) in enumerate(pairs):
-        other = marked[-1 if number == 0 else 0].mark
-        for index, offset in enumerate(own):
-            marks.write(view, [offset], other if index % 2 and other != mark else mark ^ 1 << 4 * (index % 16))
-        marks.write(view, choose(own), mark)
-    memory.copy_(wanted)
-    assert pool.marks_left(marked[::-1]) == [marks.any_left(view, own, mark) for own, mark in pairs][::-1]
-    assert torch.equal(memory.cpu(), wanted)
-
-
-@st.composite
-def marked_pools(draw):
-    """A layout, its page size, and spans that share no page."""
-    grain, page_size = draw(st.sampled_from([8, 4, 2, 1])), draw(st.sampled_from([1, 2, 3, 4, 16]))
-
-    def grains(least, most):
-        return st.integers(-(-least // grain), most // grain).map(lambda count: count * grain)
-
-    rows = st.just(page_size) | st.integers(1, page_size)
-    entry = st.tuples(grains(0, 24), grains(1, 40) | grains(1, 700), rows, st.just(64) | grains(8, 24) | grains(8, 300))
-    free, spans = draw(st.permutations(range(PAGES))), []
-    for count in draw(st.lists(st.sampled_from([2, 1, 0]), min_size=1, max_size=3)):
-        pages, free = np.array(free[:count], "i4"), free[count:]
-        tokens = st.integers(max((count - 1) * page_size + 1, 0), count * page_size)
-        spans.append((pages, draw(tokens | st.none())))
-    return draw(st.lists(entry, min_size=1, max_size=5)), page_size, spans
-
-
-@on_each_device
-@some_examples
-@given(marked_pools(), st.data())
-def test_marks_in_any_layout(device, pool, data):
-    check_marks(*pool, lambda own: own and data.draw(st.lists(st.sampled_from(own), max_size=1)), device)
-
-
-@on_each_device
-@pytest.mark.parametrize(
-    "layout",
-    [
-        *([(grain, 128 + grain, 4, 16 + grain), (0, 8 + grain, 4, 8)] for grain in (8, 4, 2, 1)),
-        [(0, 2048, 4, 64)] * 9,
-        [(0, 20_000, 1, 64), (0, 48, 1, 64)],
-        [(0, 12_288, 4, 4096), (4, 16_388, 4, 16_384)],
-        [(0, 4, 4, 64), (0, 1, 4, 64), (0, 64, 2, 64)],
-    ],
-    ids=[
-        "grain 8",
-        "grain 4",
-        "grain 2",
-        "grain 1",
-        "many buffers",
-        "large state",
-        "large pages",
-        "small and shared rows",
-    ],
-)
-def test_marks_at_the_edges_of_rows_runs_and_tiles(device, layout):
-    spans = [(np.array([PAGES - 1, 2]), 7), (np.array([], "i8"), 0), (np.array([0]), None), (np.array([3]), 1)]
-    check_marks(layout, 4, spans, lambda own: own[-1:] if len(own) % 2 else [], device)
-
-
 @on_each_device
 def test_the_self_test_passes_and_leaves_the_pool_alone(device):
     memory, buffers = carve([(2, 4100), (0, 24), (0, 6)], device)
@@ -270,7 +144,7 @@ def test_the_self_test_fails_a_kernel_that_skips_a_buffer(monkeypatch, device, k
     from sglang_guard.kv.pool import _fast_path
 
     monkeypatch.setattr(
-        "sglang_guard.kv.pool._fast_path", lambda name, buffers, size: _fast_path(name, buffers[:-1], size)
+        "sglang_guard.kv.pool._fast_path", lambda name, buffers, *rest: _fast_path(name, buffers[:-1], *rest)
     )
     with pytest.raises(SelfTestFailed, match=f"the {kernel.value} kernel failed its self-test on {device}.*reference"):
         self_test(Pool.of(carve([(0, 256)] * 3, device)[1]), [kernel])
