@@ -1,4 +1,7 @@
-"""The digest, the scrub and the marks in host memory, compiled by numba when this module is imported."""
+"""The digest, the scrub and the marks in host memory, compiled by numba when this module is imported.
+
+A call runs on the caller's thread. `buffers` has a layout.Buffer in each row, and `spans` has a column for each span.
+"""
 
 from collections.abc import Sequence
 
@@ -57,7 +60,7 @@ def _halves(x: uint64) -> uint64:
 
 
 @compiled("uint64(int64, int64, uint64, int64)")
-def _term(address: int, length: int, tag: uint64, ahead: int) -> uint64:
+def _term(address: int, length: int, salt: uint64, ahead: int) -> uint64:
     """reference.term() of the block at `address`. Meanwhile the memory at `ahead` is prefetched."""
     a, b, bits = sum_lines(address, length // LINE_BYTES, ahead)
     words = length // LINE_BYTES * (LINE_BYTES // 8)
@@ -74,7 +77,7 @@ def _term(address: int, length: int, tag: uint64, ahead: int) -> uint64:
         words += 1
     for shift in (1, 2, 4, 8, 16, 32):
         bits ^= bits << uint64(shift)
-    hashed = _mix(_mix(tag + a + _PADDING[0, words]) + b + _PADDING[1, words])
+    hashed = _mix(_mix(salt + a + _PADDING[0, words]) + b + _PADDING[1, words])
     return uint64(bits & uint64(1 << 63) | hashed >> uint64(1))
 
 
@@ -83,6 +86,7 @@ def _digest(buffers: Table, pages: Pages, spans: Table) -> NDArray[uint64]:
     sums = np.zeros(spans.shape[1], dtype=uint64)
     for buffer in range(len(buffers)):
         base, page_bytes = buffers[buffer, 0], buffers[buffer, 1]
+        # The prefetch runs `reach` bytes ahead. Past a page's end, it goes on in the page `lead` places later.
         reach, lead = min(_PREFETCH_BYTES, page_bytes), max(_PREFETCH_BYTES // page_bytes, 1)
         item = 0
         for span in range(len(sums)):
@@ -92,8 +96,8 @@ def _digest(buffers: Table, pages: Pages, spans: Table) -> NDArray[uint64]:
                 later = base + pages[min(item + lead, len(pages) - 1)] * page_bytes
                 for start in range(0, page_bytes, BLOCK_BYTES):
                     ahead = (page if start + reach < page_bytes else later - page_bytes) + start + reach
-                    tag = _mix(uint64(buffer << 32 | start // BLOCK_BYTES)) + uint64(position)
-                    total += _term(page + start, min(BLOCK_BYTES, page_bytes - start), tag, ahead)
+                    salt = _mix(uint64(buffer << 32 | start // BLOCK_BYTES)) + uint64(position)
+                    total += _term(page + start, min(BLOCK_BYTES, page_bytes - start), salt, ahead)
                 item += 1
             sums[span] += total
     return sums
@@ -177,6 +181,7 @@ def _visit_marks(buffers: Table, pages: Pages, order: Pages, spans: Table, page_
     return left
 
 
+# numba's cache does not tell `nogil` apart, so each kernel needs a second function for it.
 @compiled(_DIGEST, nogil=True)
 def _digest_without_gil(buffers: Table, pages: Pages, spans: Table) -> NDArray[uint64]:
     return _digest(buffers, pages, spans)

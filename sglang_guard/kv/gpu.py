@@ -1,4 +1,9 @@
-"""The digest, the scrub and the marks in GPU memory: the tables that the kernels read, and their launch."""
+"""The digest, the scrub and the marks in GPU memory: the tables that the kernels read, and their launch.
+
+A call takes one upload and one launch for all its spans, and never waits for the device. The kernels are compiled for
+a pool, so no request causes a compilation. One oddly aligned buffer narrows the accesses of its whole pool. A page over
+all buffers may have about 2 GiB, or 1 GiB of first rows if they are marked at every 64 bytes.
+"""
 
 import math
 from collections.abc import Sequence, Sized

@@ -9,6 +9,9 @@ fill the last tile.
 Program (i, t) takes the i-th page of the call and the t-th tile, which is a group of ROWS blocks. It walks those blocks
 side by side, in STEPS steps of WIDTH words, and no block is spread over two warps. A GPU faults on a misaligned access,
 so no access is wider than GRAIN bytes, a number up to 16 that divides every address and length.
+
+An H100 can issue about 10 instructions for each byte that it can read. For a pool like Llama 8B's, a test holds the
+digest to fewer than 3, with 16-byte loads and no spilled registers. Pages of under 1 KiB in a buffer cost more.
 """
 
 import triton
@@ -83,8 +86,8 @@ def digest(
         b += _halves(words + tl.load(keys + _WORDS + columns))
         bits ^= words.to(tl.uint32) ^ (words >> 32).to(tl.uint32)
     position = tl.load(plan + spans + span) + tl.program_id(0)
-    tags = (tl.load(rows + 3) + position).to(tl.uint64) + tl.load(keys + 2 * _WORDS)
-    hashes = _mix(_mix(tags + tl.sum(a, 1)) + tl.sum(b, 1) + tl.load(keys + 2 * _WORDS + 1))
+    salts = (tl.load(rows + 3) + position).to(tl.uint64) + tl.load(keys + 2 * _WORDS)
+    hashes = _mix(_mix(salts + tl.sum(a, 1)) + tl.sum(b, 1) + tl.load(keys + 2 * _WORDS + 1))
     total = tl.sum(tl.where(tl.load(rows + 2) > 0, hashes >> 1, 0))
     # A term's top bit is its block's parity. Adding top bits is an XOR, so one parity of the whole tile does as well.
     parity = tl.xor_sum(tl.xor_sum(bits, 0), 0)

@@ -11,7 +11,7 @@ from sglang_guard.kv.marks import DEFAULT_STEP
 
 Pages = NDArray[np.int64]
 _T = TypeVar("_T")
-Later = Callable[[], _T]  # gives the result of queued work, once the stream has got past that work
+Later = Callable[[], _T]  # Gives the result of queued work. Call it only after the stream has finished that work.
 
 
 class Unsupported(ValueError):

@@ -14,7 +14,7 @@ import torch
 from sglang_guard.kv import ledger_reference as reference
 from sglang_guard.kv.ledger_reference import ERASED, ON_TRUST, RESERVED, SPOILED, Array, Book, Step
 
-_PROGRAMS = 1024  # that a check should have, so that even one long row keeps a GPU busy
+_PROGRAMS = 1024  # A step is spread over about this many programs, so that even one long row keeps a GPU busy.
 
 
 class Sizes(NamedTuple):
@@ -45,7 +45,10 @@ class Ledger:
         triton: bool = False,
         key: int | None = None,
     ) -> None:
-        """`spare` more tags follow those of the pools. With `triton`, host memory gets the GPU's kernel too."""
+        """The tables are described in Book. `spare` more tags follow those of the pools, for HiCache's host slots.
+
+        With `triton`, host memory gets the GPU's kernel too. The `key` of the hash is random unless it is given.
+        """
         self.sizes, self._triton = sizes, triton or table.device.type != "cpu"
         self._key = secrets.randbits(63) if key is None else key
         zeros = functools.partial(torch.zeros, dtype=torch.int64, device=table.device)
@@ -53,11 +56,10 @@ class Ledger:
         to_window = zeros(1) if to_window is None else to_window
         to_state = zeros(1).int() if to_state is None else to_state
         self.book = Book(self.tags, self.accounts, table, to_window, to_state, self.upload([*sizes, self._key]))
-        if not all(each.is_contiguous() for each in self.book) or len(to_window) < sizes.slots * bool(
-            sizes.window_slots
-        ):
+        is_window_mapped = not sizes.window_slots or len(to_window) >= sizes.slots
+        if not (is_window_mapped and all(each.is_contiguous() for each in self.book)):
             raise ValueError("the tables of slots have an unknown layout")
-        self._on_host = None if self._triton else [each.numpy() for each in self.book]
+        self._on_host = None if self._triton else Book._make(each.numpy() for each in self.book)
         self._even: dict[tuple[int, int], tuple[Array, Array]] = {}
 
     def upload(self, values: Array) -> torch.Tensor:
@@ -73,13 +75,13 @@ class Ledger:
 
     def open(self, rows: Sequence[int], accounts: Sequence[Sequence[int]]) -> None:
         if self._on_host is not None:
-            self._on_host[1][rows] = accounts
+            self._on_host.accounts[rows] = accounts
         else:
             both = self.upload(np.column_stack([rows, accounts]))
             self.accounts.index_copy_(0, both[:, 0], both[:, 1:])
 
     def places(self, row: int, start: int, stop: int) -> torch.Tensor:
-        """Where the tags of these positions are: a line for the KV's and, if there is a window, one for that."""
+        """The places of these positions' tags, with one line for the KV pool and one for a sliding window's, if any."""
         slots = self.book.table[row, start:stop].long().clamp_(0, self.sizes.slots - 1)
         if not self.sizes.window_slots:
             return slots[None]
@@ -88,11 +90,12 @@ class Ledger:
         )
 
     def reserve(self, places: torch.Tensor) -> None:
+        """Note that a copy is on its way into these slots. A slot that already awaits one becomes SPOILED."""
         old = self.tags[places]
-        self.tags[places] = ((old == RESERVED) | (old == SPOILED)) + RESERVED
+        self.tags[places] = ((old == RESERVED) | (old == SPOILED)) + RESERVED  # SPOILED is RESERVED + 1.
 
     def deliver(self, places: torch.Tensor, tags: Array) -> None:
-        """End a reservation. A slot that somebody else has been given meanwhile suits neither."""
+        """End a reservation. A slot that another request was given meanwhile is erased, so both requests fail."""
         self.tags[places] = torch.where(self.tags[places] == RESERVED, self.upload(tags), ERASED)
 
     def adopt(self, places: torch.Tensor, tags: Array) -> None:
@@ -114,6 +117,7 @@ class Ledger:
         return found
 
     def uneven(self, counts: Sequence[int]) -> Array:
+        """The counts and offsets of a step whose entries have these numbers of tokens."""
         both = np.array([counts, np.cumsum(counts) - counts], dtype=np.int64)
         return self.upload(both) if self._triton else both
 
@@ -128,8 +132,8 @@ class Ledger:
         given = *self.book, *(each.long().contiguous() for each in batch[:6]), int(batch.checks), int(batch.tags), found
         shares = min(-(-_PROGRAMS // entries), -(-width // BLOCK)) if batch.checks else 1
         if batch.checks:
-            step[entries, 1](*given, 1, rows, width, BLOCK, num_warps=WARPS)
-        step[entries, shares](*given, 0, rows, width, BLOCK, num_warps=WARPS)
+            step[entries, 1](*given, 1, rows, width, BLOCK, num_warps=WARPS)  # claims
+        step[entries, shares](*given, 0, rows, width, BLOCK, num_warps=WARPS)  # settles
         return found
 
     def self_test(self) -> bool:

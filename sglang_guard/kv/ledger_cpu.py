@@ -2,26 +2,8 @@
 
 import numpy as np
 
-from sglang_guard.kv.ledger_reference import (
-    BOUNDARY,
-    CLAIMED,
-    CLEARED,
-    ERASED,
-    FAILED,
-    KEY,
-    LAST,
-    LENGTH,
-    MULTIPLIER,
-    ON_TRUST,
-    RESERVED,
-    SLOTS,
-    STATE_SLOTS,
-    TENANT,
-    TOTAL,
-    WINDOW,
-    WINDOW_SLOTS,
-    Array,
-)
+from sglang_guard.kv import ledger_reference as ref
+from sglang_guard.kv.ledger_reference import CLAIMED, CLEARED, ERASED, FAILED, ON_TRUST, RESERVED, Array
 from sglang_guard.kv.native import compiled
 
 _LIST = "int64[::1]"
@@ -30,7 +12,7 @@ _BOOK = f"{_LIST}, int64[:, ::1], int32[:, ::1], {_LIST}, int32[::1], {_LIST}"
 
 @compiled("int64(int64)")
 def _mix(number: int) -> int:
-    number *= MULTIPLIER
+    number *= ref.MULTIPLIER
     return number ^ (number >> 32 & 0xFFFFFFFF)
 
 
@@ -83,17 +65,17 @@ def step(
     tokens: Array,
     slots: Array,
     checks: bool,
-    does_tag: bool,
+    writes_tags: bool,
 ) -> Array:
-    size, windows, states, width = sizes[SLOTS], sizes[WINDOW_SLOTS], sizes[STATE_SLOTS], table.shape[1]
-    found = np.ones(len(rows), np.int64)
+    size, windows, states = sizes[ref.SLOTS], sizes[ref.WINDOW_SLOTS], sizes[ref.STATE_SLOTS]
+    width, found = table.shape[1], np.ones(len(rows), np.int64)
     for i in range(len(rows)):
         if rows[i] < 0 or rows[i] >= len(accounts) or offsets[i] + counts[i] > min(len(tokens), len(slots)):
             return found
-    for i in range(len(rows) if checks else 0):
+    for i in range(len(rows) if checks else 0):  # Claim the new slots.
         row = rows[i]
-        start = accounts[row, LENGTH]
-        fails = start + counts[i] * does_tag != lengths[i]
+        start = accounts[row, ref.LENGTH]
+        fails = start + counts[i] * writes_tags != lengths[i]
         for j in range(counts[i]):
             slot = slots[offsets[i] + j]
             fails |= start + j >= width or table[row, start + j] != slot
@@ -103,23 +85,24 @@ def step(
                 _take(tags, accounts, _place(to_window[place], size, windows), row)
         if states:
             old = _take(tags, accounts, _place(to_state[row], size + windows, states), row)
-            fails |= old != (accounts[row, LAST] if start else CLEARED) and old != ON_TRUST
+            fails |= old != (accounts[row, ref.LAST] if start else CLEARED) and old != ON_TRUST
         accounts[row, FAILED] |= fails
-    for row in rows if checks else rows[:0]:
-        start, total, fails, own = min(accounts[row, LENGTH], width), 0, False, table[row]
+    for row in rows if checks else rows[:0]:  # Compare each row's sum.
+        start, total, fails, own = min(accounts[row, ref.LENGTH], width), 0, False, table[row]
         for position in range(start):
             total += _mix(tags[np.uint64(_place(own[position], 0, size))] + position)
-        for position in range(max(0, start - sizes[WINDOW] + 1), start if windows else 0):
+        for position in range(max(0, start - sizes[ref.WINDOW] + 1), start if windows else 0):
             place = _place(own[position], 0, size)
             other = _place(to_window[place], size, windows) if place else 0
             fails |= other == 0 or (tags[other] != tags[place] and tags[other] != ON_TRUST)
-        accounts[row, FAILED] |= fails or total != accounts[row, TOTAL]
-    for i in range(len(rows)):
+        accounts[row, FAILED] |= fails or total != accounts[row, ref.TOTAL]
+    for i in range(len(rows)):  # Write the tags.
         account = accounts[rows[i]]
-        total, tag, start, is_good = account[TOTAL], account[LAST], account[LENGTH], does_tag and not account[FAILED]
+        total, tag, start = account[ref.TOTAL], account[ref.LAST], account[ref.LENGTH]
+        is_good = writes_tags and not account[FAILED]
         for j in range(counts[i]):
-            tag += _mix(_mix(_mix(tokens[offsets[i] + j] ^ sizes[KEY]) + start + j))
-            tag += account[TENANT] if start + j == account[BOUNDARY] else 0
+            tag += _mix(_mix(_mix(tokens[offsets[i] + j] ^ sizes[ref.KEY]) + start + j))
+            tag += account[ref.TENANT] if start + j == account[ref.BOUNDARY] else 0
             total += _mix(tag + start + j)
             place = _place(slots[offsets[i] + j], 0, size)
             _put(tags, place, tag if is_good else ERASED)
@@ -128,6 +111,6 @@ def step(
         if states:
             _put(tags, _place(to_state[rows[i]], size + windows, states), tag if is_good else ERASED)
         if is_good:
-            account[TOTAL], account[LAST], account[LENGTH] = total, tag, start + counts[i]
+            account[ref.TOTAL], account[ref.LAST], account[ref.LENGTH] = total, tag, start + counts[i]
         found[i] = account[FAILED]
     return found

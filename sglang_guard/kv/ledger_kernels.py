@@ -20,7 +20,7 @@ _SLOTS, _WINDOW_SLOTS, _STATE_SLOTS = map(tl.constexpr, (ref.SLOTS, ref.WINDOW_S
 _WINDOW, _KEY, _COLUMNS, _MULTIPLIER = map(tl.constexpr, (ref.WINDOW, ref.KEY, ref.COLUMNS, ref.MULTIPLIER))
 _ERASED, _CLEARED, _ON_TRUST = map(tl.constexpr, (ref.ERASED, ref.CLEARED, ref.ON_TRUST))
 _RESERVED, _CLAIMED = map(tl.constexpr, (ref.RESERVED, ref.CLAIMED))
-_VARYING = ["rows", "lengths", "counts", "offsets", "tokens", "slots", "found", "claims", "checks", "does_tag"]
+_VARYING = ["rows", "lengths", "counts", "offsets", "tokens", "slots", "found", "claims", "checks", "writes_tags"]
 
 
 @triton.jit
@@ -44,7 +44,7 @@ def _in_window(place, to_window, sizes):
 def _take(tags, accounts, place, is_wanted, row, ROWS: tl.constexpr):
     """Claim these places. Gives what they held, and fails this row and any other that has claimed one."""
     is_taken = is_wanted & (place > 0)
-    # Through a raw address, because Triton cannot compile an exchange in one of AMD's buffers.
+    # The exchange goes through a raw address, because Triton cannot compile one in AMD's buffers.
     pointers = (tags.to(tl.int64) + 8 * place).to(tl.pointer_type(tl.int64))
     old = tl.atomic_xchg(pointers, tl.zeros_like(place) + _CLAIMED + row, is_taken)
     is_busy = is_taken & (old >= _RESERVED) & (old < _CLAIMED + ROWS)
@@ -55,7 +55,7 @@ def _take(tags, accounts, place, is_wanted, row, ROWS: tl.constexpr):
 
 @triton.jit
 def _seen(tags, own, to_window, sizes, start, BLOCK: tl.constexpr):
-    """This program's share of a row's sum. A window's slot with another tag spoils it."""
+    """This program's share of a row's sum. A window's slot with the wrong tag adds 1, so that the sum differs."""
     size, total = tl.load(sizes + _SLOTS), tl.zeros((BLOCK,), tl.int64)
     window_start = tl.where(tl.load(sizes + _WINDOW_SLOTS) > 0, start - tl.load(sizes + _WINDOW) + 1, start + BLOCK)
     first = tl.program_id(1).to(tl.int64) * BLOCK
@@ -76,7 +76,7 @@ def _seen(tags, own, to_window, sizes, start, BLOCK: tl.constexpr):
 @triton.jit(do_not_specialize=_VARYING, do_not_specialize_on_alignment=_VARYING)
 def step(
     tags, accounts, table, to_window, to_state, sizes,
-    rows, lengths, counts, offsets, tokens, slots, checks, does_tag, found, claims,
+    rows, lengths, counts, offsets, tokens, slots, checks, writes_tags, found, claims,
     ROWS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     i = tl.program_id(0)
@@ -90,7 +90,7 @@ def step(
     state = _place(tl.load(to_state + row, states > 0, other=0).to(tl.int64), size + windows, states)
     done = tl.zeros((), tl.int64)
     if claims:
-        tl.store(account + _FAILED, 1, start + count * does_tag != tl.load(lengths + i))
+        tl.store(account + _FAILED, 1, start + count * writes_tags != tl.load(lengths + i))
         while done < count:
             is_new, position = done + lane < count, start + done + lane
             slot = tl.load(slots + offset + done + lane, is_new, other=0)
@@ -110,7 +110,7 @@ def step(
             return
         failed |= (tl.atomic_and(account + _SEEN, 0) != total).to(tl.int64)
         tl.store(account + _ARRIVED, 0)
-    is_good = (failed == 0) & (does_tag != 0)
+    is_good = (failed == 0) & (writes_tags != 0)
     while done < count:
         is_new, position = done + lane < count, start + done + lane
         token = tl.load(tokens + offset + done + lane, is_new, other=0)

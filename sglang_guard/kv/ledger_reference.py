@@ -4,46 +4,50 @@ Each slot has a *tag*: a seed plus a keyed hash of each token and position up to
 sliding window's slots and of Mamba's states lie in one array, in that order. Each row of the table of slots has an
 *account*, with the sum that the row's tags must have.
 
-A step first *claims* the slots that it will write, so that a slot with two writers fails both, and so does a row that
-reads one of them. It then *settles* each row: it compares the sum, and tags the new slots or erases their claims.
+A step first *claims* the slots that it will write, so that two rows that write one slot both fail, as does a row that
+reads a claimed slot. It then *settles* each row: it compares the sum, and tags the new slots or erases their claims.
+A *place* is an index into the array of tags. An *entry* is one request's part of a step.
 """
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-Array = Any  # of 64-bit integers, from numpy or torch; the table and to_state have 32 bits
+Array = Any  # A numpy array or torch tensor of 64-bit integers. Book.table and Book.to_state have 32 bits.
 
 # Tags that stand for no tokens:
 ERASED, CLEARED, ON_TRUST = 0, 1, 2  # CLEARED is an empty state. ON_TRUST came from storage, which keeps no tags.
-RESERVED, SPOILED = 3, 4  # a copy is on its way into the slot; two are
-CLAIMED = 5  # plus the row
+RESERVED, SPOILED = 3, 4  # One copy is on its way into a RESERVED slot, and more than one into a SPOILED slot.
+CLAIMED = 5  # A slot that a row has claimed has the tag CLAIMED + row.
 
-# The columns of an account. At the position BOUNDARY, where a public prefix ends, TENANT joins the tags.
-TOTAL, LAST, LENGTH, FAILED, BOUNDARY, TENANT, SEEN, ARRIVED = range(COLUMNS := 8)  # the last two are Triton's scratch
+# The columns of an account. TOTAL is the sum, LAST the last tag, and LENGTH the number of tokens. At the position
+# BOUNDARY, where a public prefix ends, TENANT is added to the tags. SEEN and ARRIVED are the Triton kernel's scratch.
+TOTAL, LAST, LENGTH, FAILED, BOUNDARY, TENANT, SEEN, ARRIVED = range(COLUMNS := 8)
 SLOTS, WINDOW_SLOTS, STATE_SLOTS, WINDOW, KEY = range(5)  # the entries of `sizes`
 MULTIPLIER = -0x61C8864680B583EB
 
 
 class Book(NamedTuple):
+    """The ledger's own arrays, and SGLang's tables of slots."""
+
     tags: Array
     accounts: Array
-    table: Array  # by row and position: the slot
-    to_window: Array  # by slot: its slot in the window's pool
-    to_state: Array  # by row: its state's slot
+    table: Array  # req_to_token: the slot of each row and position
+    to_window: Array  # each slot's counterpart in the sliding window's pool
+    to_state: Array  # the slot of each row's state
     sizes: Array
 
 
 class Step(NamedTuple):
-    """Entry i is for counts[i] tokens and their slots, from offsets[i]. They follow the first starts[i] of rows[i]."""
+    """Entry i appends counts[i] tokens to rows[i]. They and their slots start at offsets[i] of `tokens` and `slots`."""
 
     rows: Array
-    lengths: Array  # the start, plus the count if the step `tags`
+    lengths: Array  # each row's length according to SGLang, which includes the new tokens only if `tags` is set
     counts: Array
     offsets: Array
     tokens: Array
     slots: Array
-    checks: bool = True  # not for the accepted drafts of a step that has been checked
-    tags: bool = True  # not for drafts, of which it is not yet known which tokens will stay
+    checks: bool = True  # False when the step only tags accepted drafts, whose rows have been checked already
+    tags: bool = True  # False when the step verifies drafts, since it is not yet known which will stay
 
 
 def signed(number: int) -> int:
@@ -102,6 +106,7 @@ def _state_places(book: Book, row: int) -> list[int]:
 
 
 def _take(book: Book, place: int, row: int) -> int:
+    """Claim a place and return its old tag. If it was reserved or claimed, this row and the earlier claimant fail."""
     old = int(book.tags[place])
     if not place or RESERVED <= old < CLAIMED + len(book.accounts):
         book.accounts[row, FAILED] = 1

@@ -1,4 +1,7 @@
-"""Random traffic, with and without slips, on which a ledger's kernel must agree with the reference at every step."""
+"""Random traffic on which a ledger's kernel must agree with the reference at every step.
+
+Most seeds include *slips*: the mistakes in SGLang's tables of slots that the ledger exists to find.
+"""
 
 from __future__ import annotations
 

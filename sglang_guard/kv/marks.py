@@ -1,7 +1,11 @@
-"""The definition of the write check's marks, in plain Python. docs/digest.md explains them.
+"""The definition of the write check's marks, in plain Python.
 
 A mark is an 8-byte word that is written into a page before a copy should fill it. If the mark is still there
-afterwards, the copy missed those bytes. Marks never travel between workers, so a release may change them.
+afterwards, the copy missed those bytes. This needs nothing from the sender, and no common layout. A gap between two
+marks goes unseen, as when one rank's slice stops in the middle of the last page and another rank writes the last word.
+
+A check looks only for its own mark, so a source page may hold an older one. There are 55**8 marks, so a copied word
+equals the one in use at most about once in 2**46. Marks never travel between workers, so a release may change them.
 """
 
 import os
@@ -10,7 +14,7 @@ MARK_BYTES = 8
 DEFAULT_STEP = 64
 # Mooncake cuts an RDMA write into slices of 64 KiB, and each can be lost alone. With this spacing, each holds a mark.
 SPACING = 16 << 10
-# A word made of these bytes is finite and not zero in fp8, fp16, bf16 and fp32, at any alignment.
+# A word made of these bytes is small, finite and not zero in fp8, fp16, bf16 and fp32, at any alignment.
 BYTE_VALUES = range(0x01, 0x38)
 _OTHER_BYTES = bytes(value for value in range(256) if value not in BYTE_VALUES)
 
@@ -30,8 +34,10 @@ def fresh() -> int:
 def offsets(page_bytes: int, rows: int, step: int, tokens: int, page_size: int) -> list[int]:
     """Where the marks start in a page of one buffer, when the copy writes `tokens` of the page's `page_size` tokens.
 
-    One goes at every `step` bytes of the first row, one at every SPACING bytes of the later rows, and one at the last
-    word of the last row that the tokens fill. That last mark replaces any other that it would overlap.
+    A row is the part of the page that holds one token. Between unequal TP sizes, each sending rank writes its own slice
+    of every row, so the first row has a mark at every `step` bytes. The later rows have one at every SPACING bytes. The
+    last word of the last row that the tokens fill has one too, which shows a write that was cut short. That mark
+    replaces any other that it would overlap.
     """
     row_bytes = page_bytes // rows
     last = tokens * rows // page_size * row_bytes - MARK_BYTES

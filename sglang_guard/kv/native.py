@@ -1,4 +1,4 @@
-"""What numba cannot say by itself: raw pointers, prefetches and stores that bypass the cache, as portable LLVM IR."""
+"""Operations that numba lacks, as portable LLVM IR: raw pointers, prefetches and stores that bypass the cache."""
 
 import inspect
 from collections.abc import Callable

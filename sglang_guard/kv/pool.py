@@ -51,8 +51,8 @@ class Pool:
         has a page_size of 1, and so one row.
     step: the bytes from mark to mark in a page's first row, at least 8. A slice of that row holds a mark if it starts
         at a multiple of `step` and has 8 bytes, or if it has step + 7 bytes. The best step is the size of one head in
-        a row, since every rank's slice consists of whole heads and fewer marks take less time. A step
-        above marks.SPACING is lowered to that.
+        a row, since every rank's slice consists of whole heads and fewer marks take less time. A step above
+        marks.SPACING is lowered to that.
     """
 
     def __init__(
@@ -105,13 +105,14 @@ class Pool:
         return pool
 
     def digest(self, spans: Sequence[tuple[PageNumbers, int]]) -> list[int]:
-        """One unsigned 64-bit digest for each (page numbers, logical position of the first page).
+        """One unsigned 64-bit digest for each (page numbers, the first page's position in its request).
 
         A span's digest is the sum, modulo 2**64, of the digests of its pieces.
         """
         return self._awaited(self.queue_digest(spans))
 
     def queue_digest(self, spans: Sequence[tuple[PageNumbers, int]]) -> Later[list[int]]:
+        """Like digest(), but does not wait for the device."""
         counts, firsts = [], []
         for pages, first in spans:
             if not 0 <= operator.index(first) < 2**62:
@@ -160,6 +161,7 @@ class Pool:
         return self._awaited(self.queue_check(spans))
 
     def queue_check(self, spans: Sequence[Marked]) -> Later[list[bool]]:
+        """Like marks_left(), but does not wait for the device."""
         if any(span.pool is not self for span in spans):
             raise ValueError("a span must be checked by the pool that marked it")
         # mark() has checked these pages, and has kept them in a copy of its own.

@@ -1,6 +1,20 @@
-"""The definition of the KV digest, in plain integers. docs/digest.md explains it.
+"""The definition of the KV digest, in plain integers modulo 2**64.
 
 Digests travel between the legs, so a change of any value needs a new policy.releases.FORMAT.
+
+Buffers are numbered in SGLang's order, without those whose pages hold no bytes. A page's *position* is its index among
+the request's pages. Each page of each buffer is cut into *blocks*, and the digest is the sum of a term for each block,
+so prefill can take it chunk by chunk. Slot numbers do not enter it. Two pools' digests are comparable only if the pools
+have the same buffers and the same bytes to a page.
+
+An odd number of flipped bits within one block is never missed: the block's parity is the top bit of its term, and the
+other 63 bits cannot change by enough to cancel it. Any other difference, such as lost or swapped pages, is missed about
+once in 2**62. That is an estimate, too small to measure. With random keys, both NH sums miss a change once in 2**64.
+Folding them into 64 bits adds 2**-64, and keeping 63 bits adds 2**-63. This takes the fixed keys for random and mix()
+for a random permutation, which suits damage that does not depend on the keys.
+
+The keys are public, so the digest is no defence against someone who can write to the pool or the wire. It cannot see a
+write that lands afterwards, or bytes that were already wrong on prefill.
 """
 
 import struct
@@ -20,17 +34,19 @@ def mix(x: int) -> int:
     return x ^ x >> 31
 
 
+# The keys are the first outputs of SplitMix64 from seed 0.
 _STREAM = [mix(n * 0x9E3779B97F4A7C15) for n in range(1, 2 * BLOCK_WORDS + 1)]
 KEYS = _STREAM[:BLOCK_WORDS], _STREAM[BLOCK_WORDS:]
 
 
 def nh(words: Iterable[int], keys: Iterable[int]) -> int:
-    """Add its key to each word, multiply the two halves, and sum."""
+    """NH, the hash inside UMAC: add its key to each word, multiply the two halves, and sum."""
     keyed = (word + key & MASK for word, key in zip(words, keys, strict=True))
     return sum((x & 0xFFFFFFFF) * (x >> 32) for x in keyed) & MASK
 
 
 def place(buffer: int, block: int) -> int:
+    """A hash of where a block lies in its page, so that blocks and buffers cannot change places unseen."""
     return mix(buffer << 32 | block)
 
 
@@ -43,7 +59,7 @@ def term(data: bytes, buffer: int, block: int, position: int) -> int:
 
 
 def digest(buffers: Iterable[Iterable[bytes]], first: int = 0) -> int:
-    """The digest of a span, given as each buffer's pages in logical order, from position `first`."""
+    """The digest of a span, given as each buffer's pages in token order, from position `first`."""
     total = 0
     for buffer, pages in enumerate(buffers):
         for position, page in enumerate(pages, first):

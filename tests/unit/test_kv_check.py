@@ -31,15 +31,12 @@ sys.modules.update(dict.fromkeys(blocked - sys.modules.keys() | {"sglang"}))
 from sglang_guard.kv import check
 """
 FEW_CASES = "check.INTERPRETED = check.INTERPRETED._replace(cases=2, buffers=1, requests=1, lengths=(4, 64))"
-# The digest crashes its process, and the scrub misses a page from its second case on. Nothing is timed.
-BREAKAGE = """
-import itertools, os
-from sglang_guard.kv.pool import Pool
-check._TIMERS.update(marks=[], ledger=[])
-calls, scrub = itertools.count(), Pool.scrub
-Pool.digest = lambda *_: os._exit(1)
-Pool.scrub = lambda pool, pages: scrub(pool, pages[pages != pages[0]] if next(calls) else pages)
+SCRUB_DOES_NOTHING_THE_SECOND_TIME = """
+import itertools
+calls, scrub = itertools.count(), check.bench.Pool.scrub
+check.bench.Pool.scrub = lambda pool, pages: next(calls) or scrub(pool, pages)
 """
+DIGEST_CRASHES = "import os; check.bench.Pool.digest = lambda *_: os._exit(1)"
 
 
 def run(*changes):
@@ -52,23 +49,27 @@ def table(output):
     return [[cell.strip() for cell in line.split("|")[1:-1]] for line in output.splitlines() if line[:1] == "|"][2:]
 
 
-@pytest.mark.parametrize(
-    ("change", "cases"), [(FEW_CASES, 2), pytest.param("", 12, marks=pytest.mark.full)], ids=["few cases", "all cases"]
-)
-def test_every_kernel_passes_and_the_output_says_that_there_is_no_gpu(change, cases):
-    done = run(change)
+@pytest.mark.full
+def test_every_kernel_passes():
+    done = run()
     assert done.returncode == 0, done.stdout + done.stderr
     rows, kernels = table(done.stdout), ["digest", "scrub", "marks", "ledger", "ledger"]
-    assert [row[:3] for row in rows] == [[kernel, "passed", f"{cases} of {cases}"] for kernel in kernels]
+    assert [row[:3] for row in rows] == [[kernel, "passed", "12 of 12"] for kernel in kernels]
     assert all(row[3][0].isdigit() and row[4] and row[5] for row in rows)
+
+
+def test_a_broken_kernel_is_named_with_its_seed_and_the_others_pass():
+    done = run(FEW_CASES, SCRUB_DOES_NOTHING_THE_SECOND_TIME)
+    results = [row[1] for row in table(done.stdout)]
+    assert results == ["passed", "FAILED at seed 1", "passed", "passed", "passed"], done.stdout + done.stderr
+    assert done.returncode == 1
+    assert "The scrub kernel failed at seed 1: SelfTestFailed" in done.stdout
     for words in ("Device: Triton's interpreter", f"sglang_guard {__version__}", "speeds say nothing about a GPU"):
         assert words in done.stdout
 
 
-def test_a_broken_kernel_is_named_with_its_seed_and_the_others_are_still_checked():
-    done = run(FEW_CASES, BREAKAGE)
+@pytest.mark.full
+def test_a_kernel_that_crashes_its_process_does_not_stop_the_others():
+    done = run(FEW_CASES, DIGEST_CRASHES)
+    assert [row[1] for row in table(done.stdout)] == ["FAILED at seed 0", *["passed"] * 4], done.stdout + done.stderr
     assert done.returncode == 1
-    results = [row[1] for row in table(done.stdout)]
-    assert results == ["FAILED at seed 0", "FAILED at seed 1", "passed", "passed"], done.stdout + done.stderr
-    assert "The scrub kernel failed at seed 1: SelfTestFailed" in done.stdout
-    assert "All kernels passed" not in done.stdout
