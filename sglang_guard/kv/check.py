@@ -150,7 +150,8 @@ def main() -> int:
     print(machine, flush=True)
     if plan.device == "cpu":
         print("torch finds no GPU, so the kernels run on Triton's interpreter. Its speeds say nothing about a GPU.")
-    rows, failures = [], []
+    rows: list[list[str]] = []
+    failures: list[str] = []
     for kernel in _TIMERS:
         print(f"Checking the {kernel} kernel ...", file=sys.stderr)
         # The marks' benchmark runs the digest and the scrub too, and must not take the blame for them.

@@ -5,8 +5,10 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from sglang_guard import __version__
+from sglang_guard.kv import check
 
 # A module that is None in sys.modules looks as if it were not installed.
 PROGRAM = """
@@ -73,3 +75,13 @@ def test_a_kernel_that_crashes_its_process_does_not_stop_the_others():
     done = run(FEW_CASES, DIGEST_CRASHES)
     assert [row[1] for row in table(done.stdout)] == ["FAILED at seed 0", *["passed"] * 4], done.stdout + done.stderr
     assert done.returncode == 1
+
+
+@pytest.mark.parametrize(("free_gib", "tokens"), [(78, 65536), (8, 16384), (0, 64)])
+def test_on_a_gpu_the_pool_takes_at_most_half_the_free_memory(monkeypatch, free_gib, tokens):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free_gib << 30, 80 << 30))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "NVIDIA H100")
+    plan, machine = check._survey()
+    assert (plan.device, plan.tokens) == ("cuda", tokens)
+    assert machine.startswith("Device: NVIDIA H100\nVersions: driver ")
