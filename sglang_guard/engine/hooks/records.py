@@ -63,7 +63,7 @@ class RequestRecord:
     media: int = UNKNOWN  # the short hash of its media as the client sent them
     settings: Settings | None = None  # those in force when it arrived, if they have changed since start-up
     lost: Cause | None = None  # why its slots do not hold its KV
-    strikes: tuple[int, ...] = ()  # the length of its output at each of the ledger's last strikes
+    attempts: int = 0  # how often it has failed the ownership ledger's check, lost restores aside
     is_observed: bool = False  # whether the ledger has reported it in observe mode
     is_drill: bool = False  # whether a drill has had the ledger fail it
 

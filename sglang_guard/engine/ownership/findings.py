@@ -29,7 +29,7 @@ from sglang_guard.policy.capacity import Role
 from sglang_guard.policy.refusal import Cause, Refusal
 
 _PREFILL = f"{compat.PREFILL}:SchedulerDisaggregationPrefillMixin"
-_ATTEMPTS = 2  # to compute a request again, while it gets no further
+_ATTEMPTS = 2  # to compute one request again
 
 
 class Findings:
@@ -122,32 +122,34 @@ class Findings:
             # No other request has used the pool, so nothing can leak. It is the guard that has misjudged the layout.
             return self._give_up()
         for req in reqs:
-            known = record(req, RequestRecord)
+            req_record = record(req, RequestRecord)
             if req.is_retracted and self._rank.role is Role.DECODE:  # its backup was taken meanwhile
-                known.lost = known.lost or (None if req in self._struck else Cause.OWNERSHIP)
+                req_record.lost = req_record.lost or (None if req in self._struck else Cause.OWNERSHIP)
             # Beams swap their rows at each step, and only the device knows which tokens each has.
             elif not (req.is_retracted or (getattr(req, "beam_group", None) and batch.forward_mode.is_decode())):
-                self._strike([req], known.lost or Cause.OWNERSHIP)
+                self._strike([req], req_record.lost or Cause.OWNERSHIP)
 
     def _strike(self, reqs: Iterable[Req], cause: Cause) -> None:
         for req in reqs:
-            known = record(req, RequestRecord)
-            if req in self._struck or req.finished() or known.is_observed:
+            req_record = record(req, RequestRecord)
+            if req in self._struck or req.finished() or req_record.is_observed:
                 continue
             if not self._rank.settings.enforces("ownership"):
-                known.is_observed = True
+                req_record.is_observed = True
                 self._rank.report(req, Refusal(cause), False, None)
                 continue
-            if not known.is_drill and cause is not Cause.UNWRITTEN_RESTORE:  # a lost restore harms no other
-                self._repair.begin()
-            is_stuck = known.strikes.count(len(req.output_ids)) == _ATTEMPTS
-            again = self.recomputes and not is_stuck and slots.can_compute_again(self._rank.scheduler, req)
-            self._struck[req], known.lost = again, cause
-            known.strikes = (*known.strikes, len(req.output_ids))[-_ATTEMPTS:]
+            # A lost restore touches no other request, and recurs only as often as SGLang retracts this one.
+            if cause is not Cause.UNWRITTEN_RESTORE:
+                req_record.attempts += 1
+                if not req_record.is_drill:
+                    self._repair.begin()
+            is_resumable = req_record.attempts <= _ATTEMPTS and slots.can_compute_again(self._rank.scheduler, req)
+            self._struck[req] = again = self.recomputes and is_resumable
+            req_record.lost = cause
             retention.keep_out(req)
             self._rank.report(req, Refusal(cause), True, None, recomputed=again)
             if not again:
-                known.refusal = Refusal(cause)
+                req_record.refusal = Refusal(cause)
                 if self._rank.role is Role.PREFILL:
                     req.disagg_kv_sender.abort()
 
@@ -161,8 +163,8 @@ class Findings:
             messages.finish_with(req, self._refusal(req))
 
     def _refusal(self, req: Req) -> Refusal:
-        known = record(req, RequestRecord)
-        return known.refusal or Refusal(known.lost or Cause.OWNERSHIP)
+        req_record = record(req, RequestRecord)
+        return req_record.refusal or Refusal(req_record.lost or Cause.OWNERSHIP)
 
     @on_error("queue a struck request again", None)
     def _queue_again(self) -> None:
