@@ -9,23 +9,32 @@ from typing import Any
 
 from sglang_guard.engine import compat
 from sglang_guard.engine.compat.front_ends import DYNAMO
-from sglang_guard.engine.hooks import run
+from sglang_guard.engine.hooks import calls, run
 from sglang_guard.engine.hooks.calls import is_internal
 from sglang_guard.engine.hooks.patching import Function, hook
+from sglang_guard.events import NO_TRACE, Trace
 from sglang_guard.policy.refusal import Refusal
 
 _HANDLERS = f"{DYNAMO}.request_handlers.llm"
 _TOKEN = "sglang_guard_token"
+_END = object()
 _GATEWAY_WORKER = "sglang_guard.engine.processes.dynamo_gateway"
 
 
 @contextlib.contextmanager
-def _internal() -> Iterator[None]:
-    before = is_internal.set(True)
+def _serving(internal: bool, trace: Trace = NO_TRACE) -> Iterator[None]:
+    before = is_internal.set(internal), calls.trace.set(trace)
     try:
         yield
     finally:
-        is_internal.reset(before)
+        is_internal.reset(before[0])
+        calls.trace.reset(before[1])
+
+
+def _trace_of(context: Any) -> Trace:
+    """The gateway's ids, if Dynamo's frontend has passed them on. Otherwise, the id in the frontend's own log."""
+    headers = {"x-request-id": context.id(), **(context.trace_headers() or {})}
+    return calls.trace_of((name.encode(), value.encode()) for name, value in headers.items())
 
 
 class DynamoWorker:
@@ -35,7 +44,7 @@ class DynamoWorker:
     @hook(f"{DYNAMO}._disagg:warmup_prefill_engine", f"{DYNAMO}.snapshot:warmup_engine")
     async def warm_up(self, original: Function, *args: object, **kwargs: object) -> object:
         """Let Dynamo's warm-ups skip the transfer."""
-        with _internal():
+        with _serving(internal=True):
             return await original(*args, **kwargs)
 
     @hook("dynamo.health_check:HealthCheckPayload.to_dict")
@@ -46,17 +55,24 @@ class DynamoWorker:
     @hook(f"{_HANDLERS}.prefill_handler:PrefillWorkerHandler.generate")
     @hook(f"{_HANDLERS}.decode_handler:DecodeWorkerHandler.generate")
     async def generate(
-        self, original: Function, handler: object, request: dict[str, Any], *args: object, **kwargs: object
+        self,
+        original: Function,
+        handler: object,
+        request: dict[str, Any],
+        context: Any,
+        *args: object,
+        **kwargs: object,
     ) -> AsyncGenerator[object, None]:
         """Know a signed health check for the server's own request; give a refusal its status and its message."""
         signed = hmac.compare_digest(ascii(request.pop(_TOKEN, "")), ascii(run.current().token))
+        trace = _trace_of(context)
         try:
-            async with contextlib.aclosing(original(handler, request, *args, **kwargs)) as outputs:
-                if signed:
-                    with _internal():  # for the first step only, since Dynamo runs each in a task of its own
-                        first = await anext(outputs)
-                    yield first
-                async for output in outputs:
+            async with contextlib.aclosing(original(handler, request, context, *args, **kwargs)) as outputs:
+                while True:
+                    with _serving(signed, trace):  # for each step, since Dynamo runs each in a task of its own
+                        output = await anext(outputs, _END)
+                    if output is _END:
+                        return
                     yield output
         except Refusal as refusal:  # Dynamo would answer any ValueError with 400 and no reason
             self._raise(refusal.as_finish())

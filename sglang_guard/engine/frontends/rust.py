@@ -27,7 +27,7 @@ from sglang_guard.engine.hooks.patching import Function, hook, on_error
 from sglang_guard.engine.hooks.rank import Rank
 from sglang_guard.engine.peers.endings import Endings
 from sglang_guard.engine.tenants.tokenizer import Tenants
-from sglang_guard.events import NO_TRACE
+from sglang_guard.events import Trace
 from sglang_guard.policy.capacity import Role
 from sglang_guard.policy.refusal import Cause, Refusal
 
@@ -134,7 +134,8 @@ class RustIntake:
             return None
         if obj.routing_key == commands.mark():  # which holds no secret where ranks may join at any time
             obj.routing_key = None
-        calls.trace.set(NO_TRACE)
+        # Rust passes no header on, so a gateway's id arrives as the rid, to which Rust appends "#" and a number.
+        calls.trace.set(Trace(x_request_id=obj.rid.rpartition("#")[0] or None))
         try:
             refusal = self._intake.pair(obj, leg := Leg())
             if refusal is not None and refusal.cause is Cause.DUPLICATE_ROOM:  # the scheduler finds the others
