@@ -12,10 +12,8 @@ from sglang_guard.engine.hooks import run
 from sglang_guard.engine.hooks.commands import Command
 from sglang_guard.policy.capacity import Role
 
-_DRILL_ID = "sglang-guard-drill-"
 
-
-def _require_drills() -> None:
+def require_drills() -> None:
     if not (run.current().settings.drills and run.current().has_admin_key):
         raise HTTPException(403, "This worker was not started with --guard-drills on and an --admin-api-key.")
 
@@ -36,7 +34,7 @@ def add(
 
     async def withhold(room: int) -> dict[str, int]:
         """Withhold one KV write of the drill's request in this room."""
-        _require_drills()
+        require_drills()
         if run.limits().role is not Role.PREFILL or not drill_rooms.is_drill(room):
             raise HTTPException(400, "Only a prefill worker withholds a write, and only in a drill's room.")
         send(Command.WITHHOLD, room)
@@ -44,10 +42,10 @@ def add(
 
     async def disown(request: str) -> dict[str, str]:
         """Have the ownership ledger fail, once, the drill's next request whose id begins so."""
-        _require_drills()
-        if not request.startswith(_DRILL_ID) or len(request) > 128:
+        require_drills()
+        if not request.startswith(drill_rooms.NAME) or len(request) > 128:
             raise HTTPException(
-                400, f"The id of a drill's request begins with {_DRILL_ID}, and has up to 128 characters."
+                400, f"The id of a drill's request begins with {drill_rooms.NAME}, and has up to 128 characters."
             )
         send(Command.DISOWN, request)
         return {"request": request}

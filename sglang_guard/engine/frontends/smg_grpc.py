@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncGenerator
 from typing import Any
 
 from sglang_guard.config import Settings
+from sglang_guard.engine import compat
 from sglang_guard.engine.compat.front_ends import GRPC, GRPC_SERVER, grpc_reports_refusals
-from sglang_guard.engine.frontends import relayed
+from sglang_guard.engine.frontends import drill_requests, relayed
 from sglang_guard.engine.frontends.intake import Intake, Output
 from sglang_guard.engine.frontends.warmups import HEADER, is_signed
 from sglang_guard.engine.hooks import calls, patching, run
@@ -33,6 +35,12 @@ class GrpcStart:
         self._requests = GrpcRequests(run.current().settings, manager, self._report)
         self._report.truncates = manager.server_args.allow_auto_truncate
         self._report.hooks = patching.confirm(patching.attach(self, self._requests))
+
+    @hook(f"{GRPC}.servicer:SGLangSchedulerServicer.__init__")
+    def init_servicer(self, original: Function, servicer: object, *args: object, **kwargs: object) -> None:
+        """With --guard-drills on, take a drill's requests in."""
+        original(servicer, *args, **kwargs)
+        drill_requests.listen(functools.partial(_generate, servicer), self._requests.loop)
 
     @hook(f"{GRPC}.health_servicer:SGLangHealthServicer.set_serving", called_in=GRPC_SERVER)
     def set_serving(self, original: Function, health: object) -> None:
@@ -82,8 +90,8 @@ class GrpcRequests:
             given = grpc_context.invocation_metadata() or ()
             headers = [(name.encode(), value.encode()) for name, value in given if isinstance(value, str)]
             is_internal.set(is_signed(headers))
-            calls.trace.set(calls.trace_of(headers))
-            callers.current.set(self._tenants.callers.of(headers))  # smg sends no identity, but another client may
+            callers.current.set(caller := self._tenants.callers.of(headers))  # smg names nobody, but others may
+            calls.trace.set(calls.trace_of(headers)._replace(tenant=caller.pseudonym))
         calls.attach_trace(obj)
 
         async def checked() -> AsyncGenerator[Output, None]:
@@ -102,6 +110,19 @@ class GrpcRequests:
                     yield output if self._reports_refusals else _with_error(output)
         except Refusal as refusal:  # the servicer would take any ValueError for the client's fault
             yield {"error": str(refusal), "finished": True, "meta_info": {"finish_reason": refusal.as_finish()}}
+
+
+def _generate(servicer: Any, request: drill_requests.Request) -> AsyncGenerator[Output, None]:
+    """smg's message has no salt, and too few bits for a drill's room, so those are set once it has been converted."""
+    sampling = {**request.sampling_params.model_dump(), "n": 1, "top_p": 1, "top_k": 1, "repetition_penalty": 1}
+    message = compat.upstream("smg_grpc_proto", "sglang_scheduler_pb2").GenerateRequest
+    obj = servicer._convert_generate_request(
+        message(tokenized={"input_ids": request.input_ids}, sampling_params=sampling)
+    )
+    for name, value in request.model_dump(exclude={"input_ids", "sampling_params"}).items():
+        setattr(obj, name, value)
+    outputs: AsyncGenerator[Output, None] = servicer.request_manager.generate_request(obj, request.rid)
+    return outputs
 
 
 def _with_error(output: Output) -> Output:

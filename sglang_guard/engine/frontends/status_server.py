@@ -14,7 +14,7 @@ from sglang_guard import metrics, ports
 from sglang_guard.engine import status
 from sglang_guard.engine.compat import front_ends
 from sglang_guard.engine.compat.protocols import ServerArgs
-from sglang_guard.engine.frontends import operator_routes
+from sglang_guard.engine.frontends import drill_requests, operator_routes
 from sglang_guard.engine.hooks import commands, run
 from sglang_guard.engine.hooks.patching import StartupRefused
 from sglang_guard.events import logger
@@ -49,6 +49,7 @@ def _app(args: ServerArgs) -> FastAPI:
     app = FastAPI(openapi_url=None, dependencies=[Depends(_require_schedulers)])
     arguments = {"server_args": front_ends.public_arguments(args)}
     operator_routes.add(app, commands.relay, lambda: status.describe() | arguments)
+    drill_requests.add_to(app)
     app.add_api_route("/health", _health)
     app.add_api_route("/metrics", _metrics)
     front_ends.require_keys(app, args)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import json
 
 from xxhash import xxh3_64_hexdigest
@@ -11,7 +12,7 @@ from xxhash import xxh3_64_hexdigest
 from sglang_guard.config import Settings
 from sglang_guard.engine import compat
 from sglang_guard.engine.compat.protocols import TemplateManager, TokenizerManager
-from sglang_guard.engine.frontends import relayed
+from sglang_guard.engine.frontends import drill_requests, relayed
 from sglang_guard.engine.frontends.tokenizer import TokenizerGuard
 from sglang_guard.engine.hooks import patching, run
 from sglang_guard.engine.hooks.patching import Function, hook
@@ -49,6 +50,8 @@ class TokenizerStart:
             return result  # an Engine's own tokenizer must not stand in for one of the workers that take the requests
         if run.current().status_port:
             relayed.listen(guard.intake.send, report, asyncio.get_event_loop().call_soon_threadsafe)
+            generate = functools.partial(drill_requests.through_tokenizer, tokenizer_manager)
+            drill_requests.listen(generate, asyncio.get_event_loop())
         run.publish(report)
         return result
 
