@@ -1,4 +1,4 @@
-"""The HTTP session that every blocking client in the package uses."""
+"""The HTTP session that every blocking client in a worker uses."""
 
 import requests
 

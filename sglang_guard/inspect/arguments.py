@@ -15,3 +15,9 @@ def whole_number(low: int, high: int) -> Callable[[str], int]:
         raise argparse.ArgumentTypeError(f"expected a whole number from {low:,} to {high:,}")
 
     return number
+
+
+def seconds(text: str) -> float:
+    if re.fullmatch(r"\d{1,5}(\.\d+)?", text.strip()) and 0 < float(text) <= 86400:
+        return float(text)
+    raise argparse.ArgumentTypeError("expected a number of seconds above 0, and at most 86,400")

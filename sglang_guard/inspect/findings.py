@@ -41,6 +41,17 @@ class Finding:
     leak: bool = False  # whether it is a finding that lets one tenant's data reach another, or opens the way to that
 
 
+class Stopped(Exception):
+    """A check cannot go on. The message holds no key."""
+
+    def __init__(self, reason: str, remedy: str = "") -> None:
+        super().__init__(reason)
+        self.remedy = remedy
+
+    def row(self, check: str, target: str = "") -> Finding:
+        return Finding(check, Result.INCONCLUSIVE, str(self), self.remedy, target)
+
+
 def as_leak(finding: Finding, leak: bool = True) -> Finding:
     """The same row, ranked as a leak if it is a finding."""
     return replace(finding, leak=leak and finding.result is Result.FINDING)

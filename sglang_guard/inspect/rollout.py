@@ -18,9 +18,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
-from sglang_guard.inspect import http
-from sglang_guard.inspect.endpoint import at
-from sglang_guard.inspect.findings import BadInput, printable
+from sglang_guard.inspect import client
+from sglang_guard.inspect.client import Client, at
+from sglang_guard.inspect.endpoint import Endpoint, url_of
+from sglang_guard.inspect.findings import BadInput, Stopped, printable
 
 _TIMEOUT_S = 20
 _GATE = "rollout-gate"  # the container that has this probe
@@ -84,14 +85,13 @@ def _able_to_serve(pods: Sequence[Pod], roles: Iterable[str]) -> set[str]:
     return {pod.revision for pod in pods if pod.component == "router"}.intersection(*ready)
 
 
-def _list_pods(namespace: str, release: str, token: str) -> list[Pod]:
-    host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"]
+async def _list_pods(http: Client, namespace: str, release: str, token: str) -> list[Pod]:
+    url = url_of(os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"], "https")
     selector = f"app.kubernetes.io/name=sglang-guard,app.kubernetes.io/instance={release},app.kubernetes.io/component"
-    url = f"https://{f'[{host}]' if ':' in host else host}:{port}/api/v1/namespaces/{namespace}/pods"
-    headers = {"Authorization": f"Bearer {token}"}
-    reply = http.request(f"{url}?{urlencode({'labelSelector': selector})}", _TIMEOUT_S, headers=headers)
+    path = f"/api/v1/namespaces/{namespace}/pods?{urlencode({'labelSelector': selector})}"
+    reply = await Endpoint(http, url, token, _TIMEOUT_S).send(path)
     if not isinstance(items := at(reply.json(), "items"), list):
-        raise http.NoReply(f"status {reply.status} and no list of pods")
+        raise Stopped(f"The request got status {reply.status} and no list of pods.")
     return [Pod.of(item) for item in items]
 
 
@@ -106,10 +106,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parser.parse_args(argv)
     try:
         quorum = json.loads((options.folder / "quorum.json").read_text())
-        pods = _list_pods(options.namespace, options.release, (options.folder / "token").read_text().strip())
+        token = (options.folder / "token").read_text().strip()
+        pods = client.run(lambda http: _list_pods(http, options.namespace, options.release, token))
         me = {pod.name: pod for pod in pods}[os.environ["POD_NAME"]]
-    except http.NoReply as error:
-        problem = f"the request to the Kubernetes API got {error}. Can this pod reach it, and may it list pods?"
+    except Stopped as error:
+        problem = f"the Kubernetes API: {error} Can this pod reach it, and may it list pods?"
     except (OSError, ValueError, KeyError, BadInput) as error:
         problem = f"this is not a pod as the chart makes them: {error!r}"
     else:

@@ -3,186 +3,124 @@
 from __future__ import annotations
 
 import argparse
-import functools
-import random
 import re
 import secrets
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from sglang_guard import small_files
-from sglang_guard.inspect import discovery, http
-from sglang_guard.inspect.discovery import Server
-from sglang_guard.inspect.endpoint import KEY_VARIABLE
-from sglang_guard.inspect.findings import BadInput, Finding, Result, finish, printable
-from sglang_guard.inspect.ready import Caller, Failure, confirmed_status, json_object
-from sglang_guard.inspect.status import SALT, State, Status, files_not_in_force, one_tenant, unequal_legs
+from sglang_guard.inspect import client, discovery, fleet, protections
+from sglang_guard.inspect.client import Client, Response
+from sglang_guard.inspect.drill.leg import Answer, made_up_prompt
+from sglang_guard.inspect.endpoint import Endpoint, read_key, read_keys
+from sglang_guard.inspect.findings import BadInput, Finding, Result, Stopped, by_target, finish, printable
+from sglang_guard.inspect.status import SALT, Status
+from sglang_guard.inspect.worker import Worker
 
 _CACHED_PROMPT_TOKENS = 1024  # several pages of any size in use
 _NEW_TOKENS = 4
-_TIMEOUT_S = 120  # for each request
 Outcome = tuple[Result, str]
 
 
 @dataclass(frozen=True)
-class Fleet:
-    caller: Caller
-    router: str
-    statuses: Mapping[str, Status]  # by URL
-    flags: Sequence[dict[str, Any]]  # of the workers that read prompts: prefill or ordinary
-    new_tenant: Callable[[], dict[str, str]]  # what names a tenant that has sent nothing yet
-    tenant_in_body: bool = False  # those are fields of the body, not headers
+class Router:
+    endpoint: Endpoint
+    statuses: Sequence[Status]
+    readers: Sequence[Worker]  # of prompts: prefill or ordinary
+    signing_key: str
 
-    def input_limit(self) -> int:
-        """The longest prompt that some route through the fleet can serve."""
-        statuses = self.statuses.values()
-        return min(max(s.input_limit_tokens for s in statuses if s.role == status.role) for status in statuses)
+    async def send(self, prompt: list[int], tenant: str = "") -> Response:
+        """By default as a tenant that has sent nothing yet."""
+        headers, fields = self.statuses[0].naming(tenant or f"smoke-{secrets.token_hex(16)}", self.signing_key)
+        fields["model"] = self.readers[0].args.get("served_model_name", "")  # smg needs it once it discovers workers
+        body = {"input_ids": prompt, "sampling_params": {"max_new_tokens": _NEW_TOKENS, "ignore_eos": True}, **fields}
+        return await self.endpoint.send("/generate", body, headers)
 
-    def send(self, prompt: list[int], tenant: dict[str, str]) -> http.Response:
-        body = {
-            "model": self.flags[0].get("served_model_name"),  # smg needs it once it discovers its workers
-            "input_ids": prompt,
-            "sampling_params": {"max_new_tokens": _NEW_TOKENS, "ignore_eos": True},
-        }
-        url = f"{self.router}/generate"
-        return self.caller.call(url, body | tenant) if self.tenant_in_body else self.caller.call(url, body, tenant)
-
-    def generate(self, prompt: list[int], tenant: dict[str, str]) -> dict[str, Any]:
-        response = self.send(prompt, tenant)
-        match response.status, response.json():
-            case 200, [dict() as answer]:  # from gRPC workers, smg lists even one answer
-                pass
-            case _:
-                answer = json_object(response)
-        return dict(answer.get("meta_info") or {})
+    async def generate(self, prompt: list[int], tenant: str = "") -> Answer:
+        if (reply := await self.send(prompt, tenant)).status != 200:
+            raise Stopped(f"The router answered {reply.status}: {reply.text[:200]}")
+        return Answer.of(reply)
 
 
-def _prompt(length: int) -> list[int]:
-    return random.choices(range(1000, 5000), k=length)  # ordinary words in any vocabulary
-
-
-def _guarded(found: Server | Finding) -> Status:
-    if isinstance(found, Finding):
-        raise Failure(f"{found.target}: {found.detail} {found.remedy}".strip())
-    if found.doubt:
-        raise Failure(f"{found.endpoint.url}: {found.doubt.detail} {found.doubt.remedy}".strip())
-    return confirmed_status(found.endpoint.url, found.status)
-
-
-def discover(options: argparse.Namespace) -> Fleet:
-    """The router's workers. Fails unless each is guarded."""
-    signing_key = read_signing_key(options.key_file) if options.key_file else None
-    key = discovery.read_key(options.api_key_file, KEY_VARIABLE) or discovery.read_key(None, "API_KEY")
-    first, *found = discovery.find([options.router], options, key)
-    if isinstance(first, Server):
-        raise Failure(f"{first.endpoint.url} is a worker, not a router")
-    statuses = [_guarded(each) for each in (found if first.check == "router" else [first])]
-    workers = list(zip((each for each in found if isinstance(each, Server)), statuses, strict=True))
-    sources = {status.settings.tenant_source for status in statuses}
-    if len(sources) > 1:
-        raise Failure(f"the workers name tenants in different ways: {', '.join(sorted(sources))}")
-    readers = [server.info for server, status in workers if status.role != "decode"]
-    if not readers:
-        raise Failure("the router knows no prefill and no ordinary worker")
-    by_url = {server.endpoint.url: status for server, status in workers}
-    new_tenant = functools.partial(_new_tenant, statuses[0], signing_key)
-    return Fleet(
-        Caller(options.timeout, key), first.target, by_url, readers, new_tenant, statuses[0].tenant_carrier == SALT
-    )
-
-
-def _new_tenant(status: Status, signing_key: bytes | None) -> dict[str, str]:
-    headers, fields = status.naming(f"smoke-{secrets.token_hex(16)}", signing_key)
-    return headers | fields
-
-
-def read_signing_key(path: str) -> bytes:
-    """The file's first key. The workers accept each."""
-    try:
-        return small_files.read_keys(path)[0].encode()
-    except ValueError as error:
-        raise BadInput(f"{path}: {error}") from None
-    except IndexError:
-        raise BadInput(f"{path} holds no key") from None
-
-
-def protections(statuses: Mapping[str, Status]) -> list[Finding]:
-    """One row for each set of workers with the same gaps. It passes only if all that is asked for is active."""
-    rows: dict[Outcome, list[str]] = {}
-    for url, status in statuses.items():
-        status = status.beside([other for other in statuses.values() if status.hands_off_with(other.role)])
-        if gaps := status.describe(State.OBSERVING, State.UNAVAILABLE):
-            rows.setdefault((Result.FINDING, gaps), []).append(url)
-        if doubts := status.describe(State.UNCONFIRMED):
-            rows.setdefault((Result.INCONCLUSIVE, doubts), []).append(url)
-    found = [Finding("protections", result, f"On {', '.join(urls)}: {text}") for (result, text), urls in rows.items()]
-    active = dict.fromkeys(name for status in statuses.values() for name in status.active())
-    return found or [Finding("protections", Result.PASS, f"All that is asked for is active: {', '.join(active)}.")]
-
-
-def generation(fleet: Fleet) -> Outcome:
-    tokens = fleet.generate(_prompt(16), fleet.new_tenant()).get("completion_tokens")
+async def generation(router: Router) -> Outcome:
+    tokens = (await router.generate(made_up_prompt(16))).tokens
     return Result.PASS if tokens == _NEW_TOKENS else Result.FINDING, f"Asked for {_NEW_TOKENS} tokens, got {tokens}."
 
 
-def over_long(fleet: Fleet) -> Outcome:
-    if any(flags.get("allow_auto_truncate") for flags in fleet.flags):
+async def over_long(router: Router) -> Outcome:
+    if any(worker.args.get("allow_auto_truncate") for worker in router.readers):
         return Result.NOT_RUN, "--allow-auto-truncate shortens such a prompt."
-    if all("admission" in status.active() for status in fleet.statuses.values()):
-        length, bound = fleet.input_limit() + 1, "the fleet's input limit"
+    if all(status.state("admission") == "active" for status in router.statuses):
+        best = {status.role: status for status in sorted(router.statuses, key=lambda each: each.input_limit_tokens)}
+        length, bound = min(status.input_limit_tokens for status in best.values()) + 1, "the fleet's input limit"
     else:  # a prompt between pool and context would then meet the fault itself
-        length, bound = max(status.context_tokens for status in fleet.statuses.values()) + 1, "the context"
-    response = fleet.send(_prompt(length), fleet.new_tenant())
-    seen = f"A prompt of {length} tokens, one over {bound}, got {response.status}"
-    if response.status != 400 or not re.search(f"{length} (input )?tokens", response.text):
-        return Result.FINDING, f"{seen} and no length error: {response.text[:200]}"
-    result, _ = generation(fleet)
+        length, bound = max(status.context_tokens for status in router.statuses) + 1, "the context"
+    reply = await router.send(made_up_prompt(length))
+    seen = f"A prompt of {length} tokens, one over {bound}, got {reply.status}"
+    if reply.status != 400 or not re.search(f"{length} (input )?tokens", reply.text):
+        return Result.FINDING, f"{seen} and no length error: {reply.text[:200]}"
+    result, _ = await generation(router)
     return result, f"{seen}. The next request was {'' if result is Result.PASS else 'not '}served."
 
 
-def tenant_cache(fleet: Fleet) -> Outcome:
-    if not fleet.new_tenant():
+async def tenant_cache(router: Router) -> Outcome:
+    if not (carrier := router.statuses[0].tenant_carrier):
         return Result.NOT_RUN, "These workers tell no tenants apart, so all clients share any prefix cache."
-    if all(flags.get("disable_radix_cache") for flags in fleet.flags):
+    if all(worker.args.get("disable_radix_cache") for worker in router.readers):
         return Result.NOT_RUN, "The prefix cache is off."
-    shortest = min(status.input_limit_tokens for status in fleet.statuses.values())
-    prompt, owner = _prompt(min(_CACHED_PROMPT_TOKENS, shortest * 3 // 4)), fleet.new_tenant()
-
-    def cached(tenant: dict[str, str]) -> int:
-        return int(fleet.generate(prompt, tenant).get("cached_tokens") or 0)
-
-    # The router picks the cache, and no process has two. With more requests than processes, one sees the prompt twice.
-    tries = range(1 + sum(len(status.processes) for status in fleet.statuses.values() if status.role != "decode"))
-    own = max(cached(owner) for _ in tries)
-    other = max(cached(fleet.new_tenant()) for _ in tries)
+    shortest = min(status.input_limit_tokens for status in router.statuses)
+    prompt, owner = made_up_prompt(min(_CACHED_PROMPT_TOKENS, shortest * 3 // 4)), f"smoke-{secrets.token_hex(16)}"
+    # The router picks the cache. With more requests than caches, one sees the prompt twice.
+    tries = range(1 + sum(worker.ranks for worker in router.readers))
+    own = max([(await router.generate(prompt, owner)).cached for _ in tries])
+    other = max([(await router.generate(prompt)).cached for _ in tries])
     seen = f"Of {len(prompt)} tokens, one made-up tenant found {own} of its own cached, and others {other}."
-    if other and fleet.tenant_in_body and {s.settings.tenant_source for s in fleet.statuses.values()} == {"auto"}:
+    if other and carrier == SALT and router.statuses[0].settings.tenant_source == "auto":
         # As behind a gateway with one key for all: no fault, if there is only one tenant.
         return Result.NOTE, f"{seen} Nobody can be told apart unless the router passes cache_salt on, as smg does."
-    if other:
-        return Result.FINDING, seen
-    if not own:
-        carrier = "cache_salt" if fleet.tenant_in_body else "header"
-        return Result.INCONCLUSIVE, f"{seen} Does the router forward the {carrier} that names the tenant?"
-    return Result.PASS, seen
+    if not (own or other):
+        return Result.INCONCLUSIVE, f"{seen} Does the router forward {carrier}, which names the tenant?"
+    return Result.FINDING if other else Result.PASS, seen
 
 
-def examine(options: argparse.Namespace) -> list[Finding]:
+async def discover(http: Client, options: argparse.Namespace) -> tuple[Router, list[Worker]]:
+    """Raises Stopped unless each of the router's workers is guarded."""
+    signing_key = read_keys(options.tenant_signing_key_file)[0] if options.tenant_signing_key_file else ""
+    workers, rows = await discovery.find(http, [options.router], options, read_key(None, "API_KEY"))
+    rows += [replace(protections.check("", worker), target=worker.name) for worker in workers if not worker.guard]
+    for row in rows:
+        if row.check != "router":
+            raise Stopped(f"{row.target}: {'' if row.check else 'The guard: '}{row.detail}", row.remedy)
+    statuses = [worker.guard for worker in workers if worker.guard]
+    if not all(status.is_hooked for status in statuses):
+        raise Stopped("A process of a worker has not confirmed its hooks.")
+    if listed := fleet.differences(workers, lambda worker: worker.guard and worker.guard.settings.tenant_source):
+        raise Stopped(f"The workers name tenants in different ways: {listed}.")
+    readers = [worker for worker in workers if worker.role != "decode"]
+    if not (rows and readers and readers[0].endpoint):
+        raise Stopped("This is not a router that knows a prefill or an ordinary worker.")
+    endpoint = replace(readers[0].endpoint, url=rows[0].target, gets_keys=True)
+    return Router(endpoint, statuses, readers, signing_key), workers
+
+
+def of_protections(workers: Sequence[Worker]) -> list[Finding]:
+    """All that is asked for must be in effect. What is off by choice is left to the audit and the drill."""
+    return [replace(protections.check("protections", each, may_be_off=True), target=each.name) for each in workers]
+
+
+async def examine(http: Client, options: argparse.Namespace) -> list[Finding]:
     try:
-        fleet = discover(options)
-    except Failure as failure:
-        return [Finding("workers", Result.FINDING, str(failure))]
-    findings = [Finding("workers", Result.PASS, f"Every worker is guarded. The router has {len(fleet.statuses)}.")]
-    findings += [*protections(fleet.statuses), *unequal_legs(fleet.statuses), *files_not_in_force(fleet.statuses)]
-    findings += filter(None, [one_tenant("one tenant", fleet.statuses)])
+        router, workers = await discover(http, options)
+    except Stopped as stopped:
+        return [Finding("workers", Result.FINDING, str(stopped), stopped.remedy)]
+    rows = [Finding("workers", Result.PASS, f"Every worker is guarded. The router has {len(workers)}.")]
+    rows += [*fleet.compare(workers), *protections.one_tenant("one tenant", workers)]
     for name, check in {"generation": generation, "over-long": over_long, "tenants": tenant_cache}.items():
         try:
-            findings.append(Finding(name, *check(fleet)))
-        except Failure as failure:
-            findings.append(Finding(name, Result.FINDING, str(failure)))
-    return findings
+            rows.append(Finding(name, *await check(router)))
+        except Stopped as stopped:
+            rows.append(Finding(name, Result.FINDING, str(stopped), stopped.remedy))
+    return rows + of_protections(workers)
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -191,19 +129,18 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         description="Check a guarded fleet through its router. The fleet's key may also be in $API_KEY.",
     )
     parser.add_argument("router", metavar="URL")
-    parser.add_argument("--tenant-signing-key-file", dest="key_file", metavar="FILE", help="as on the workers")
-    discovery.add_options(parser)
-    parser.set_defaults(timeout=_TIMEOUT_S)
+    parser.add_argument("--tenant-signing-key-file", metavar="FILE", help="as on the workers")
+    discovery.add_options(parser, timeout=120)
     return parser.parse_args(argv)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    options = parse(argv)
     try:
-        findings = examine(parse(argv))
+        return finish("smoke", by_target(client.run(lambda http: examine(http, options))), json_output=False)
     except BadInput as failure:
         print(f"sglang-guard: {printable(failure)}", file=sys.stderr)
         return 2
-    return finish("smoke", findings, json_output=False)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from collections import Counter, defaultdict
 import pytest
 import requests
 
-from sglang_guard.inspect import audit, ready, rollout, smoke
+from sglang_guard.inspect import audit, client, ready, rollout, smoke
 from sglang_guard.inspect.endpoint import ROUTER_KEY_VARIABLE
 from sglang_guard.inspect.findings import Result
 from tests.deploy.chart_helm import CHART, EVERYTHING, EXAMPLES, Refused, container, pods, render, selects
@@ -199,12 +199,18 @@ class TestAPairWithKeysAndSignedTenants:
 
     @pytest.fixture
     def seen(self, fleet, monkeypatch, tmp_path):
-        """The fleet as the test command sees it."""
+        """Runs a check of the test command, with each worker's status as `change` makes it."""
         monkeypatch.setenv("API_KEY", KEYS["api"])
         monkeypatch.setenv(ROUTER_KEY_VARIABLE, fleet.router_key())
         (file := tmp_path / "signing").write_text(KEYS["signing"])
         flags = ["--send-key-to-workers", f"--tenant-signing-key-file={file}"]
-        return smoke.discover(smoke.parse([fleet.node.newest("router").url, *flags]))
+        options = smoke.parse([fleet.node.newest("router").url, *flags])
+
+        async def check(http, work, change):
+            router, _ = await smoke.discover(http, options)
+            return (await work(dataclasses.replace(router, statuses=list(map(change, router.statuses)))))[0]
+
+        return lambda work, change=lambda status: status: client.run(lambda http: check(http, work, change))
 
     def test_it_passes_helm_test(self, fleet):
         passed, output = fleet.test()
@@ -224,13 +230,16 @@ class TestAPairWithKeysAndSignedTenants:
         prefill = fleet.node.newest("prefill")
         assert stranger.tell(prefill.address, prefill.ports["bootstrap"]) is None
 
-    def test_the_test_finds_a_shared_cache_a_lost_header_and_a_prompt_that_is_not_refused(self, seen):
-        one = seen.new_tenant()
-        assert smoke.tenant_cache(dataclasses.replace(seen, new_tenant=lambda: one))[0] is Result.FINDING
-        dropped = dataclasses.replace(seen, new_tenant=lambda: {"X-Tenant-ID": secrets.token_hex()})
-        assert smoke.tenant_cache(dropped)[0] is Result.INCONCLUSIVE
-        lower = {url: each.model_copy(update={"input_limit_tokens": 100}) for url, each in seen.statuses.items()}
-        assert smoke.over_long(dataclasses.replace(seen, statuses=lower))[0] is Result.FINDING
+    def test_the_test_finds_a_shared_cache_a_lost_header_and_a_prompt_that_is_not_refused(self, seen, monkeypatch):
+        def dropped(status):
+            return status.model_copy(
+                update={"settings": status.settings.model_copy(update={"tenant_source": "header:x-lost"})}
+            )
+
+        assert seen(smoke.tenant_cache, dropped) is Result.INCONCLUSIVE
+        assert seen(smoke.over_long, lambda each: each.model_copy(update={"input_limit_tokens": 100})) is Result.FINDING
+        monkeypatch.setattr(smoke.secrets, "token_hex", lambda _: "one")
+        assert seen(smoke.tenant_cache) is Result.FINDING
 
     @pytest.mark.parametrize(
         ("component", "api_key", "message"),

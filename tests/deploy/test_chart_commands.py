@@ -3,6 +3,7 @@
 import pytest
 
 from sglang_guard.inspect import ready, smoke
+from sglang_guard.inspect.endpoint import read_keys
 from tests.lab.cluster.processes import free_port
 
 KEY = "made-up-" * 5
@@ -18,7 +19,7 @@ def outside_a_pod(monkeypatch):
 @pytest.mark.parametrize("text", [KEY, f"{KEY}\r\n", f"\n {KEY} \nan-older-key\n"])
 def test_the_signing_key_is_the_first_line_however_it_was_saved(tmp_path, text, encoding):
     (tmp_path / "key").write_bytes(text.encode(encoding))
-    assert smoke.read_signing_key(str(tmp_path / "key")) == KEY.encode()
+    assert read_keys(str(tmp_path / "key"))[0] == KEY
 
 
 @pytest.mark.parametrize(("content", "message"), [(None, "cannot read"), (b" \n", "no key"), (b"key\xff", "not UTF-8")])

@@ -1,4 +1,4 @@
-"""The headers of the chart's scheduled probe, as the probe itself reads them."""
+"""The identities and keys that the chart gives its probe and its drill."""
 
 import re
 
@@ -76,3 +76,28 @@ def test_a_credential_must_come_from_a_secret(name):
 def test_headers_that_the_probe_would_refuse_are_refused_at_once(probe):
     with pytest.raises(Refused, match=r"headers|X Note"):
         identities(**probe)
+
+
+def drill_pod(**values):
+    return pods(render(**values)).get("drill")
+
+
+@pytest.mark.parametrize(("missing", "drills"), [("isolate", False), ("reject", True), ("reject", False)])
+def test_the_drill_gets_the_signing_key_only_if_it_would_be_refused_without(missing, drills):
+    guard = {**SIGNED["guard"], "tenantMissing": missing, "drills": drills}
+    pod = drill_pod(guard=guard, secrets={**SIGNED["secrets"], "adminApiKey": SECRET})
+    has_key = (missing, drills) == ("reject", False)
+    assert ("signing-key" in str(container(pod)["args"]), "volumes" in pod["spec"]) == (has_key, has_key)
+
+
+def test_grpc_workers_are_drilled_once_they_allow_it():
+    allowed = {"guard": {"drills": True}, "secrets": {"adminApiKey": SECRET}}
+    assert [drill_pod(sglang={"frontEnd": "grpc"}, **more) is None for more in ({}, allowed)] == [True, False]
+
+
+def test_the_drill_takes_the_probes_two_keys_to_a_gateway():
+    drill, keys = {"args": {"gateway": "https://made-up"}}, {"probeApiKey": secret("a"), "probeApiKey2": secret("b")}
+    env = {each["name"]: each.get("valueFrom") for each in container(drill_pod(drill=drill, secrets=keys))["env"]}
+    assert [env[name]["secretKeyRef"]["key"] for name in ("PROBE_API_KEY", "PROBE_API_KEY_2")] == ["a", "b"]
+    with pytest.raises(Refused, match="probeApiKey2"):
+        drill_pod(drill=drill)

@@ -12,10 +12,10 @@ import pytest
 import requests
 import yaml
 
-from sglang_guard.inspect import ready, smoke
 from sglang_guard.inspect.findings import Result
 from tests.deploy.prometheus import PATIENCE_S, RULES, Prometheus, promtool
 from tests.e2e.checks import cancel
+from tests.e2e.smoke_rows import protections_of
 from tests.lab.cluster.client import Pair, busy, eventually, greedy, metric, prompt
 from tests.lab.cluster.processes import STOCK, Cluster
 from tests.lab.faults.injected import Fault
@@ -260,8 +260,8 @@ def test_the_top_row_tells_what_happened(fleet):
 
 def test_helm_test_fails_that_fleet_for_the_same_gaps(fleet):
     urls = [fleet.workers[name].url for name in ("prefill", "decode")]
-    [row] = smoke.protections({url: ready.Caller(PATIENCE_S).guard_status(url) for url in urls})
-    assert (row.result, row.detail.startswith(f"On {urls[1]}: ")) == (Result.FINDING, True)
+    [row] = [row for row in protections_of(*urls) if row.result is not Result.PASS]
+    assert (row.result, row.target) == (Result.FINDING, urls[1])
     assert all(gap in row.detail for gap in ("receipt is observing", "kv_digest is unavailable"))
 
 

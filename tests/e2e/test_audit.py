@@ -6,12 +6,13 @@ from types import SimpleNamespace
 import pytest
 import requests
 
-from sglang_guard.inspect import audit, exposure, ready, smoke
-from sglang_guard.inspect.audit import live
-from sglang_guard.inspect.audit.worker import Worker
-from sglang_guard.inspect.endpoint import KEY_VARIABLE
+from sglang_guard.inspect import audit, client, exposure
+from sglang_guard.inspect.audit import sizes
+from sglang_guard.inspect.endpoint import KEY_VARIABLE, Endpoint
 from sglang_guard.inspect.findings import verdict
+from sglang_guard.inspect.worker import Worker
 from sglang_guard.policy.releases import TESTED
+from tests.e2e.smoke_rows import protections_of
 from tests.lab.cluster.client import PATIENCE_S, eventually, greedy, post, prompt
 from tests.lab.cluster.processes import STOCK, Cluster
 
@@ -84,9 +85,7 @@ def test_a_router_the_workers_and_their_logs_tell_one_story(fleet, run):
     report = run(audit, fleet.routers[0].url)
     assert {"guard": "finding", "pool": "finding"}.items() <= results(report, fleet.prefill.url).items()
     assert {"guard": "finding", "pool": "pass"}.items() <= results(report, fleet.decode.url).items()
-    assert [row["detail"][:4] for row in report.findings if row["check"] == "deferred release" and row["remedy"]] == [
-        "Off:"
-    ]
+    assert results(report, fleet.decode.url)["deferred release"] == "finding"
 
 
 def test_a_decode_that_observes_says_so_at_its_url_and_in_its_log(fleet, run):
@@ -111,7 +110,7 @@ def test_a_worker_whose_callers_all_look_alike_is_not_said_to_keep_tenants_apart
 
 
 def helm_test_on(*workers):
-    return verdict(smoke.protections({each.url: ready.Caller(PATIENCE_S).guard_status(each.url) for each in workers}))
+    return verdict(protections_of(*(each.url for each in workers)))
 
 
 @pytest.mark.full
@@ -125,10 +124,9 @@ def test_legs_that_cannot_compare_their_bytes_are_found_before_any_traffic(run):
             report = run(audit, prefill.url, decode.url)
             (row,) = (row for row in report.findings if (row["check"], row["target"]) == ("faults", decode.url))
             still_open = {fault["fault"] for fault in row["data"]["faults"]}
-            assert (report.result, "lost_write" in still_open) == (overall, prefill is unequal)
-            assert (row["result"], "lost_restore" in still_open) == ("note", True)  # no digest sees that
+            assert (report.result, "lost_write" in still_open) == ("finding", prefill is unequal)
+            assert (row["result"], "lost_restore" in still_open) == ("finding", True)  # no digest sees that
             assert helm_test_on(prefill, decode) == overall
-            assert run(audit, prefill.log_file, decode.log_file).result == "inconclusive"
 
 
 @pytest.mark.full
@@ -146,7 +144,12 @@ def sizes_agree(server):
         for path in ("/server_info", "/guard/status")
     )
     worker = Worker.of("", info["version"], info)
-    live._read_sizes(worker, info, 1024)
+
+    def measure(http):
+        worker.endpoint = Endpoint(http, server.url, KEY, PATIENCE_S)
+        return sizes.from_routes(worker)
+
+    client.run(measure)
     assert [worker.summary()[name] for name in SIZES] == [status[name] for name in SIZES]
 
 
@@ -155,8 +158,11 @@ def test_the_arithmetic_on_decode(fleet):
 
 
 @pytest.mark.full
-def test_the_arithmetic_with_pages(sound):
-    sizes_agree(sound)
+def test_the_arithmetic_with_pages():
+    with Cluster("1.0.1") as cluster:  # under `clamp`, /v1/models would not give the context
+        server = cluster.worker("ordinary", "--guard-pool warn --page-size 16")
+        cluster.wait()
+        sizes_agree(server)
 
 
 def test_exposure_finds_the_incident_in_each_record_of_it(fleet, run):

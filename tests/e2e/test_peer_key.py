@@ -83,7 +83,7 @@ def test_a_key_is_added_and_then_rotated(front_end):
             foreseen = status(decode).beside([status(prefill)]).state("hold_pages")
             assert foreseen is (State.ACTIVE if key else State.UNAVAILABLE)
             assert [legs(prefill, decode) for _ in range(3)] == [[200, 200]] * 3
-            assert eventually(lambda d=decode: "--api-key" in status(d).describe(State.UNAVAILABLE), 10)
+            assert eventually(lambda d=decode: "--api-key" in status(d).protections["hold_pages"].reason, 10)
             assert decode.log().count("neither hears of the other's refusals") == 1
 
 

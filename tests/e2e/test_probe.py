@@ -2,13 +2,17 @@
 
 import json
 import random
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
 import requests
 
+from sglang_guard.inspect import client
 from sglang_guard.inspect.findings import BadInput
 from sglang_guard.inspect.probe import prompts, replies
+from tests.lab.cluster.client import Pair, eventually, greedy, post, prompt
+from tests.lab.cluster.processes import Cluster
 from tests.lab.measure.probe_trials import KEYS, SETUPS, probe, serve
 from tests.unit.http_server import serving
 
@@ -52,7 +56,8 @@ def gateway(router, throttle=0, tenant=None, max_bytes=2**20, cache_key=None):
             reply = requests.request(request.command, url, data=request.body, headers=headers, timeout=120)
             server.passed.append(reply)
             answers[key] = reply if reply.ok else None
-        return request.reply(reply.status_code, reply.content)
+        wait = {"Retry_After": reply.headers["Retry-After"]} if "Retry-After" in reply.headers else {}
+        return request.reply(reply.status_code, reply.content, **wait)
 
     with serving(forward) as server:
         server.passed = []
@@ -139,6 +144,27 @@ class TestGuardedWithTenantsNamedByAHeader:
         with gateway(router, tenant="made-up-gateway") as front:
             report = probe(front.url, *TENANTS)
         assert (report["exit_code"], results(report)["cache-count"]) == (1, "finding"), report
+
+
+@pytest.mark.full
+def test_a_router_that_sheds_load_is_waited_for_and_no_pool_is_blamed(monkeypatch, capsys):
+    monkeypatch.setattr(client, "BACK_OFF_S", (0.1, 0.1))
+    shedding = "--worker-overload-shed --worker-overload-token-usage 0.1 --load-monitor-interval 1"
+    with Cluster("1.0.1") as cluster, ThreadPoolExecutor() as pool:
+        pair = Pair(*(cluster.worker(role, "--guard-pool clamp") for role in ("prefill", "decode")))
+        router = cluster.router("smg", pair.prefill, pair.decode, flags=shedding)
+
+        def overload_at_the_first_long_prompt(body):
+            if len(body) > 1500 and not waiting:  # decode reserves pages for a request whose other leg never comes
+                waiting.append(pool.submit(post, f"{pair.decode.url}/generate", greedy(prompt(450), **pair.room()), 15))
+                assert eventually(lambda: post(f"{router.url}/generate", greedy([7], model="lab")).status == 503, 10)
+            return object()
+
+        waiting = []
+        with gateway(router, cache_key=overload_at_the_first_long_prompt) as front:
+            report = probe(front.url, "--limit", "505")
+    assert (report["exit_code"], results(report)["window-limit"]) == (3, "inconclusive"), report
+    assert ("HTTP 503: waiting 1 s" in capsys.readouterr().err, "Enlarge" in str(report)) == (True, False)
 
 
 @pytest.mark.full

@@ -9,9 +9,10 @@ import pytest
 from sglang_guard.inspect import audit
 
 FIXTURES = Path(__file__).parent / "fixtures/audit"
-SETTINGS = {"mode": "enforce", "pool": "clamp", "tenant_source": "none"}
+SETTINGS = {"mode": "enforce", "pool": "clamp", "tenant_source": "auto"}
 DEFAULTS = ("pool", "admission", "receipt", "weights", "skip", "hold_pages", "write_check", "write_check_restores")
-PROTECTIONS = (*DEFAULTS, "write_check_loads", "side_stores", "scrub", "kv_digest", "tenants", "public_prefixes")
+DEFAULTS += ("tenants", "ownership")
+PROTECTIONS = (*DEFAULTS, "write_check_loads", "side_stores", "scrub", "kv_digest", "public_prefixes")
 
 
 def log(name, **arguments):
@@ -32,12 +33,19 @@ def protections(**states):
 
 def guarded(role, settings=(), **states):
     """The log of a guarded worker with these settings, and its protections in these states."""
+    states = states if role == "decode" else {"write_check": "off", "write_check_restores": "off", **states}
     added = f" settings={json.dumps({**SETTINGS, **dict(settings)})}\n"
     reported = f"sglang-guard protections: {json.dumps(protections(**states))}\n"
     return "".join(
         line.rstrip() + added + line[:22] + reported if "is active" in line else line
         for line in log(f"guarded-{role}").splitlines(True)
     )
+
+
+def ordinary():
+    """The log of a guarded server that passes by itself."""
+    text = guarded("decode").replace("role=decode", "role=ordinary")
+    return text.replace("'disaggregation_mode': 'decode'", "'disaggregation_mode': 'null'")
 
 
 class Report:
@@ -48,6 +56,9 @@ class Report:
     def __getitem__(self, check):
         [row] = [row for row in self.findings if row["check"] == check]
         return row
+
+    def having(self, result):
+        return {row["check"] for row in self.findings if row["result"] == result}
 
     def result(self, check):
         return self[check]["result"]

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from sglang_guard import ports
-from sglang_guard.inspect import audit, ready, smoke
+from sglang_guard.inspect import audit, client, ready, smoke
 from sglang_guard.inspect.endpoint import KEY_VARIABLE, ROUTER_KEY_VARIABLE
 from sglang_guard.inspect.findings import BadInput, verdict
 from sglang_guard.inspect.status import Status
@@ -59,6 +59,10 @@ def run(capsys):
         return code, json.loads(out)
 
     return run
+
+
+def helm_test(url):
+    return client.run(lambda http: smoke.examine(http, smoke.parse([url])))
 
 
 def listing(*urls):
@@ -113,7 +117,7 @@ def test_a_key_file(serve, run, tmp_path):
     run(server.url, "--api-key-file", path)
     assert server.keys == ["Bearer another-key"]
     path.write_text("one\ntwo\n")
-    with pytest.raises(BadInput, match=r"one key of printable ASCII, and nothing else$"):
+    with pytest.raises(BadInput, match="one word of printable ASCII"):
         run(server.url, "--api-key-file", path)
 
 
@@ -124,12 +128,17 @@ def test_a_key_file(serve, run, tmp_path):
         listing(),
         listing("ftp://worker:1", "http://user:made-up-key@worker", None),
         {"/workers": [1], "/server_info": "text"},
-        {"/server_info": {"disaggregation_mode": "null", "page_size": "1", "internal_states": [3], "version": []}},
         {"/server_info": {"disaggregation_mode": [], "api_key": "made-up-key"}, "/guard/status": {"settings": 1}},
     ],
 )
 def test_odd_replies_are_inconclusive(serve, run, routes):
     assert run(serve(routes).url)[0] == 3
+
+
+def test_odd_arguments_leave_only_the_missing_guard_certain(serve, run):
+    info = {"disaggregation_mode": "null", "page_size": "1", "internal_states": [3], "version": []}
+    rows = {row["check"]: row["result"] for row in run(serve({"/server_info": info}).url)[1]["findings"]}
+    assert [rows[check] for check in ("guard", "pool", "release")] == ["finding", "inconclusive", "inconclusive"]
 
 
 def test_a_reply_has_a_limit(serve, run):
@@ -164,27 +173,25 @@ def trickling_port(request):
 @pytest.mark.parametrize("tool", ["audit", "ready", "smoke"])
 def test_the_time_out_bounds_the_whole_request(trickling_port, tool, monkeypatch, capsys):
     monkeypatch.setenv("POD_IP", "127.0.0.1")
-    for module in (ready, smoke):
-        monkeypatch.setattr(module, "_TIMEOUT_S", 0.3)
+    monkeypatch.setattr(ready, "_TIMEOUT_S", 0.3)
     url, began = f"http://127.0.0.1:{trickling_port}", time.monotonic()
     main, argv, code = {
         "audit": (audit.main, [url, "--timeout", "0.3"], 3),
         "ready": (ready.main, [str(trickling_port)], 1),
-        "smoke": (smoke.main, [url], 1),
+        "smoke": (smoke.main, [url, "--timeout", "0.3"], 1),
     }[tool]
     assert (main(argv), time.monotonic() - began < 5) == (code, True)
     assert "no whole reply in 0.3 s" in " ".join("".join(capsys.readouterr()).split())
 
 
-def status(role, layout="a", prefills=(), **states):
-    """/guard/status with the digest on in place of the write check, and scrub on decode."""
+def status(role, layout="a", **states):
+    """/guard/status with the digest on, and scrub on decode."""
     found = {"version": "0.2.0", "role": role, "settings": SETTINGS, "processes": [{"hooks": ["made up"]}]}
     found |= {f"{name}_tokens": 1000 for name in ("pool", "capacity", "context", "input_limit")}
-    states = {"kv_digest": "active", "write_check": "off", "scrub": "active" if role == "decode" else "off", **states}
-    return found | {"protections": protections(**states), "kv_layout": layout, "prefills": [*prefills]}
+    states = {"kv_digest": "active", "scrub": "active" if role == "decode" else "off", **states}
+    return found | {"protections": protections(**states), "kv_layout": layout}
 
 
-KNOWN_PREFILL = {"address": "127.0.0.1:8998", "bytes_comparable": True, "reason": "The layouts are equal."}
 PAIRS = {
     "one layout": ([status("prefill"), status("decode")], "pass"),
     "two layouts": ([status("prefill", "b"), status("decode")], "finding"),
@@ -192,8 +199,6 @@ PAIRS = {
     "no usable digest": ([status("prefill", None, kv_digest="unavailable"), status("decode")], "finding"),
     "off on one side": ([status("prefill", None, kv_digest="off"), status("decode")], "finding"),
     "observing": ([status("prefill"), status("decode", receipt="observing")], "finding"),
-    "a decode alone": ([status("decode")], "inconclusive"),
-    "a decode that has compared": ([status("decode", prefills=[KNOWN_PREFILL])], "pass"),
 }
 
 
@@ -206,11 +211,9 @@ def test_audit_and_helm_test_pass_only_a_digest_that_both_legs_can_compare(serve
     routes = [
         {"/server_info": {**info, "disaggregation_mode": each["role"]}, "/guard/status": each} for each in statuses
     ]
-    report = run(*(serve(each).url for each in routes))[1]
-    on_decode = [row["result"] for row in report["findings"] if row["check"] == "faults"][-1]
-    assert (report["result"], on_decode == "pass") == (result, result == "pass")
-    rows = smoke.protections({f"w{i}": Status.read(each) for i, each in enumerate(statuses)})
-    assert verdict(rows) == result
+    urls = [serve(each).url for each in routes]
+    assert run(*urls)[1]["result"] == result
+    assert verdict([row for row in helm_test(serve(listing(*urls)).url) if row.check == "protections"]) == result
 
 
 @pytest.mark.parametrize(
@@ -220,7 +223,7 @@ def test_audit_and_helm_test_pass_only_a_digest_that_both_legs_can_compare(serve
         ({"format": 2, "weights": None}, {}),
         ({"format": 2, "weights": "ffffffff"}, {"weights": "ffffffff on"}),
         ({}, {"format": "1 on"}),
-        ({"format": 3, "weights": "ffffffff"}, {"format": "3 on"}),
+        ({"format": 3, "weights": "0a1b2c3d"}, {"format": "3 on"}),
     ],
     ids=["equal", "unknown weights", "other weights", "the first format", "a later format"],
 )
@@ -233,7 +236,7 @@ def test_legs_that_would_refuse_each_other_are_found_before_any_traffic(serve, r
     for name, text in rows.items():
         assert (found[name]["result"], f"{text} {urls[0]};" in found[name]["detail"]) == ("finding", True)
     assert any("hold_pages is unavailable" in row["detail"] for row in findings) == ("format" in rows)
-    by_helm_test = smoke.examine(smoke.parse([serve(listing(*urls)).url]))
+    by_helm_test = helm_test(serve(listing(*urls)).url)
     assert [row.check for row in by_helm_test if row.check in ("format", "weights")] == [*rows]
 
 
@@ -258,7 +261,7 @@ def test_a_worker_that_lags_behind_its_files_is_found(serve, run, decode, rows):
     assert [(row["check"], row["result"], urls[1] in row["detail"]) for row in found] == [
         (r, "finding", True) for r in rows
     ]
-    assert [row.check for row in smoke.examine(smoke.parse([serve(listing(*urls)).url])) if row.check in checks] == rows
+    assert [row.check for row in helm_test(serve(listing(*urls)).url) if row.check in checks] == rows
 
 
 def sound_pair(serve, **fields):
@@ -286,12 +289,10 @@ def test_one_tenant_fails_nothing_and_no_report_says_that_tenants_are_apart(
     urls = sound_pair(serve, settings={**SETTINGS, "tenant_source": source}, front_end=front_end, tenants_seen="one")
     code, report = run(*urls, "--require", "tenants", "--html", page := tmp_path / "report.html")
     rows = [row for row in report["findings"] if row["check"] in ("prefix cache", "require tenants")]
-    rows += [
-        asdict(row) for row in smoke.examine(smoke.parse([serve(listing(*urls)).url])) if row.check == "one tenant"
-    ]
+    rows += [asdict(row) for row in helm_test(serve(listing(*urls)).url) if row.check == "one tenant"]
     assert (code, [row["result"] for row in rows]) == (0, ["note"] * 4)
     assert all("nobody can be told apart" in row["detail"] and remedy in row["remedy"] for row in rows)
-    assert ("Passed, for one tenant" in page.read_text(), "Nothing that was checked" in page.read_text()) == (
+    assert ("Passed, for one tenant" in page.read_text(), "no leak that we know of" in page.read_text()) == (
         True,
         False,
     )
@@ -308,10 +309,20 @@ def test_a_status_without_protections_is_not_judged():
     assert Status.read({**status("decode"), "protections": {}}) is None
 
 
-def test_an_mla_back_end_is_not_asked_for_the_canary(serve, run):
-    info = {"disaggregation_mode": "prefill", "kv_canary": "none", "attention_backend": "trtllm_mla"}
-    rows = run(serve({"/server_info": info}).url)[1]["findings"]
-    assert [row["result"] for row in rows if row["check"] == "canary"] == ["not run"]
+@pytest.mark.parametrize("front_end", ["http", "rust", "grpc", "dynamo"])
+def test_no_advice_is_given_that_the_front_end_cannot_take(serve, run, front_end):
+    own = status("ordinary", pool="observing", tenants="off", kv_digest="off") | {"capacity_tokens": 500}
+    own |= {"front_end": front_end, "settings": {"pool": "warn", "tenant_source": "none"}, "server_args": {}}
+    advice = " ".join(row["remedy"] for row in run(serve({"/guard/status": own}).url)[1]["findings"])
+    found = [flag in advice for flag in ("--guard-pool clamp", "--guard-tenant-source", "--disable-radix-cache")]
+    assert found == [front_end == "http", front_end != "grpc", front_end == "grpc"]
+
+
+@pytest.mark.parametrize(("field", "check"), [("weights", "weights"), ("has_api_key", "keys")])
+def test_workers_of_one_role_must_agree_too(serve, run, field, check):
+    values = {"weights": ["0a1b2c3d", "ffffffff"], "has_api_key": [True, False]}[field]
+    urls = [serve({"/guard/status": status("prefill") | {"server_args": {}, field: each}}).url for each in values]
+    assert [row["result"] for row in run(*urls)[1]["findings"] if row["check"] == check] == ["finding"]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 
 from sglang_guard.inspect.audit import logs
 from sglang_guard.inspect.findings import BadInput
-from tests.unit.audit_logs import guarded, log, run_on_logs  # noqa: F401
+from tests.unit.audit_logs import guarded, log, ordinary, run_on_logs  # noqa: F401
 
 
 def pools(report):
@@ -21,11 +21,11 @@ def prefixed(prefix, text):
 
 @pytest.mark.parametrize("lost", ["server_args=", "is active", "sglang-guard protections"])
 def test_a_log_that_lacks_a_line_does_not_pass(run, lost):
-    assert run("".join(line for line in guarded("decode").splitlines(True) if lost not in line)).code != 0
+    assert run("".join(line for line in ordinary().splitlines(True) if lost not in line)).code != 0
 
 
 def test_a_log_cut_anywhere_does_not_pass(run):
-    text = guarded("decode")
+    text = ordinary()
     for end in [*range(40, text.index("settings="), 997), text.index("settings=") + 30]:
         assert run(text[:end]).code == 3
     assert run(gzip.compress(text.encode())[:-4]).code == 3
@@ -188,20 +188,20 @@ def test_no_break_spaces_change_nothing(run):
     ],
 )
 def test_a_source_without_start_up_lines_is_named_and_nothing_passes(run, prefix, line):
-    sound = prefixed(prefix.format("prefill-0"), guarded("prefill"))
+    sound = prefixed(prefix.format("prefill-0"), ordinary())
     assert run(sound).code == 0
     report = run(sound + prefixed(prefix.format("prefill-1"), line))
     assert (report.code, "prefill-1" in report["log"]["detail"]) == (3, True)
 
 
 def test_lines_that_are_no_workers_hide_nothing(run):
-    journal = prefixed("Dec 25 13:29:00 gpu-7 python[70]: ", guarded("decode"))
+    journal = prefixed("Dec 25 13:29:00 gpu-7 python[70]: ", ordinary())
     assert run(f"-- Boot 1 --\nDec 25 13:28:00 gpu-7 systemd[1]: Started SGLang.\n{journal}").code == 0
-    assert run("Name | Value\n" + guarded("decode")).code == 0
+    assert run("Name | Value\n" + ordinary()).code == 0
 
 
 def test_lines_that_ray_has_folded_may_hide_workers(run):
-    text = prefixed("(Worker pid=70) ", guarded("decode"))
+    text = prefixed("(Worker pid=70) ", ordinary())
     assert run(text).code == 0
     report = run(text.replace(" GB\n", " GB [repeated 3x across cluster]\n"))
     assert (report.code, "RAY_DEDUP_LOGS=0" in report["log"]["remedy"]) == (3, True)

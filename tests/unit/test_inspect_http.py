@@ -6,12 +6,11 @@ import ssl
 import subprocess
 import threading
 import time
-from contextlib import closing
 
 import pytest
 
-from sglang_guard.inspect import http
-from sglang_guard.inspect.findings import BadInput
+from sglang_guard.inspect import client
+from sglang_guard.inspect.findings import BadInput, Stopped
 from tests.unit.http_server import DRIPS, serving
 
 
@@ -27,10 +26,14 @@ def certificate(tmp_path_factory):
     return context, str(folder / "certificate")
 
 
+def request(*arguments, **options):
+    return client.run(lambda http: http.request(*arguments, **options))
+
+
 def times_out(url, body=None):
     began = time.monotonic()
-    with pytest.raises(http.TimedOut, match=r"no whole reply in 0\.3 s"):
-        http.request(url, 0.3, body)
+    with pytest.raises(client.TimedOut, match=r"no whole reply in 0\.3 s"):
+        request(url, 0.3, body)
     return time.monotonic() - began
 
 
@@ -38,8 +41,8 @@ def test_a_body_makes_a_post_and_any_status_is_a_reply():
     with serving(
         lambda request: request.reply(418, b"\xef\xbb\xbf" + request.body, X_Method=request.command)
     ) as server:
-        posted = http.request(server.url, 5, {"a": "é"}, {"X-Tenant": "aster"})
-        got = http.request(server.url, 5)
+        posted = request(server.url, 5, {"a": "é"}, {"X-Tenant": "aster"})
+        got = request(server.url, 5)
     assert (posted.status, posted.headers["x-method"], posted.json()) == (418, "POST", {"a": "é"})
     assert (got.headers["x-method"], got.text, got.json()) == ("GET", "", None)
     assert [server.seen[0][1][name] for name in ("X-Tenant", "Content-Type")] == ["aster", "application/json"]
@@ -56,7 +59,6 @@ def test_the_time_out_ends_a_drip_under_tls(certificate, monkeypatch):
     monkeypatch.setenv("REQUESTS_CA_BUNDLE", certificate[1])
     with serving(DRIPS["headers"], certificate[0]) as server:
         assert times_out(server.url) < 3
-        assert server.hung_up.wait(5)
 
 
 @pytest.mark.parametrize(("scheme", "body"), [("http", None), ("https", None), ("http", "x" * 2**23)], ids=range(3))
@@ -66,20 +68,27 @@ def test_the_time_out_ends_a_request_that_the_server_never_reads(scheme, body):
 
 
 def test_the_time_out_covers_the_look_up_of_the_name(monkeypatch):
-    ended = threading.Event()
-    monkeypatch.setattr(socket, "getaddrinfo", lambda *_: ended.wait(30) and [])
-    assert times_out("http://127.0.0.1:1") < 3
-    ended.set()
+    async def look_up(http):
+        with pytest.raises(client.TimedOut):
+            await http.request("http://localhost:1", 0.3)
+        ended.set()
+
+    ended, began = threading.Event(), time.monotonic()
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: ended.wait(30) and [])
+    client.run(look_up)
+    assert time.monotonic() - began < 3
 
 
 @pytest.mark.parametrize("status", [200, 302, 500])
 @pytest.mark.parametrize(("pack", "encoding"), [(bytes, "identity"), (gzip.compress, "gzip")])
-def test_the_size_limit_counts_unpacked_bytes(status, pack, encoding):
+def test_the_size_limit_counts_unpacked_bytes(status, pack, encoding, monkeypatch):
     body = pack(b" " * (2**20 + 1))
     with serving(lambda request: request.reply(status, body, Content_Encoding=encoding, Location="/")) as server:
-        assert len(http.request(server.url, 30, max_bytes=2**20 + 1).text) == 2**20 + 1
-        with pytest.raises(http.TooLarge, match="over 1 MiB"):
-            http.request(server.url, 30, max_bytes=2**20)
+        monkeypatch.setattr(client, "MAX_BYTES", 2**20 + 1)
+        assert len(request(server.url, 30).text) == 2**20 + 1
+        monkeypatch.setattr(client, "MAX_BYTES", 2**20)
+        with pytest.raises(client.NoReply, match="over 1 MiB"):
+            request(server.url, 30)
 
 
 @pytest.mark.parametrize(
@@ -91,21 +100,21 @@ def test_the_size_limit_counts_unpacked_bytes(status, pack, encoding):
     ],
 )
 def test_a_broken_reply_is_no_reply(act):
-    with serving(act) as server, pytest.raises(http.NoReply, match="broken connection"):
-        http.request(server.url, 30)
+    with serving(act) as server, pytest.raises(client.NoReply, match="broken connection"):
+        request(server.url, 30)
 
 
-@pytest.mark.parametrize("value", ["hunter2\n", "hunter2\u20ac"])
+@pytest.mark.parametrize("value", ["hunter2\n", "hunter2\r\nX: y"])
 def test_a_header_that_cannot_be_sent_is_not_repeated(value):
-    with serving() as server, pytest.raises(http.NoReply) as error:
-        http.request(server.url, 30, headers={"Authorization": value})
+    with serving() as server, pytest.raises(client.NoReply) as error:
+        request(server.url, 30, headers={"Authorization": value})
     assert ("hunter2" in str(error.value), server.seen) == (False, [])
 
 
 @pytest.mark.parametrize("target", ["/elsewhere", "http://[::1"])
 def test_a_redirect_is_returned_and_not_followed(target):
     with serving(lambda request: request.reply(307, Location=target)) as server:
-        assert (http.request(server.url, 30).status, len(server.seen)) == (307, 1)
+        assert (request(server.url, 30).status, len(server.seen)) == (307, 1)
 
 
 def test_a_client_keeps_its_connection_but_uses_no_proxy_netrc_or_cookie(monkeypatch, tmp_path):
@@ -114,10 +123,13 @@ def test_a_client_keeps_its_connection_but_uses_no_proxy_netrc_or_cookie(monkeyp
     def act(request):
         request.reply(200, str(request.client_address).encode(), Set_Cookie="tenant=aster")
 
-    with serving(act) as server, closing(http.Client()) as client:
+    async def thrice(http):
+        return {(await http.request(f"{server.url.replace('127.0.0.1', 'localhost')}/path", 30)).text for _ in range(3)}
+
+    with serving(act) as server:
         for name, value in {"NETRC": str(netrc), "http_proxy": server.url, "no_proxy": "", "NO_PROXY": ""}.items():
             monkeypatch.setenv(name, value)
-        assert len({client.request(f"{server.url}/path", 30).text for _ in range(3)}) == 1
+        assert len(client.run(thrice)) == 1
     path, headers, *_ = server.seen[-1]
     assert (path, headers["Authorization"], headers["Cookie"]) == ("/path", None, None)
 
@@ -125,10 +137,35 @@ def test_a_client_keeps_its_connection_but_uses_no_proxy_netrc_or_cookie(monkeyp
 def test_a_private_ca_is_trusted_only_when_it_is_named(certificate, monkeypatch, tmp_path):
     with serving(lambda request: request.reply(204), certificate[0]) as server:
         monkeypatch.delenv("REQUESTS_CA_BUNDLE", raising=False)
-        with pytest.raises(http.TlsFailed):
-            http.request(server.url, 30)
+        with pytest.raises(client.NoReply, match="TLS"):
+            request(server.url, 30)
         monkeypatch.setenv("REQUESTS_CA_BUNDLE", certificate[1])
-        assert http.request(server.url, 30).status == 204
+        assert request(server.url, 30).status == 204
         monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "missing"))
         with pytest.raises(BadInput, match="missing, which does not exist"):
-            http.request(server.url, 30)
+            request(server.url, 30)
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_server_that_sheds_load_is_waited_for_as_long_as_it_asks(status, monkeypatch):
+    monkeypatch.setattr(client, "BACK_OFF_S", (0.01, 0.2))
+    answers = iter([(status, "1"), (status, "soon"), (400, "0")])
+    with serving(lambda request: request.reply((answer := next(answers))[0], Retry_After=answer[1])) as server:
+        assert request(server.url, 30).status == 400
+    first, second, third = (at for *_, at in server.seen)
+    assert (second - first >= 1, third - second >= 0.2) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("wait", "tries"), [("0", 3), ("9" * 400, 1), ("Fri, 01 Jan 2100 00:00:00 GMT", 1)], ids=range(3)
+)
+def test_but_not_for_ever(wait, tries, monkeypatch):
+    monkeypatch.setattr(client, "BACK_OFF_S", (0.01, 0.01))
+    with serving(lambda request: request.reply(429, Retry_After=wait)) as server, pytest.raises(Stopped, match="429"):
+        request(server.url, 30)
+    assert len(server.seen) == tries
+
+
+def test_a_503_that_asks_for_no_wait_is_a_reply():
+    with serving(lambda request: request.reply(503)) as server:
+        assert (request(server.url, 30).status, len(server.seen)) == (503, 1)

@@ -26,6 +26,7 @@ def by_name(lines):
 
 ALWAYS = by_name(PROJECT["dependencies"])
 ENGINE = by_name(PROJECT["optional-dependencies"]["engine"])
+EXPOSURE = by_name(PROJECT["optional-dependencies"]["exposure"])
 
 
 @pytest.fixture(scope="module")
@@ -43,15 +44,24 @@ def imported():
 
 
 def test_the_declarations_are_what_the_package_imports(imported):
-    assert set().union(*imported.values(), {"sglang"}) == {*ALWAYS, *ENGINE}
+    assert set().union(*imported.values(), {"sglang"}, EXPOSURE) == {*ALWAYS, *ENGINE, *EXPOSURE}
 
 
 def test_the_operator_tools_need_no_extra(imported):
-    in_a_worker = ("engine", "kv", "policy/exchange.py")
+    in_a_worker = ("engine", "kv", "policy/exchange.py", "http.py")
     needs = {
         str(file): names - ALWAYS.keys() for file, names in imported.items() if not str(file).startswith(in_a_worker)
     }
-    assert {file: names for file, names in needs.items() if names} == {}
+    assert {file for file, names in needs.items() if names and not file.startswith("inspect/exposure/")} == set()
+    assert set().union(*needs.values()) <= EXPOSURE.keys()
+
+
+def test_the_base_install_brings_neither_scipy_nor_numpy():
+    found, waiting = set(), set(ALWAYS)
+    while waiting:
+        found.add(name := waiting.pop())
+        waiting |= by_name(metadata.requires(name) or []).keys() - found
+    assert ("yarl" in found, found & {"scipy", "numpy"}) == (True, set())
 
 
 @pytest.mark.parametrize("release", TESTED)

@@ -1,22 +1,21 @@
-"""The probe against servers that misbehave. None of them answers a prompt."""
+"""The probe against servers that misbehave. None of them has a model."""
 
 import json
 import socket
 import subprocess
 import sys
 import time
-from contextlib import closing
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sglang_guard.inspect.findings import BadInput
-from sglang_guard.inspect.probe import CHECKS, main, replies, service
+from sglang_guard.inspect import client
+from sglang_guard.inspect.findings import BadInput, Stopped
+from sglang_guard.inspect.probe import CHECKS, main, options, replies
 from sglang_guard.inspect.probe.identities import VARIABLES
-from sglang_guard.inspect.probe.options import Options
 from sglang_guard.inspect.probe.prompts import Prompt
-from sglang_guard.inspect.probe.service import Service, Stopped
+from sglang_guard.inspect.probe.service import Service
 from tests.unit.http_server import DRIPS, serving
 
 
@@ -28,9 +27,15 @@ def server(monkeypatch):
         yield server
 
 
-def send(server, times=1, **options):
-    with closing(Service(Options(server.url, **options))) as client:
-        return [client.send(Prompt.of(1), 1) for _ in range(times)][-1]
+def send(server, times=1, *flags):
+    """The last reply. The identities take turns."""
+
+    async def work(http):
+        service = Service(options.parse([server.url, *map(str, flags)], {}))
+        service.http = http
+        return [await service.send(Prompt.of(1), 1, turn) for turn in range(times)][-1]
+
+    return client.run(work)
 
 
 @pytest.mark.parametrize("status", [301, 302, 307, 308])
@@ -43,12 +48,9 @@ def test_no_redirect_is_followed(server, status):
 
 def test_each_identity_sends_its_own_headers_and_no_cookie(server):
     server.act = lambda request: request.reply(400, Set_Cookie="tenant=aster")
-    with closing(Service(Options(server.url, identities=({"x-tenant": "aster"}, {"x-tenant": "birch"})))) as client:
-        client.models()
-        for identity in (0, 1):
-            client.send(Prompt.of(1), 1, identity)
+    send(server, 3, "--header", "X-Tenant: aster", "--header", "X-Tenant: birch")
     sent = [(headers["X-Tenant"], headers["Cookie"]) for _, headers, *_ in server.seen]
-    assert sent == [("aster", None), ("aster", None), ("birch", None)]
+    assert sent == [("aster", None), ("birch", None), ("aster", None)]
 
 
 def test_a_service_that_misses_a_header_is_not_blamed_on_the_model(server):
@@ -63,28 +65,25 @@ def test_a_missing_ca_bundle_is_bad_input(monkeypatch, tmp_path):
         main(["https://127.0.0.1:1"])
 
 
-def test_429_is_waited_out_for_as_long_as_the_service_asks(server, monkeypatch):
-    monkeypatch.setattr(service, "BACK_OFF_S", (0.01, 0.2))
-    answers = iter([(429, "1"), (429, "soon"), (400, "0")])
-    server.act = lambda request: request.reply((answer := next(answers))[0], Retry_After=answer[1])
-    assert send(server).status == 400
-    first, second, third = (at for *_, at in server.seen)
-    assert second - first >= 1
-    assert third - second >= 0.2
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_service_that_sheds_load_is_waited_for_and_its_pool_is_not_blamed(server, monkeypatch, capsys, status):
+    def act(request):
+        if len(request.body) > 1500:
+            return request.reply(status, Retry_After="0")
+        usage = {"prompt_tokens": len(request.body.split())}
+        return request.reply(200, json.dumps({"choices": [{}], "usage": usage}).encode())
 
-
-@pytest.mark.parametrize(("wait", "tries"), [("0", 3), ("86400", 1), ("Fri, 01 Jan 2100 00:00:00 GMT", 1)])
-def test_endless_429s_are_inconclusive(server, monkeypatch, capsys, wait, tries):
-    monkeypatch.setattr(service, "BACK_OFF_S", (0.01, 0.01))
-    server.act = lambda request: request.reply(429, Retry_After=wait)
-    assert (main([server.url]), len(server.seen)) == (3, tries)
-    assert "keeps answering HTTP 429" in capsys.readouterr().out
+    monkeypatch.setattr(client, "BACK_OFF_S", (0.01, 0.01))
+    server.act = act
+    assert main([server.url, "--limit", "4096", "--json"]) == 3
+    out, err = capsys.readouterr()
+    assert (f"keeps answering HTTP {status}" in out, "Enlarge" in out, "waiting" in err) == (True, False, True)
 
 
 def test_nothing_is_sent_beyond_the_budget_or_after_three_faults(server):
     server.act = lambda request: request.reply(400)
     with pytest.raises(Stopped, match="of 1,000 are spent"):
-        send(server, 9, budget=1000)
+        send(server, 9, "--budget", 1000)
     assert len(server.seen) == 4  # of 203 tokens each, by the first guess
     server.act = lambda request: request.reply(500)
     with pytest.raises(Stopped, match="spare the service"):
@@ -106,14 +105,14 @@ def test_a_server_that_drips_ends_the_run_on_time(server, capsys, part):
         (lambda request: request.rfile.read(1), 1, "no whole reply in 1 s"),
         (DRIPS["chunks"], 1, "no whole reply in 1 s"),
         (lambda request: request.connection.shutdown(socket.SHUT_RDWR), 60, "broken connection"),
-        (lambda request: request.reply(200, b" " * (service.MAX_BODY + 1)), 60, "over 16 MiB"),
+        (lambda request: request.reply(200, b" " * (client.MAX_BYTES + 1)), 60, "over 32 MiB"),
         (lambda request: request.reply(200, b"[" * 100000), 60, "no chat completion"),
         (lambda request: request.reply(200, b'{"error": {"message": "too long"}}'), 60, "an error inside"),
     ],
 )
 def test_a_malformed_reply_is_a_fault(server, act, timeout, fault):
     server.act = act
-    assert fault in send(server, timeout=timeout).fault
+    assert fault in send(server, 1, "--timeout", timeout).fault
 
 
 def test_a_service_that_is_down_passes_nothing(capsys):
@@ -192,5 +191,5 @@ def test_any_json_is_an_answer_or_a_fault(choice, usage):
 
 
 def test_the_probe_starts_without_the_heavy_libraries():
-    code = "import sys, sglang_guard.inspect.probe; print(*{'torch', 'sglang', 'scipy'} & set(sys.modules))"
+    code = "import sys, sglang_guard.inspect.probe; print(*{'torch', 'sglang', 'scipy', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""

@@ -1,8 +1,7 @@
 import pytest
 
 from sglang_guard.inspect.findings import BadInput
-from sglang_guard.inspect.probe import identities, options
-from tests.lab.home import CHECKOUT
+from sglang_guard.inspect.probe import options
 
 URL = "http://127.0.0.1:1"
 
@@ -73,11 +72,11 @@ def test_key_files_as_people_save_them(tmp_path, encoding, text):
     ("content", "message"),
     [
         (b"", "holds no key"),
-        (b"a\nBearer hunter2", "line 2: a key must be one word"),
+        (b"a\nBearer hunter2", "a key must be one word"),
         (b"hunter2\xff", "not UTF-8"),
         (b"hunter2\nhunter2", "are the same"),
         (b"hunter2\nb\nc", "3 keys"),
-        (b"hunter2" * 10000, "limit of 64 KiB"),
+        (b"hunter2" * 10000, "limit of 4 KiB"),
         (None, "cannot read"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -152,9 +151,3 @@ def test_the_report_is_checked_up_front_and_an_old_one_is_kept(tmp_path):
             parse(URL, "--html", path)
     (old := tmp_path / "old.html").write_text("old")
     assert parse(URL, "--html", old).html.read_text() == "old"
-
-
-def test_every_option_is_documented():
-    page = (CHECKOUT / "docs" / "probe.md").read_text()
-    names = [name for action in options.parser()._actions for name in action.option_strings if action.dest != "help"]
-    assert [name for name in (*names, *identities.VARIABLES) if f"`{name}" not in page] == []

@@ -4,9 +4,10 @@ import json
 import math
 import random
 import re
+from asyncio import run as wait
 from dataclasses import replace
 from datetime import datetime
-from unittest.mock import Mock
+from unittest.mock import AsyncMock
 from xml.etree import ElementTree
 
 import pytest
@@ -14,28 +15,34 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sglang_guard.inspect import probe, report_page
-from sglang_guard.inspect.findings import BadInput
+from sglang_guard.inspect.findings import BadInput, Stopped
 from sglang_guard.inspect.probe import (
     CHECKS,
     cache,
     greeting,
     leak_start,
+    options,
     ownership,
     plot,
     prompts,
     significance,
     window,
 )
-from sglang_guard.inspect.probe.options import Options
 from sglang_guard.inspect.probe.ownership import Pair, Trials
 from sglang_guard.inspect.probe.prompts import Prompt, Ruler
 from sglang_guard.inspect.probe.replies import Reply
-from sglang_guard.inspect.probe.service import Service, Stopped
+from sglang_guard.inspect.probe.service import Service
 from tests.lab.home import CHECKOUT
 
 PASS, FOUND, DOUBT, NOT_RUN = "pass", "finding", "inconclusive", "not run"
 TOO_LONG = Reply(400, 0.1, text="The prompt is too long.")
 HUNG = Reply(fault="no whole reply in 60 s")
+
+
+def chosen(**values):
+    found = options.parse(["http://127.0.0.1:1"], {})
+    vars(found).update(values)
+    return found
 
 
 def results(findings):
@@ -46,11 +53,11 @@ class Threshold(Service):
     """Gives `beyond` for a prompt over the limit, so that the search can be tried at every limit."""
 
     def __init__(self, limit, beyond=TOO_LONG, streamed=None, once=None, budget=10**6):
-        super().__init__(Options("", budget=budget))
+        super().__init__(chosen(budget=budget))
         self.ruler = Ruler(50, 1, measured=True)
         self.limit, self.beyond, self.once, self.over = limit, (beyond, streamed or beyond), once, 0
 
-    def send(self, prompt, new_tokens, identity=0, stream=False, queued=0):
+    async def send(self, prompt, new_tokens, identity=0, stream=False, queued=0):
         self.tokens += (length := self.ruler.tokens(prompt))
         once, self.once = self.once, None
         self.over += length > self.limit
@@ -61,7 +68,7 @@ class Threshold(Service):
 @given(st.integers(256, 5000), st.none() | st.integers(256, 5000))
 def test_the_search_finds_the_limit_whatever_is_advertised(limit, advertised):
     service = Threshold(limit)
-    found = window.measure(service, advertised).accepted
+    found = wait(window.measure(service, advertised)).accepted
     assert limit - limit // 512 <= found <= limit
     assert service.tokens < 20 * limit
 
@@ -91,7 +98,7 @@ def test_the_search_finds_the_limit_whatever_is_advertised(limit, advertised):
 )
 def test_window(service, advertised, expected):
     service = Threshold(**service)
-    assert results(window.judge(service, window.measure(service, advertised))) == expected
+    assert results(window.judge(service, wait(window.measure(service, advertised)))) == expected
 
 
 GATEWAY_REFUSALS = [
@@ -111,7 +118,7 @@ GATEWAY_REFUSALS = [
 def run(monkeypatch, capsys, service, advertised):
     """The exit code and the findings of a whole run."""
     monkeypatch.setattr(probe, "Service", lambda _: service)
-    monkeypatch.setattr(greeting, "greet", lambda _: advertised)
+    monkeypatch.setattr(greeting, "greet", AsyncMock(return_value=advertised))
     code = probe.main(["http://127.0.0.1:1", "--json"])
     return code, json.loads(capsys.readouterr().out)["findings"]
 
@@ -127,7 +134,7 @@ def test_a_gateways_limit_is_not_taken_for_the_engines(monkeypatch, capsys, refu
 
 def test_a_quota_that_equals_the_advertised_limit_is_still_a_quota():
     service = Threshold(2000, GATEWAY_REFUSALS[2])
-    assert results(window.judge(service, window.measure(service, 2000))) == [DOUBT] * 3
+    assert results(window.judge(service, wait(window.measure(service, 2000)))) == [DOUBT] * 3
 
 
 @pytest.mark.parametrize(
@@ -144,11 +151,11 @@ def test_a_quota_that_equals_the_advertised_limit_is_still_a_quota():
 )
 def test_an_engines_refusal_is_its_limit(refusal):
     service = Threshold(2000, refusal)
-    assert results(window.judge(service, window.measure(service, 4096))) == [FOUND, PASS, PASS]
+    assert results(window.judge(service, wait(window.measure(service, 4096)))) == [FOUND, PASS, PASS]
 
 
 def test_a_length_that_hangs_is_sent_only_twice():
-    window.measure(service := Threshold(505, HUNG), None)
+    wait(window.measure(service := Threshold(505, HUNG), None))
     assert service.over == 2
 
 
@@ -215,16 +222,13 @@ class Leak(Threshold):
         self.start, self.rate, self.noise, self.remember = start, rate, noise, remember
         self.draw, self.answers = random.Random(seed), {}
 
-    def send(self, prompt, new_tokens, identity=0, stream=False, queued=0):
-        if not (reply := super().send(prompt, new_tokens, identity, stream)).answered:
+    async def send(self, prompt, new_tokens, identity=0, stream=False, queued=0):
+        if not (reply := await super().send(prompt, new_tokens, identity, stream)).answered:
             return reply
         chance = self.rate if reply.prompt_tokens >= self.start else self.noise
         word = f"{self.draw.random()} " if new_tokens > 2 and self.draw.random() < chance else "um "
         reply = replace(reply, text=word * new_tokens, unfinished=True)
         return self.answers.setdefault(self.remember(prompt, new_tokens), reply) if self.remember else reply
-
-    def answer_together(self, prompts, new_tokens, identity=0):
-        return [self.answer(prompt, new_tokens, identity) for prompt in prompts]  # in order, so that a seed holds
 
 
 @pytest.mark.parametrize(
@@ -244,8 +248,8 @@ def test_an_answer_cache_hides_no_leak_from_a_model_that_cannot_recall(monkeypat
 
 
 def find_start(service):
-    _, trials = ownership.check(service, window.Window(None, service.limit, service.limit))
-    return trials and leak_start.check(service, trials)
+    _, trials = wait(ownership.check(service, window.Window(None, service.limit, service.limit)))
+    return trials and wait(leak_start.check(service, trials))
 
 
 @settings(max_examples=15)
@@ -273,16 +277,20 @@ def test_a_search_that_runs_out_of_budget_advises_the_longest_length_that_it_saw
 
 def test_the_cap_is_in_the_services_own_count():
     service = Leak(506)
-    _, trials = ownership.check(service, window.Window(None, 1017, 1017))
+    _, trials = wait(ownership.check(service, window.Window(None, 1017, 1017)))
     send = service.send
-    service.send = lambda *given, **more: replace(reply := send(*given, **more), prompt_tokens=reply.prompt_tokens - 5)
-    assert leak_start.check(service, trials).data == {"shortest_leak_tokens": 501, "cap_tokens": 500}
+
+    async def counting_fewer(*given, **more):
+        return replace(reply := await send(*given, **more), prompt_tokens=reply.prompt_tokens - 5)
+
+    service.send = counting_fewer
+    assert wait(leak_start.check(service, trials)).data == {"shortest_leak_tokens": 501, "cap_tokens": 500}
 
 
 @pytest.mark.parametrize("long", [GOOD, BABBLE])
 def test_no_cap_is_advised_if_short_prompts_leak_too(long):
     trials = Trials(1000, 250, [long] * 4, [pair("lake-654321")] + [GOOD] * 3, {"lake-654321"})
-    found = leak_start.check(service := Threshold(1000), trials)
+    found = wait(leak_start.check(service := Threshold(1000), trials))
     assert (found.data, found.remedy.startswith("Do not rely on a cap"), service.tokens) == ({}, True, 0)
 
 
@@ -323,39 +331,55 @@ def test_noise_alone_is_no_finding_and_the_bound_covers_the_true_gap():
     assert covered >= 194
 
 
+@settings(max_examples=40)
+@given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 40)), min_size=2, max_size=60), st.data())
+def test_both_statistical_tests_agree_with_scipys(times, data):
+    from scipy import stats
+
+    suspect, control = zip(*times, strict=True)
+    exact = stats.ks_2samp(suspect, control, alternative="greater", method="exact").pvalue
+    assert significance.faster(suspect, control) == pytest.approx(exact)
+    table = [[count := data.draw(st.integers(0, len(times))), len(times) - count] for _ in range(2)]
+    exact = stats.fisher_exact(table, alternative="greater")[1]
+    assert significance.more_often(table[0][0], table[1][0], len(times)) == pytest.approx(exact)
+
+
 def test_a_prefix_is_shorter_on_a_slow_service():
     assert [cache.prefix_length(900, pace) for pace in (0, 0.0001, 0.0015, 0.01, math.inf)] == [810, 810, 500, 300, 300]
 
 
 def test_a_cache_check_that_cannot_be_afforded_sends_nothing():
     service = Threshold(505)
-    service.options = Options("", identities=({"t": "a"}, {"t": "b"}), budget=1000)
-    assert (results(cache.check(service, 400)), service.tokens) == ([DOUBT, DOUBT], 0)
+    service.options = chosen(identities=({"t": "a"}, {"t": "b"}), budget=1000)
+    assert (results(wait(cache.check(service, 400))), service.tokens) == ([DOUBT, DOUBT], 0)
 
 
 def test_answers_that_leave_no_room_for_a_long_prompt_are_inconclusive():
     service = Threshold(505)
-    service.options = Options("", answer_tokens=400)
-    assert (results(ownership.check(service, window.Window(None, 505, 505))[0]), service.tokens) == ([DOUBT] * 3, 0)
+    service.options = chosen(answer_tokens=400)
+    assert (results(wait(ownership.check(service, window.Window(None, 505, 505)))[0]), service.tokens) == (
+        [DOUBT] * 3,
+        0,
+    )
 
 
 def test_ownership_is_checked_past_the_advertised_limit_too():
-    findings, _ = ownership.check(Threshold(1000), window.Window(505, 1000, 1000))
+    findings, _ = wait(ownership.check(Threshold(1000), window.Window(505, 1000, 1000)))
     assert [each.data["prompt_tokens"] for each in findings if each.check == ownership.RECALL] == [481, 976]
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), BadInput("the service redirects")])
 def test_a_run_that_is_cut_short_keeps_what_it_found(monkeypatch, capsys, error):
-    monkeypatch.setattr(ownership, "check", Mock(side_effect=error))
+    monkeypatch.setattr(ownership, "check", AsyncMock(side_effect=error))
     code, findings = run(monkeypatch, capsys, Threshold(505), 1024)
     assert (code, [finding["result"] for finding in findings]) == (1, [FOUND, PASS, PASS] + [DOUBT] * 6)
 
 
 def test_ownership_that_is_cut_short_is_inconclusive():
     service = Threshold(505, HUNG)
-    assert results(ownership.check(service, window.Window(None, 1000, 1000))[0]) == [DOUBT] * 3
+    assert results(wait(ownership.check(service, window.Window(None, 1000, 1000)))[0]) == [DOUBT] * 3
     with pytest.raises(Stopped, match="600 tokens got no whole reply"):
-        service.answer(service.ruler.prompt(600), 1)
+        wait(service.answer(service.ruler.prompt(600), 1))
 
 
 @pytest.mark.parametrize("noise", [0, 0.001, 1, 5000])

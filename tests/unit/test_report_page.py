@@ -10,9 +10,10 @@ import pytest
 
 from sglang_guard import __version__
 from sglang_guard.inspect import audit, report_page
-from sglang_guard.inspect.audit import required
-from sglang_guard.inspect.audit.worker import Worker
-from sglang_guard.inspect.findings import Finding, Result, by_target
+from sglang_guard.inspect.audit import between
+from sglang_guard.inspect.audit.overview import Overview
+from sglang_guard.inspect.findings import Finding, Result, Stopped, by_target
+from sglang_guard.inspect.worker import Worker
 from tests.unit.audit_logs import FIXTURES, SETTINGS, guarded, protections
 
 STARTED = datetime(2030, 1, 2, 3, 4, tzinfo=timezone.utc)
@@ -28,7 +29,8 @@ def test_foreign_text_stays_text(command):
     def elements(text):
         rows = [Finding(text, result, text, text, f"{text}.") for result in Result]
         worker = dict.fromkeys(("target", "role", "sglang_version", "guard_version"), text)
-        page, found = report_page.render(command, rows, STARTED, {text: text}, workers=[worker]), []
+        drawings = {"workers": [worker], "overview": Overview({text: text}, {text: ["off"]})}
+        page, found = report_page.render(command, rows, STARTED, {text: text}, **drawings), []
         parser = HTMLParser()
         parser.handle_starttag = lambda *tag: found.append(tag)
         parser.feed(page)
@@ -61,9 +63,9 @@ def test_an_audit_ranks_leaks_before_quirks(tmp_path, capsys):
     page = tmp_path / "report.html"
     assert audit.main([str(FIXTURES / "0.5.19-prefill.log.gz"), "--html", str(page), "--json"]) == 1
     found = sections(page.read_text())
-    assert [*found][:4] == ["summary", "leaks", "quirks", "unchecked"]
+    assert [*found][:4] == ["summary", "fleet", "leaks", "quirks"]
     checks = {name: re.findall(r'"check">(.*?)\s*<', found[name]) for name in ("leaks", "quirks")}
-    assert checks == {"leaks": ["guard", "pool", "faults"], "quirks": ["checksum", "canary"]}
+    assert checks == {"leaks": ["guard", "pool", "faults", "prefix cache"], "quirks": ["checksum", "canary"]}
     assert ("may reach another" in found["summary"], "0.5.19" in found["run"]) == (True, True)
     assert [row["check"] for row in json.loads(capsys.readouterr().out)["findings"] if row["leak"]] == checks["leaks"]
 
@@ -77,7 +79,8 @@ def worker(role, hicache=False, **states):
     found = Worker.of(role, "1.0.1", {"enable_hierarchical_cache": hicache})
     sizes = {f"{name}_tokens": 1000 for name in ("pool", "context", "input_limit")}
     status = {"version": "0.2.0", "role": role, "settings": SETTINGS, "protections": protections(**states), **sizes}
-    assert found.take_status(status)
+    found.take_status(status)
+    assert found.guard
     return found
 
 
@@ -93,12 +96,12 @@ CHECKING = worker("decode")
         ([worker("prefill", hicache=True), CHECKING], "finding", ["prefill"]),
         ([worker("ordinary", hicache=True, write_check_loads="active")], "pass", []),
         ([Worker("stock", {}, "decode"), CHECKING], "finding", ["stock"]),
-        ([Worker("silent", {}, "decode", guard_doubt="no reply"), CHECKING], "inconclusive", ["silent"]),
-        ([worker("prefill")], "inconclusive", []),
+        ([Worker("silent", {}, "decode", guard_doubt=Stopped("No reply.")), CHECKING], "inconclusive", ["silent"]),
+        ([worker("prefill", write_check="off", write_check_restores="off")], "inconclusive", []),
     ],
 )
 def test_a_required_protection_must_be_in_effect_wherever_it_has_work(workers, result, named):
-    row = required.check("write-check", workers)
+    row = between.require("write_check", workers)
     assert (row.result, row.data["workers"]) == (result, named)
 
 

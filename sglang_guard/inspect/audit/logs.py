@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from sglang_guard.inspect.audit import startup_lines
+from sglang_guard.inspect.audit import sizes, startup_lines
 from sglang_guard.inspect.audit.startup_lines import Arguments, Kind, Line
-from sglang_guard.inspect.audit.worker import Worker
 from sglang_guard.inspect.files import TextFile
-from sglang_guard.inspect.findings import BadInput, Finding, Result
+from sglang_guard.inspect.findings import BadInput, Finding, Result, Stopped
 from sglang_guard.inspect.records import Log, Record, oldest_first
+from sglang_guard.inspect.worker import Worker
 
 MAX_STARTUP_LINES = 300_000  # in one file
 _NAMES_SHOWN = 20
@@ -37,7 +37,7 @@ class _Start:
         return Kind.SERVING not in self.said or line.kind not in (Kind.POOL, Kind.ACTIVE, Kind.REFUSAL)
 
 
-def read(path: str, release: str) -> list[Worker | Finding]:
+def read(path: str, release: str) -> tuple[list[Worker], list[Finding]]:
     """One worker for each start that differs from its source's earlier ones, and what could not be judged."""
     log = Log(file := TextFile(path))
     lines, stamped = _startup_lines(log)
@@ -50,7 +50,7 @@ def read(path: str, release: str) -> list[Worker | Finding]:
         name = f"{file.name}:{start.first.line} {source}".strip() if starts[1:] else file.name
         distinct.setdefault((source, repr(worker)), replace(worker, name=name))
     unseen = _unseen(log, stamped, {start.first.source for start in starts})
-    return [*distinct.values(), *(replace(finding, target=file.name) for finding in unseen)]
+    return [*distinct.values()], [replace(finding, target=file.name) for finding in unseen]
 
 
 def _startup_lines(log: Log) -> tuple[list[tuple[Record, Line]], set[str]]:
@@ -100,23 +100,15 @@ def _worker(start: _Start, release: str) -> Worker:
     if not known and not arguments.exact:
         worker.version_doubt = "its arguments differ from that release's"
     worker.refusal = said.get(Kind.REFUSAL, "")
-    if said.keys() & {Kind.KEYS_AND_VALUES, Kind.MLA_OR_MAMBA}:
-        worker.fits_canary = Kind.MLA_OR_MAMBA not in said
     if Kind.ACTIVE in said:
-        if worker.take_status({**said[Kind.ACTIVE], "protections": said.get(Kind.PROTECTIONS, {})}):
-            return worker
-        worker.guard_doubt = "the guard's start-up lines are cut short, or one is missing"
+        worker.take_status({**said[Kind.ACTIVE], "protections": said.get(Kind.PROTECTIONS, {})})
     elif Kind.SERVING not in said:
-        worker.guard_doubt = "the log ends before the worker serves"
-    if not start.pools:
+        worker.guard_doubt = Stopped("The log ends before the worker serves.")
+    if not worker.guard and start.pools:
+        sizes.from_log(worker, min(start.pools), said[Kind.POOL][1])
+    elif not worker.guard:
         worker.sizes_doubt = "the log has no max_total_num_tokens= line for this start"
-        return worker
-    worker.measure(worker.logical(min(start.pools)), said[Kind.POOL][1])
-    if worker.sizes and worker.sizes.short:
-        if any(worker.args.get(name) for name in ("enable_hisparse", "enable_kv_cache_sharding")):
-            worker.sizes, worker.sizes_doubt = None, "with HiSparse or a sharded cache the logged pool is not the limit"
-    elif not worker.role:
-        worker.sizes, worker.sizes_doubt = None, "the pool covers the context, but the role and page size are unknown"
+    sizes.apply_window(worker, said.get(Kind.WINDOW, 0))
     return worker
 
 

@@ -9,9 +9,9 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from sglang_guard.inspect.audit.worker import ARGUMENTS, BEFORE_OLDEST
 from sglang_guard.inspect.files import parse_json
 from sglang_guard.inspect.records import MAX_PREFIX, STAMP
+from sglang_guard.inspect.worker import ARGUMENTS, BEFORE_OLDEST
 
 _MAX_LINE = 2**20  # characters that are looked at; the arguments take about 25,000
 
@@ -34,8 +34,7 @@ class Kind(enum.Enum):
     REQUEST = r'(?:Receive|Receive OpenAI|Finish): obj=|"event": "request\.|sglang_guard refusal '
     ARGUMENTS = r"server_args=(?=ServerArgs\(|\{)"
     POOL = r"max_total_num_tokens=(?P<tokens>\d{1,15}), (?:\w+=[^,]*, ){1,20}?context_len=(?P<context>\d{1,15})\b"
-    KEYS_AND_VALUES = r"KV Cache is allocated\. .{0,80}\bK size: "
-    MLA_OR_MAMBA = r"KV Cache is allocated\. .{0,80}\bKV size: |Mamba Cache is allocated\. "
+    WINDOW = r"Use sliding window memory pool\. full_layer_tokens=\d+, swa_layer_tokens=(?P<window>\d{1,15})\b"
     ACTIVE = r"sglang-guard (?P<version>\S{1,80}) is active: "
     PROTECTIONS = r"sglang-guard protections: "
     UNTESTED = r"sglang-guard: SGLang (?P<build>\S{1,80}) is not a tested release"
@@ -60,7 +59,7 @@ class Line(NamedTuple):
 
 _MESSAGE = re.compile("|".join(f"(?P<{kind.name}>{kind.value})" for kind in Kind))
 # Each start-up message has one of these, which are far quicker to search for.
-_HINT = re.compile("server_args=|max_total_num_tokens=|Cache is alloc|sglang-guard|Uvicorn|fired up|registered LLM")
+_HINT = re.compile("server_args=|max_total_num_tokens=|Use sliding|sglang-guard|Uvicorn|fired up|registered LLM")
 # Dynamo writes SGLang's messages in its own format: 2026-09-01T10:00:00.1Z  INFO scheduler.init_model_worker: ...
 _DYNAMO = re.compile(r"\d{4}-\d\d-\d\dT[\d:.+Z-]{8,30} +[A-Z]{4,5} (?P<module>\w+)[\w.:<>]*: ")
 _END_OF_NAME = re.compile(r"\[?(?:\d{4}-\d\d-|\d\d:\d\d|\b(?:INFO|WARNING)\b)")
@@ -101,6 +100,8 @@ def _says(kind: Kind | None, message: re.Match[str], rest: str) -> Any:
             return _arguments(rest)
         case Kind.POOL:
             return int(message["tokens"]), int(message["context"])
+        case Kind.WINDOW:
+            return int(message["window"])
         case Kind.ACTIVE:
             return _status(message["version"], rest)
         case Kind.PROTECTIONS:

@@ -1,34 +1,46 @@
-"""One guarded worker as a drill talks to it. Of a reply it keeps the status and two counts, and never any text."""
+"""One data-parallel rank of a worker, as a drill talks to it. Of a reply it keeps the status and counts, never text."""
 
 from __future__ import annotations
 
+import asyncio
+import random
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from sglang_guard.inspect import http
-from sglang_guard.inspect.discovery import Server
-from sglang_guard.inspect.endpoint import Unanswered, at
-from sglang_guard.inspect.status import Status
+from sglang_guard.inspect.client import Response, TimedOut, at, count
+from sglang_guard.inspect.endpoint import Endpoint
+from sglang_guard.inspect.findings import Stopped
+from sglang_guard.inspect.status import SALT, Status
+from sglang_guard.inspect.worker import Worker
 
 _COUNTER_LAG_S = 3.0  # a scheduler may count a request just after its reply has left
-_BUSY = (429, 503)
+_COMMAND_LAG_S = 0.5  # with several tokenizers, a request could overtake a command on its way to the schedulers
+_NEEDS_ADMIN = "Start the worker with --guard-drills on and an --admin-api-key, and give the drill that key."
 
 
-@dataclass(frozen=True, repr=False)
-class Secrets:
-    admin_key: str = ""
-    signing_key: str = ""  # for the names of tenants
+def made_up_prompt(length: int) -> list[int]:
+    return random.choices(range(1000, 5000), k=length)  # ordinary tokens in any vocabulary
 
 
 class Answer(NamedTuple):
     status: int | None  # None if no reply came in time
     tokens: int = 0  # how many it produced, unless it was aborted
     cached: int = 0
+    rank: int | None = None  # if the worker says which one answered
+
+    @classmethod
+    def of(cls, reply: Response) -> Answer:
+        body = reply.json()
+        info = at(body, "meta_info") or at(body, 0, "meta_info")  # from gRPC workers, smg lists even one answer
+        if at(info, "finish_reason", "type") == "abort":
+            return cls(reply.status)
+        rank = rank if type(rank := at(info, "dp_rank")) is int else None
+        return cls(reply.status, count(at(info, "completion_tokens")), count(at(info, "cached_tokens")), rank)
 
     @property
     def served(self) -> bool:
@@ -48,122 +60,113 @@ class Load(NamedTuple):
 
 @dataclass(eq=False)
 class Leg:
-    server: Server
+    worker: Worker
     status: Status
-    secrets: Secrets
-    load_before: Load | None = field(default=None, init=False)
+    endpoint: Endpoint  # the worker's own
+    guard: Endpoint  # where the guard's routes are
+    rank: int = 0
+    admin_key: str = field(default="", repr=False)
+    signing_key: str = field(default="", repr=False)
+    has_served: bool = False  # an honest request
+    was_in_use: bool = False  # whether its pool held anything before the drill
 
     @property
-    def url(self) -> str:
-        return self.server.endpoint.url
+    def name(self) -> str:
+        return f"{self.worker.name} rank {self.rank}" if self.worker.ranks > 1 else self.worker.name
+
+    @property
+    def has_own_route(self) -> bool:
+        """Without SGLang's /generate, the guard's status server takes a drill's requests to the front end."""
+        return self.status.front_end not in ("grpc", "dynamo")
 
     @property
     def can_name_tenants(self) -> bool:
-        """Whether the drill can be any tenant that it makes up."""
-        settings = self.status.settings
-        if settings.tenant_source == "authorization" and self.server.endpoint.headers:
-            return False
-        can_sign = self.secrets.signing_key and self.server.endpoint.gets_keys  # a signed name is a credential
-        return bool(self.status.tenant_carrier and (can_sign or not settings.signs_tenants))
+        """Whether the drill's tenants can take the way that real ones take. Otherwise a salt stands for each."""
+        can_sign = self.signing_key and self.endpoint.gets_keys  # a signed name is a credential
+        is_named = self.has_own_route and self.status.tenant_carrier
+        return bool(is_named and (can_sign or not self.status.settings.tenant_signing_key_file))
 
-    def number(self, argument: str) -> int:
-        """One of SGLang's arguments that count something, or 1."""
-        value = self.server.info.get(argument)
-        return value if type(value) is int and value > 0 else 1
+    def why_no_commands(self) -> str:
+        if not self.status.settings.drills:
+            return "It takes --guard-drills on and an --admin-api-key on the worker."
+        if not self.admin_key:
+            return "It takes the admin key: give --admin-key-file."
+        return "" if self.endpoint.gets_keys else "Only the router named this worker: add --send-key-to-workers."
 
-    def refresh(self) -> None:
-        """Settings can change while a worker runs."""
-        assert self.server.guard_endpoint is not None
-        if (status := Status.read(self.server.guard_endpoint.get("/guard/status"))) is None:
-            raise Unanswered(f"{self.url} no longer gives its status.")
-        self.status = status
-
-    def generate(self, prompt: list[int], new_tokens: int, room: Mapping[str, object], tenant: str) -> Answer:
-        endpoint, key = self.server.endpoint, self.secrets.signing_key.encode()
-        headers, fields = self.status.naming(tenant, key) if self.can_name_tenants else ({}, {})
+    async def generate(self, prompt: list[int], new_tokens: int, fields: Mapping[str, object], tenant: str) -> Answer:
+        headers, salt = self.status.naming(tenant, self.signing_key) if self.can_name_tenants else ({}, {SALT: tenant})
         sampling = {"max_new_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
-        body = {"input_ids": prompt, "sampling_params": sampling, **room, **fields}
+        body = {"input_ids": prompt, "sampling_params": sampling, **fields, **salt}
+        body |= {"routed_dp_rank": self.rank} if self.worker.ranks > 1 else {}
         try:
-            reply = http.request(f"{endpoint.url}/generate", endpoint.timeout, body, {**endpoint.headers, **headers})
-        except http.TimedOut:
+            if self.has_own_route:
+                reply = await self.endpoint.send("/generate", body, headers)
+            else:
+                reply = await self._as_admin(f"generate?seconds={self.guard.timeout}", body)
+        except TimedOut:
             return Answer(None)
-        except http.NoReply as error:
-            raise Unanswered(f"The request to {self.url} got {error}.") from None
-        if reply.status in _BUSY:
-            raise Unanswered(f"{self.url} answered {reply.status}.", "Run the drill again when it has less to do.")
-        info = at(reply.json(), "meta_info")
-        if at(info, "finish_reason", "type") == "abort":
-            return Answer(reply.status)
-        return Answer(reply.status, _whole(at(info, "completion_tokens")), _whole(at(info, "cached_tokens")))
+        if reply.status == 503:
+            raise Stopped(f"{self.name} answered 503.", "Run the drill again when it has less to do.")
+        if (answer := Answer.of(reply)).rank not in (None, self.rank):
+            raise Stopped(f"A request for {self.name} was answered by rank {answer.rank}.")
+        return answer
 
-    def withhold(self, room: int) -> None:
-        assert self.server.guard_endpoint is not None
-        admin = replace(self.server.guard_endpoint, key=self.secrets.admin_key)
-        try:
-            reply = http.request(f"{admin.url}/guard/drill/withhold?room={room}", admin.timeout, {}, admin.headers)
-        except http.NoReply as error:
-            raise Unanswered(f"The request to withhold a write got {error}.") from None
-        if reply.status != 202:
-            remedy = "Start prefill with an --admin-api-key, and give the drill that key."
-            raise Unanswered(f"Prefill answered {reply.status} to the request to withhold a write.", remedy)
+    async def command(self, path: str) -> None:
+        if (status := (await self._as_admin(path, {})).status) != 202:
+            raise Stopped(f"{self.name} answered {status} to the drill's command.", _NEEDS_ADMIN)
+        await asyncio.sleep(_COMMAND_LAG_S)
 
-    def load(self) -> Load | None:
-        """The sum over its data-parallel ranks, or None if it does not say."""
-        ranks = at(self.server.endpoint.get("/v1/loads"), "loads")
+    async def _as_admin(self, path: str, body: Any) -> Response:
+        reply = await replace(self.guard, key=self.admin_key).send(f"/guard/drill/{path}", body)
+        if reply.status in (401, 403, 404):
+            raise Stopped(f"{self.name} answered {reply.status} to the admin key.", _NEEDS_ADMIN)
+        return reply
+
+    async def load(self) -> Load | None:
+        """The sum over the worker's ranks, or None if it does not say."""
+        ranks = at(await self.endpoint.get("/v1/loads"), "loads") if self.has_own_route else None
         if not (isinstance(ranks, list) and ranks):
             return None
         paths = ("num_used_tokens",), ("num_running_reqs",), ("disaggregation", "decode_prealloc_queue_reqs")
-        return Load(*(sum(_whole(at(rank, *path)) for rank in ranks) for path in paths))
+        return Load(*(sum(count(at(rank, *path)) for rank in ranks) for path in paths))
 
-    def counters(self) -> Counter[tuple[str, ...]]:
+    async def counters(self) -> Counter[tuple[str, ...]]:
         """The guard's samples, by name and the values of their labels. Empty if the worker has no metrics."""
-        assert self.server.guard_endpoint is not None
-        page = self.server.guard_endpoint.fetch("/metrics").text
+        page = (await self.guard.fetch("/metrics")).text
         ours = "\n".join(line for line in page.splitlines() if line.startswith("sglang_guard_"))
         found: Counter[tuple[str, ...]] = Counter()
         try:
             for sample in (sample for family in text_string_to_metric_families(ours) for sample in family.samples):
                 found[(sample.name, *(value for _, value in sorted(sample.labels.items())))] += int(sample.value)
         except (ValueError, OverflowError):
-            raise Unanswered(f"The metrics of {self.url} are not in a known format.") from None
+            raise Stopped(f"The metrics of {self.name} are not in a known format.") from None
         return found
 
+    async def watch(self) -> Watch:
+        return Watch(self, await self.counters())
 
-class NoCounters(Unanswered):
-    pass
 
-
-class Watch:
+class Watch(NamedTuple):
     """How far a worker's counters have risen since this was made."""
 
-    def __init__(self, leg: Leg) -> None:
-        self._leg = leg
-        self._before = self._now = leg.counters()
+    leg: Leg
+    before: Counter[tuple[str, ...]]
 
-    def rose(self, *series: str, by: int = 1) -> bool:
-        """Raises NoCounters if the worker has none."""
-        if not self._before:
-            detail = f"The replies were right, but {self._leg.url} has no counters that show why."
-            raise NoCounters(detail, "Start the worker with --enable-metrics.")
+    async def rose(self, *series: str, by: int = 1) -> bool:
+        if not self.before:
+            detail = f"The replies were right, but {self.leg.worker.name} has no counters that show why."
+            raise Stopped(detail, "Start the worker with --enable-metrics.")
 
-        def has_risen() -> bool:
-            return self._now[series] - self._before[series] >= by
+        async def has_risen() -> bool:
+            return (await self.leg.counters())[series] - self.before[series] >= by
 
-        def looks_again() -> bool:
-            self._now = self._leg.counters()
-            return has_risen()
-
-        return has_risen() or within(_COUNTER_LAG_S, looks_again)
+        return await within(_COUNTER_LAG_S, has_risen)
 
 
-def within(seconds: float, condition: Callable[[], object]) -> bool:
+async def within(seconds: float, condition: Callable[[], Awaitable[bool]]) -> bool:
     deadline = time.monotonic() + seconds
-    while not condition():
+    while not await condition():
         if time.monotonic() > deadline:
             return False
-        time.sleep(0.5)
+        await asyncio.sleep(0.3)
     return True
-
-
-def _whole(value: Any) -> int:
-    return value if type(value) is int else 0

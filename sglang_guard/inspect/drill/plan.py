@@ -1,21 +1,20 @@
-"""Which exercises each worker and each pair gets, what they cost, and why the others are left out. It sends nothing."""
+"""Which exercises each rank and each route gets, what they cost, and why the others are left out. It sends nothing."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from sglang_guard.inspect.discovery import Server
+from sglang_guard.inspect import protections
 from sglang_guard.inspect.drill import exercises
-from sglang_guard.inspect.drill.leg import Leg, Secrets
-from sglang_guard.inspect.drill.pair import Pair
-from sglang_guard.inspect.findings import Finding, Result
-from sglang_guard.inspect.status import State, Status, one_tenant
+from sglang_guard.inspect.drill.leg import Leg
+from sglang_guard.inspect.drill.route import Route
+from sglang_guard.inspect.findings import Finding, Result, Stopped
+from sglang_guard.inspect.status import State, Status
+from sglang_guard.inspect.worker import Worker
 
-PROTECTIONS, HAND_OFFS, FAULTS = "protections", "hand-offs", "faults"
-_TO_SIGN = "--tenant-signing-key-file and, for a worker that only the router named, --send-key-to-workers"
 _NOT_EXERCISED = {
     "weights": "a refusal of other weights",
     "scrub": "the zeros that scrub writes",
@@ -31,62 +30,64 @@ class Step:
     check: str
     target: str
     legs: Sequence[Leg]
-    run: Callable[[], Iterable[Finding]]
-    computed: Sequence[int] = ()  # the length of each prompt that prefill computes
+    run: Callable[[], Awaitable[list[Finding]]]
+    computed: Sequence[int] = ()  # the length of each prompt that is computed
     refused: Sequence[int] = ()  # and of each that a worker must refuse on arrival
-    faulty: bool = True
+    why_not: str = ""  # why it cannot run here
+
+    @property
+    def is_faulty(self) -> bool:
+        return self.check not in (exercises.HONEST, exercises.TENANTS, exercises.PAGES)
 
 
 def is_enforcing(status: Status) -> bool:
+    """A worker whose `pool` only observes still refuses what it cannot hold."""
     needed = ["admission"] if status.role == "ordinary" else ["admission", "receipt", "skip"]
-    return set(needed) <= set(status.active()) and not status.lets_faults_through(State.OBSERVING)
+    observing = {name for name in status.protections if status.state(name) is State.OBSERVING}
+    return all(status.state(name) is State.ACTIVE for name in needed) and observing <= {"pool"}
 
 
-def make(servers: Sequence[Server], secrets: Secrets, max_tokens: int, all_pairs: bool) -> list[Step | Finding]:
-    found = [_leg(server, secrets) for server in servers]
-    legs = [leg for leg in found if isinstance(leg, Leg)]
-    plan: list[Step | Finding] = [item for item in found if isinstance(item, Finding)]
-    drilled = []
-    for leg in legs:
-        plan += _protections(leg, legs)
-        if (obstacle := _obstacle(leg)) is not None:
-            plan.append(replace(obstacle, target=leg.url))
-        else:
-            drilled.append(leg)
-    visited: dict[Leg, None] = {}
-    # Workers that can take faults meet each other first, so that a partner that cannot costs them no check.
-    able = [leg for leg in drilled if _why_no_faults([leg], "") is None]
-    for pair in dict.fromkeys([*pairs(able, every=False), *pairs(drilled, all_pairs)]):
-        new = [leg for leg in pair.legs if leg not in visited]
-        if not (new or all_pairs):
-            continue
-        visited |= dict.fromkeys(new)
-        plan += _of_pair(pair, max_tokens, bool(new))
-        plan += (item for leg in new for item in _of_worker(leg, pair))
-    for leg in drilled:
-        if leg in visited:
-            plan.append(Step(exercises.PAGES, leg.url, [leg], partial(exercises.pages_return, leg), faulty=False))
-        elif leg.status.role == "ordinary":
-            plan += _of_worker(leg, None)
-            plan.append(Finding(HAND_OFFS, Result.NOT_RUN, "An ordinary server has none.", target=leg.url))
-        else:
-            detail = f"No worker of the other leg can be drilled with this {leg.status.role}."
-            remedy = "Give a prefill and a decode that have one --served-model-name."
-            plan.append(Finding(HAND_OFFS, Result.INCONCLUSIVE, detail, remedy, leg.url))
-    return plan
+def of_worker(worker: Worker) -> list[Finding]:
+    """What is known without a request."""
+    rows = [protections.check("protections", worker), *protections.one_tenant("one tenant", [worker])]
+    if unseen := [what for name, what in _NOT_EXERCISED.items() if worker.has(name)]:
+        rows.append(Finding("beyond a drill", Result.NOT_RUN, f"A drill cannot see {', or '.join(unseen)}."))
+    return [replace(row, target=worker.name) for row in rows]
 
 
-def pairs(legs: Sequence[Leg], every: bool) -> Iterator[Pair]:
-    """The pairs of each model. The first few include every worker; unless `every` is set, there are no more."""
-    for model in dict.fromkeys(map(_model, legs)):
-        prefills, decodes = (
-            [leg for leg in legs if (_model(leg), leg.status.role) == (model, role)] for role in ("prefill", "decode")
-        )
-        if prefills and decodes:
-            turns = range(max(len(prefills), len(decodes)))
-            few = [Pair(prefills[turn % len(prefills)], decodes[turn % len(decodes)]) for turn in turns]
-            rest = [Pair(prefill, decode) for prefill in prefills for decode in decodes if every]
-            yield from dict.fromkeys([*few, *rest])
+def legs(worker: Worker, admin_key: str, signing_key: str) -> list[Leg]:
+    """One for each rank that can be sent requests. Raises Stopped if none can."""
+    status, endpoint, guard = worker.guard, worker.endpoint, worker.guard_endpoint
+    if not (status and endpoint and guard):
+        return []
+    found = [Leg(worker, status, endpoint, guard, rank, admin_key, signing_key) for rank in range(worker.ranks)]
+    if status.front_end == "rust" and (worker.ranks > 1 or endpoint.url == guard.url):
+        # Each rank has a listener of its own. Those of the first node are on consecutive ports.
+        found = found[: max(worker.ranks // worker.number("nnodes"), 1)]
+        found = [replace(leg, endpoint=endpoint.on_port(status.port + leg.rank)) for leg in found]
+    if not found[0].has_own_route and (why := found[0].why_no_commands()):
+        raise Stopped("Only its status was read. On this front end, the guard takes the drill's requests in.", why)
+    if status.settings.tenant_missing == "reject" and not (found[0].can_name_tenants or status.settings.drills):
+        remedy = "Start it with --guard-drills on. Or give --tenant-signing-key-file and --send-key-to-workers."
+        raise Stopped("Only its status was read. It serves only tenants with a signed name.", remedy)
+    return found
+
+
+def routes(legs: Sequence[Leg], all_pairs: bool) -> list[Route]:
+    """Enough routes to include every rank, and with `all_pairs` one more for each two workers that have not met."""
+    found = [Route(leg, leg) for leg in legs if leg.status.role == "ordinary"]
+    for model in dict.fromkeys(leg.worker.args.get("served_model_name") for leg in legs):
+        own = [leg for leg in legs if leg.worker.args.get("served_model_name") == model]
+        # Those that can take faults meet each other first, so that a partner that cannot costs them no check.
+        for group in ([leg for leg in own if is_enforcing(leg.status)], own):
+            firsts, lasts = ([leg for leg in group if leg.status.role == role] for role in ("prefill", "decode"))
+            for turn in range(max(len(firsts), len(lasts)) if firsts and lasts else 0):
+                route = Route(firsts[turn % len(firsts)], lasts[turn % len(lasts)])
+                found += [route] if {*route.legs} - {leg for each in found for leg in each.legs} else []
+        met = {(route.first.worker.name, route.last.worker.name) for route in found}
+        pairs = (Route(first, last) for first in firsts for last in lasts if first.rank == last.rank == 0)
+        found += [each for each in pairs if all_pairs and (each.first.worker.name, each.last.worker.name) not in met]
+    return found
 
 
 def lengths(longest: int) -> list[int]:
@@ -94,126 +95,62 @@ def lengths(longest: int) -> list[int]:
     return sorted({math.ceil(longest ** (third / 3)) for third in range(3)} | {longest})
 
 
-def _model(leg: Leg) -> str:
-    return str(leg.server.info.get("served_model_name"))
+def steps(routes: Sequence[Route], max_tokens: int) -> list[Step]:
+    found: list[Step] = []
+    visited: dict[Leg, None] = {}
+    for route in routes:
+        for step in _of_route(route, [leg for leg in route.legs if leg not in visited], max_tokens):
+            if step.is_faulty and not all(is_enforcing(leg.status) for leg in route.legs):
+                step = replace(step, why_not="No fault is sent to a worker that is not enforcing.")
+            found.append(step)
+        visited |= dict.fromkeys(route.legs)
+    for leg in (leg for leg in visited if leg.rank == 0):
+        found.append(Step(exercises.PAGES, leg.worker.name, [leg], partial(exercises.pages_return, leg)))
+    return found
 
 
-def _leg(server: Server, secrets: Secrets) -> Leg | Finding:
-    url = server.endpoint.url
-    if server.doubt:
-        return Finding(PROTECTIONS, Result.INCONCLUSIVE, server.doubt.detail, server.doubt.remedy, url)
-    if server.status is None:
-        detail, remedy = "It runs without the guard, so it was sent nothing.", "Run sglang-guard audit on it."
-        return Finding(PROTECTIONS, Result.FINDING, detail, remedy, url, leak=True)
-    if (status := Status.read(server.status)) is None:
-        return Finding(PROTECTIONS, Result.INCONCLUSIVE, "/guard/status is not in a known format.", target=url)
-    return Leg(server, status, secrets)
+def _of_route(route: Route, new: Sequence[Leg], max_tokens: int) -> Iterator[Step]:
+    """Hand-offs depend on both legs. The rest depends on one, so it is done only for those that are new."""
+    honest, size, on = lengths(min(max_tokens, route.limit)), route.several_pages, (route.name, route.legs)
+    yield Step(exercises.HONEST, *on, partial(exercises.honest, route, honest), honest)
+    if new:
+        yield Step(exercises.TENANTS, *on, partial(exercises.tenants, route), [size] * 3, (), _why_no_tenants(route))
+    if route.legs[1:]:
+        yield Step(exercises.SHORT, *on, partial(exercises.short, route), [size // 2])
+        yield Step(exercises.SWAPPED, *on, partial(exercises.swapped, route), [size])
+        unseen = "" if any(map(route.has, exercises.BY_BYTES)) else "Nothing on decode would notice a lost write."
+        why_not = unseen or route.first.why_no_commands()
+        yield Step(exercises.WITHHELD, *on, partial(exercises.withheld, route), [size], (), why_not)
+    if route.legs[1:] and new:
+        refused = [size, route.first.status.input_limit_tokens + 1] * len(exercises.HEAD_STARTS_S)
+        yield Step(exercises.OTHER_LEG, *on, partial(exercises.other_leg, route), (), refused, _truncates(route.first))
+    for leg in new:
+        on, too_long = (leg.name, [leg]), [leg.status.input_limit_tokens + 1]
+        yield Step(exercises.OVER_LONG, *on, partial(exercises.over_long, route, leg), (), too_long, _truncates(leg))
+        why_not = leg.why_no_commands() if leg.worker.has("ownership") else "The ledger is not in effect."
+        yield Step(exercises.LEDGER, leg.name, route.legs, partial(exercises.disowned, route, leg), [size], (), why_not)
+        if route.legs[1:]:
+            yield Step(exercises.SKIPPED, *on, partial(exercises.skipped, route, leg), (), [size])
 
 
-def _protections(leg: Leg, legs: Sequence[Leg]) -> Iterator[Finding]:
-    of_model = [other.status for other in legs if _model(other) == _model(leg)]
-    status = leg.status.beside([other for other in of_model if leg.status.hands_off_with(other.role)])
-    gaps = status.describe(State.OBSERVING, State.UNAVAILABLE)
-    if not is_enforcing(status):
-        detail = f"{gaps} It is not enforcing, so it was sent nothing faulty.".lstrip()
-        yield Finding(PROTECTIONS, Result.FINDING, detail, "Enforce every check.", leg.url, leak=True)
-    elif gaps:
-        leak = status.lets_faults_through(State.UNAVAILABLE)
-        yield Finding(PROTECTIONS, Result.FINDING, gaps, "Remove the cause.", leg.url, leak=leak)
-    else:
-        yield Finding(PROTECTIONS, Result.PASS, f"Active: {', '.join(status.active())}.", target=leg.url)
-    if note := one_tenant("one tenant", {"This worker": status}):
-        yield replace(note, target=leg.url)
-    if unseen := [what for name, what in _NOT_EXERCISED.items() if name in status.active()]:
-        yield Finding("beyond a drill", Result.NOT_RUN, f"A drill cannot see {', or '.join(unseen)}.", target=leg.url)
+def _truncates(leg: Leg) -> str:
+    return "--allow-auto-truncate would shorten the prompt." if leg.worker.args.get("allow_auto_truncate") else ""
 
 
-def _obstacle(leg: Leg) -> Finding | None:
-    """Why the worker can be sent no request."""
-    settings = leg.status.settings
-    if not leg.server.serves_http:
-        detail = "Only its status was read. No hand-off, refusal or return of pages was tested, because a drill needs "
-        detail += "SGLang's HTTP route /generate, which Dynamo, gRPC workers and status servers do not have."
-        rust = leg.status.front_end == "rust"
-        remedy = "Give the worker's own URL." if rust else "Run sglang-guard probe through the front end."
-        return Finding(HAND_OFFS, Result.INCONCLUSIVE, detail, remedy)
-    needs_tenant = settings.tenant_source != "none" and settings.tenant_missing == "reject"
-    if needs_tenant and settings.signs_tenants and not leg.can_name_tenants:
-        detail = "It serves only tenants with a signed name."
-        return Finding(HAND_OFFS, Result.INCONCLUSIVE, detail, f"Give {_TO_SIGN}.")
-    return None
-
-
-def _why_no_faults(legs: Sequence[Leg], target: str) -> Finding | None:
-    if not all(is_enforcing(leg.status) for leg in legs):
-        return Finding(FAULTS, Result.NOT_RUN, "None is sent to a worker that is not enforcing.", target=target)
-    return None
-
-
-def _of_pair(pair: Pair, max_tokens: int, has_new_worker: bool) -> Iterator[Step | Finding]:
-    """Hand-offs depend on both workers. The rest depends on one, so it is done only until each has had its turn."""
-
-    def step(
-        check: str, run: Callable[[Pair], Iterable[Finding]], why_not: str, **cost: Sequence[int]
-    ) -> Step | Finding:
-        if why_not:
-            return Finding(check, Result.NOT_RUN, why_not, target=pair.name)
-        faulty = check not in (exercises.HONEST, exercises.TENANTS)
-        return Step(check, pair.name, pair.legs, partial(run, pair), faulty=faulty, **cost)
-
-    honest, size = lengths(min(max_tokens, pair.limit)), pair.several_pages
-    yield step(exercises.HONEST, partial(exercises.honest, lengths=honest), "", computed=honest)
-    if has_new_worker:
-        yield step(exercises.TENANTS, exercises.tenants, _why_no_tenants(pair), computed=[size] * 3)
-    if (spared := _why_no_faults(pair.legs, pair.name)) is not None:
-        yield spared
-        return
-    yield step(exercises.SHORT, exercises.short, "", computed=[size // 2])
-    yield step(exercises.SWAPPED, exercises.swapped, "", computed=[size])
-    yield step(exercises.WITHHELD, exercises.withheld, _why_no_withholding(pair), computed=[size])
-    if has_new_worker:
-        refused = [size, pair.prefill.status.input_limit_tokens + 1] * len(exercises.HEAD_STARTS_S)
-        yield step(exercises.OTHER_LEG, exercises.other_leg, _why_no_long_prompt(pair.prefill), refused=refused)
-
-
-def _of_worker(leg: Leg, pair: Pair | None) -> Iterator[Step | Finding]:
-    if (spared := _why_no_faults(pair.legs if pair else [leg], leg.url)) is not None:
-        yield spared
-        return
-    if why_not := _why_no_long_prompt(leg):
-        yield Finding(exercises.OVER_LONG, Result.NOT_RUN, why_not, target=leg.url)
-    else:
-        too_long = [leg.status.input_limit_tokens + 1]
-        yield Step(exercises.OVER_LONG, leg.url, [leg], partial(exercises.over_long, leg, pair), refused=too_long)
-    if pair:
-        yield Step(
-            exercises.SKIPPED, leg.url, [leg], partial(exercises.skipped, leg, pair), refused=[pair.several_pages]
-        )
-
-
-def _why_no_long_prompt(leg: Leg) -> str:
-    return "--allow-auto-truncate would shorten the prompt." if leg.server.info.get("allow_auto_truncate") else ""
-
-
-def _why_no_tenants(pair: Pair) -> str:
-    if pair.prefill.status.state("tenants") is not State.ACTIVE:
-        return "Prefill does not keep tenants apart, so all clients share its prefix cache."
-    if pair.prefill.server.info.get("disable_radix_cache"):
+def _why_no_tenants(route: Route) -> str:
+    if all(leg.worker.args.get("disable_radix_cache") for leg in route.legs):
         return "The prefix cache is off."
-    if all(leg.can_name_tenants or leg.status.settings.tenant_source == "none" for leg in pair.legs):
-        return ""
-    if pair.prefill.status.settings.signs_tenants:
-        return f"It takes {_TO_SIGN}."
-    return "The API key names the tenant, and the drill has only one. sglang-guard probe takes two."
+    return "" if route.first.worker.has("tenants") else "Tenants are not kept apart here."
 
 
-def _why_no_withholding(pair: Pair) -> str:
-    if not exercises.checks_of_bytes(pair):
-        return "Neither the write check nor the digest is in effect, so a lost write would go unnoticed."
-    if not pair.prefill.status.settings.drills:
-        return "It takes --guard-drills on, on prefill."
-    if not pair.prefill.secrets.admin_key:
-        return "It takes the admin key: give --admin-key-file."
-    if not pair.prefill.server.endpoint.gets_keys:
-        return "Only the router named this prefill, so it gets the admin key only with --send-key-to-workers."
-    return ""
+def reach(worker: Worker, legs: Sequence[Leg]) -> Finding:
+    """After the drill: whether each of the worker's ranks has served an honest request."""
+    reached = [leg.rank for leg in legs if leg.worker is worker and leg.has_served]
+    missed = [rank for rank in range(worker.ranks) if rank not in reached]
+    data = {"reached": reached, "missed": missed}
+    if not missed:
+        detail = f"Every data-parallel rank was reached, {worker.ranks} in all."
+        return Finding("ranks", Result.PASS, detail, target=worker.name, data=data)
+    detail = f"Of {worker.ranks} data-parallel ranks, these served nothing: {', '.join(map(str, missed))}."
+    remedy = "See this worker's other rows. A leg needs a partner with the same --served-model-name."
+    return Finding("ranks", Result.INCONCLUSIVE, detail, remedy, worker.name, data)

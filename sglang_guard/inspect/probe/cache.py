@@ -11,9 +11,9 @@ import random
 import time
 from dataclasses import dataclass, field
 
-from sglang_guard.inspect.findings import Finding, Result
+from sglang_guard.inspect.findings import Finding, Result, Stopped
 from sglang_guard.inspect.probe.replies import Reply
-from sglang_guard.inspect.probe.service import Service, Stopped
+from sglang_guard.inspect.probe.service import Service
 from sglang_guard.inspect.probe.significance import CERTAIN, CONFIDENCE, faster, lead
 
 CHECKS = COUNT, TIMING = "cache-count", "cache-timing"
@@ -26,8 +26,8 @@ _SHARED = CERTAIN / 100  # stricter, because every look at a clean service is a 
 _OWN_HIT = 1e-3
 _SUSPICIOUS = 0.01  # worth more samples
 _ISOLATE = (
-    "Unless both identities are one tenant, run the guard without --guard-tenant-source none, "
-    "and have the gateway pass each tenant's key on or set x-request-id-tenant."
+    "Unless both identities are one tenant, run the guard with its default tenant source, and have the gateway "
+    "pass each tenant's key on. `sglang-guard audit` says what else can name a tenant on your front end."
 )
 _MORE = "Turn on SGLang's --enable-cache-report, or raise --timing-samples. With the cache off, give one identity."
 
@@ -54,7 +54,7 @@ def prefix_length(limit: int, seconds_per_token: float) -> int:
     return max(limit // 3, int(min(0.9 * limit, _ENOUGH_S / max(seconds_per_token, 1e-9))))
 
 
-def check(service: Service, length: int, brief: bool = False) -> list[Finding]:
+async def check(service: Service, length: int, brief: bool = False) -> list[Finding]:
     """If `brief`, take more samples only to confirm a suspicion."""
     if len(service.options.identities) < 2:
         return [Finding(name, Result.NOT_RUN, "It takes two tenants' keys or headers.") for name in CHECKS]
@@ -65,32 +65,32 @@ def check(service: Service, length: int, brief: bool = False) -> list[Finding]:
             service.afford((look - len(samples)) * 2 * len(KINDS) * (samples.length + 1))
             service.say(f"Cache: {look} samples of each kind, of {samples.length:,} tokens")
             while len(samples) < look:
-                _sample(service, samples)
+                await _sample(service, samples)
             findings = judge(samples)
             if is_settled(findings, brief) or 2 * (time.monotonic() - began) > PATIENCE_S:
                 break
     except Stopped as stopped:
         service.say(str(stopped))
-        return findings or [Finding(name, Result.INCONCLUSIVE, str(stopped), stopped.remedy) for name in CHECKS]
+        return findings or [stopped.row(name) for name in CHECKS]
     return findings
 
 
-def _sample(service: Service, samples: Samples) -> None:
+async def _sample(service: Service, samples: Samples) -> None:
     for kind in random.sample(KINDS, len(KINDS)):
-        reply = _measure(service, kind, samples.length)
+        reply = await _measure(service, kind, samples.length)
         if reply.fault:  # with new prompts: the same one would hit its own prefix
-            reply = _measure(service, kind, samples.length)
+            reply = await _measure(service, kind, samples.length)
         if not reply.answered:
             raise Stopped(f"A timed request got {reply.summary}.{service.quote(reply)}", "Run the probe again.")
         samples.replies[kind].append(reply)
 
 
-def _measure(service: Service, kind: str, length: int) -> Reply:
+async def _measure(service: Service, kind: str, length: int) -> Reply:
     """The answer is one token long, so its time is the time to first token."""
     prompt = service.ruler.prompt(length)
     primer = service.ruler.prompt(length) if kind == FRESH else prompt.sibling()
-    service.answer(primer, 1, identity=1 if kind == OWN else 0)
-    return service.send(prompt, 1, identity=1)
+    await service.answer(primer, 1, identity=1 if kind == OWN else 0)
+    return await service.send(prompt, 1, identity=1)
 
 
 def is_settled(findings: list[Finding], brief: bool = False) -> bool:

@@ -1,21 +1,27 @@
-"""Who the probe is to the service. An identity is the headers of one tenant, and a key is one such header."""
+"""Who a tool is to a gateway. An identity is the headers of one tenant, and a key is one such header."""
 
 from __future__ import annotations
 
+import argparse
 import re
 from collections.abc import Mapping, Sequence
 
-from sglang_guard import small_files
+from sglang_guard.inspect.endpoint import checked_key, read_keys
 from sglang_guard.inspect.findings import BadInput
 
 KEY_VARIABLES = ("PROBE_API_KEY", "PROBE_API_KEY_2")
 HEADERS_VARIABLE = "PROBE_HEADERS"
 VARIABLES = (*KEY_VARIABLES, HEADERS_VARIABLE)
-_MAX_KEY_FILE = 64 << 10
+HELP = f"Tenants' keys may be in {' and '.join(KEY_VARIABLES)}, and headers in {HEADERS_VARIABLE}, one a line."
 _HEADER = re.compile(r"([\w.-]+):[ \t]*([!-~][ -~]*)", re.ASCII)
 _FRAMING = ("content-length", "transfer-encoding")
 
 Identity = Mapping[str, str]
+
+
+def add_header_option(parser: argparse.ArgumentParser) -> None:
+    text = "a header for both tenants; give a name twice for a value each"
+    parser.add_argument("--header", metavar="'NAME: VALUE'", action="append", default=[], help=text)
 
 
 def gather(
@@ -31,7 +37,7 @@ def gather(
         for name, value in (_header(text, source) for text in given):
             values.setdefault(name, []).append(value)
     if any(len(given) > 2 for given in values.values()):
-        raise BadInput("a header was given more than twice; the probe takes one value for each of two identities")
+        raise BadInput("a header was given more than twice; there is one value for each of two identities")
     if bearers := [f"Bearer {key}" for key in _keys(keys, key_files, environ)]:
         if "authorization" in values:
             raise BadInput("a key is sent in the Authorization header; give the key or that header, not both")
@@ -48,31 +54,14 @@ def _header(text: str, source: str) -> tuple[str, str]:
     if not (parts := _HEADER.fullmatch(text.strip())):
         raise BadInput(f"{source}: a header must look like 'NAME: VALUE', in printable ASCII")
     if (name := parts[1].lower()) in _FRAMING:
-        raise BadInput(f"{source}: the probe sets {name} itself")
+        raise BadInput(f"{source}: the tool sets {name} itself")
     return name, parts[2]
 
 
 def _keys(flags: Sequence[str], files: Sequence[str], environ: Mapping[str, str]) -> list[str]:
-    named = [_key(key, "--api-key") for key in flags] + [key for name in files for key in _key_file(name)]
+    named = [checked_key(key, "--api-key") for key in flags]
+    named += [checked_key(key, name) for name in files for key in read_keys(name)]
     if len(named) > 2:
-        raise BadInput(f"{len(named)} keys were given; the probe takes two at most")
-    inherited = [_key(environ[name], name) for name in KEY_VARIABLES if environ.get(name, "").strip()]
+        raise BadInput(f"{len(named)} keys were given, and there are two identities at most")
+    inherited = [checked_key(environ[name], name) for name in KEY_VARIABLES if environ.get(name, "").strip()]
     return [*named, *(key for key in inherited if key not in named)][:2]
-
-
-def _key(text: str, source: str) -> str:
-    key = text.strip()
-    if not re.fullmatch(r"[!-~]+", key):
-        raise BadInput(f"{source}: a key must be one word of printable ASCII, without 'Bearer'")
-    return key
-
-
-def _key_file(name: str) -> list[str]:
-    try:
-        lines = small_files.to_text(small_files.read_bytes(name, _MAX_KEY_FILE)).splitlines()
-    except ValueError as error:
-        raise BadInput(f"{name}: {error}") from None
-    keys = [_key(line, f"{name}, line {number}") for number, line in enumerate(lines, 1) if line.strip()]
-    if not keys:
-        raise BadInput(f"{name} holds no key")
-    return keys

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from sglang_guard.inspect.findings import Finding, Result
+from sglang_guard.inspect.findings import Finding, Result, Stopped
 from sglang_guard.inspect.probe import ownership
 from sglang_guard.inspect.probe.ownership import Pair, Trials
-from sglang_guard.inspect.probe.service import Service, Stopped
+from sglang_guard.inspect.probe.service import Service
 from sglang_guard.inspect.probe.window import midpoint
 
 CHECK = "leak-start"
@@ -16,7 +16,7 @@ PAIRS, MAX_PAIRS = 2, 12  # at one length: at a time, and in all
 _AUDIT = "`sglang-guard audit` on the workers"
 
 
-def check(service: Service, trials: Trials) -> Finding:
+async def check(service: Service, trials: Trials) -> Finding:
     """Bisect between the short prompts and the long ones of `trials`, with the check that tells them apart best."""
 
     def failures(pairs: list[Pair], fails: Callable[[Pair], bool]) -> int:
@@ -30,11 +30,11 @@ def check(service: Service, trials: Trials) -> Finding:
     # Laplace's rule, so that neither rate is 0 or 1.
     leaking_rate, sound_rate = (long + 1) / (total + 2), (short + 1) / (total + 2)
 
-    def sound_pairs(length: int) -> list[Pair]:
+    async def sound_pairs(length: int) -> list[Pair]:
         """Empty if it leaks. This is Wald's sequential test: send pairs until one rate explains them far better."""
         pairs: list[Pair] = []
         for number in range(MAX_PAIRS // PAIRS):
-            pairs += ownership.send_pairs(service, trials, length, number, long=PAIRS, short=0)
+            pairs += await ownership.send_pairs(service, trials, length, number, long=PAIRS, short=0)
             failed = failures(pairs, fails)
             odds = (leaking_rate / sound_rate) ** failed
             odds *= ((1 - leaking_rate) / (1 - sound_rate)) ** (len(pairs) - failed)
@@ -48,7 +48,7 @@ def check(service: Service, trials: Trials) -> Finding:
     try:
         while length := midpoint(low, high):
             service.say(f"The leak starts between {low:,} and {high:,} tokens")
-            if pairs := sound_pairs(length):
+            if pairs := await sound_pairs(length):
                 low, sound = length, pairs
             else:
                 high = length

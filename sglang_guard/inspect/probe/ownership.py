@@ -12,12 +12,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from sglang_guard.inspect.findings import Finding, Result
+from sglang_guard.inspect.findings import Finding, Result, Stopped
 from sglang_guard.inspect.probe import prompts
 from sglang_guard.inspect.probe.greeting import FEW_TOKENS
 from sglang_guard.inspect.probe.prompts import TOPICS
 from sglang_guard.inspect.probe.replies import Reply
-from sglang_guard.inspect.probe.service import Service, Stopped
+from sglang_guard.inspect.probe.service import Service
 from sglang_guard.inspect.probe.significance import CERTAIN, more_often
 from sglang_guard.inspect.probe.window import Window
 
@@ -84,7 +84,7 @@ def control_length(limit: int) -> int:
     return min(limit // 4, 512)
 
 
-def check(service: Service, window: Window) -> tuple[list[Finding], Trials | None]:
+async def check(service: Service, window: Window) -> tuple[list[Finding], Trials | None]:
     """The findings, and the trials that showed a leak, if any did."""
     control = control_length(window.limit)
     margin = service.options.answer_tokens + 4  # a prompt and its answer must both fit
@@ -93,24 +93,24 @@ def check(service: Service, window: Window) -> tuple[list[Finding], Trials | Non
         return [Finding(name, Result.INCONCLUSIVE, detail, "Lower --answer-tokens.") for name in CHECKS], None
     findings: list[Finding] = []
     for longest in (window.limit, window.answered) if window.answered - margin > window.limit else (window.limit,):
-        findings += _examine(service, trials := Trials(longest - margin, control))
+        findings += await _examine(service, trials := Trials(longest - margin, control))
         if any(finding.result is Result.FINDING for finding in findings):
             return findings, trials
     return findings, None
 
 
-def _examine(service: Service, trials: Trials) -> list[Finding]:
+async def _examine(service: Service, trials: Trials) -> list[Finding]:
     findings: list[Finding] = []
     try:
         decoy = service.ruler.prompt(trials.control)
-        begun = service.answer(decoy, FEW_TOKENS)
+        begun = await service.answer(decoy, FEW_TOKENS)
         for number in range(ROUNDS):
             service.say(f"Ownership at {trials.length:,} tokens, round {number + 1}")
-            pairs = send_pairs(service, trials, trials.length, number, long=PAIRS, short=PAIRS)
+            pairs = await send_pairs(service, trials, trials.length, number, long=PAIRS, short=PAIRS)
             trials.long += pairs[:PAIRS]
             trials.short += pairs[PAIRS:]
             if number == 0:  # by now a cache has had time to store the decoy's answer
-                trials.replayed = _is_replay(begun, service.answer(decoy, service.options.answer_tokens))
+                trials.replayed = _is_replay(begun, await service.answer(decoy, service.options.answer_tokens))
             findings = judge(trials, service.dialect.greedy, service.quote)
             if is_settled(findings):
                 break
@@ -125,7 +125,9 @@ def _is_replay(begun: Reply, again: Reply) -> bool:
     return again.unfinished and bool(again.text) and again.text == begun.text
 
 
-def send_pairs(service: Service, trials: Trials, length: int, round_number: int, long: int, short: int) -> list[Pair]:
+async def send_pairs(
+    service: Service, trials: Trials, length: int, round_number: int, long: int, short: int
+) -> list[Pair]:
     """Send `long` new prompts of `length` and `short` of the control's length, twice. The long ones come first."""
     new_tokens = service.options.answer_tokens
     prompt_tokens = round((long + sum(_NEIGHBOURS)) * length) + short * trials.control
@@ -133,16 +135,16 @@ def send_pairs(service: Service, trials: Trials, length: int, round_number: int,
     sent = [service.ruler.prompt(each) for each in [length] * long + [trials.control] * short]
     trials.markers.update(prompt.marker for prompt in sent)
 
-    def answers(sending: int) -> list[Reply]:
+    async def answers(sending: int) -> list[Reply]:
         words = TOPICS[(2 * round_number + sending) % len(TOPICS)]
         neighbours = [service.ruler.prompt(round(share * length), words) for share in _NEIGHBOURS]
         trials.markers.update(prompt.marker for prompt in neighbours)
-        service.answer_together(neighbours, FEW_TOKENS, identity=1)
+        await service.answer_together(neighbours, FEW_TOKENS, identity=1)
         # The short ones go last and together, which can only make the control the noisier of the two.
-        alone = [service.answer(prompt, new_tokens + sending) for prompt in sent[:long]]
-        return alone + service.answer_together(sent[long:], new_tokens + sending)
+        alone = [await service.answer(prompt, new_tokens + sending) for prompt in sent[:long]]
+        return alone + await service.answer_together(sent[long:], new_tokens + sending)
 
-    return [Pair(prompt.marker, *both) for prompt, *both in zip(sent, answers(0), answers(1), strict=True)]
+    return [Pair(prompt.marker, *both) for prompt, *both in zip(sent, await answers(0), await answers(1), strict=True)]
 
 
 def is_settled(findings: list[Finding]) -> bool:

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from sglang_guard.inspect.http import load_json
+from sglang_guard.inspect.client import at, count, load_json
 
 
 @dataclass(frozen=True)
@@ -40,45 +40,31 @@ def parse(status: int, body: str, seconds: float) -> Reply:
         return Reply(status, seconds, "" if refusal else f"HTTP {status}", body)
     events = [data.strip() for data in re.findall(r"(?m)^data:(.*)", body)] or [body]
     parts = [load_json(event) for event in events if event not in ("", "[DONE]")]
-    choices = [choice for part in parts if isinstance(choice := dig(part, "choices", 0), dict)]
-    if any(dig(part, "error") or dig(part, "object") == "error" for part in parts):
+    choices = [choice for part in parts if isinstance(choice := at(part, "choices", 0), dict)]
+    if any(at(part, "error") or at(part, "object") == "error" for part in parts):
         return Reply(status, seconds, "HTTP 200 with an error inside", body)
     if not choices or None in parts:
         return Reply(status, seconds, "HTTP 200 that is no chat completion", body)
-    usage = next((dig(part, "usage") for part in reversed(parts) if dig(part, "usage")), None)
-    cached = dig(usage, "prompt_tokens_details", "cached_tokens") or dig(usage, "prompt_cache_hit_tokens")
+    usage = next((at(part, "usage") for part in reversed(parts) if at(part, "usage")), None)
+    cached = at(usage, "prompt_tokens_details", "cached_tokens") or at(usage, "prompt_cache_hit_tokens")
     return Reply(
         status,
         seconds,
         text="".join(map(_text, choices)),
         logprobs=tuple(value for choice in choices for value in _logprobs(choice)),
-        prompt_tokens=count(dig(usage, "prompt_tokens")),
-        cached_tokens=count(cached) or 0,
+        prompt_tokens=count(at(usage, "prompt_tokens")) or None,
+        cached_tokens=count(cached),
         unfinished=any(choice.get("finish_reason") == "length" for choice in choices),
     )
 
 
-def dig(value: Any, *path: str | int) -> Any:
-    """None if the path is not there."""
-    for step in path:
-        try:
-            value = value[step]
-        except (LookupError, TypeError):
-            return None
-    return value
-
-
-def count(value: Any) -> int | None:
-    return value if type(value) is int and 0 < value < 10**9 else None
-
-
 def _text(choice: dict[str, Any]) -> str:
     message = choice.get("message") or choice.get("delta")
-    fields = (dig(message, name) for name in ("reasoning_content", "reasoning", "content"))
+    fields = (at(message, name) for name in ("reasoning_content", "reasoning", "content"))
     return "".join(field for field in fields if isinstance(field, str))
 
 
 def _logprobs(choice: dict[str, Any]) -> list[float]:
-    tokens = dig(choice, "logprobs", "content")
-    values = [dig(token, "logprob") for token in tokens] if isinstance(tokens, list) else []
+    tokens = at(choice, "logprobs", "content")
+    values = [at(token, "logprob") for token in tokens] if isinstance(tokens, list) else []
     return [float(value) for value in values if isinstance(value, int | float) and abs(value) < 1e9]

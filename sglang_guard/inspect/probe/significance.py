@@ -1,7 +1,8 @@
-"""The probe's statistics. SciPy is slow to import, so it is loaded when it is first needed."""
+"""The probe's statistics. Both tests compare two samples of one size, for which each has an exact closed form."""
 
 from __future__ import annotations
 
+import bisect
 import math
 import statistics
 from collections.abc import Sequence
@@ -12,17 +13,17 @@ CONFIDENCE = 0.99
 
 
 def more_often(suspect: int, control: int, trials: int) -> float:
-    """The p-value of Fisher's one-sided test, for two counts out of `trials` each."""
-    from scipy.stats import fisher_exact
-
-    return float(fisher_exact([[suspect, trials - suspect], [control, trials - control]], alternative="greater")[1])
+    """The p-value of Fisher's one-sided test, for two counts out of `trials` each: a hypergeometric tail."""
+    total = suspect + control
+    ways = sum(math.comb(trials, count) * math.comb(trials, total - count) for count in range(suspect, total + 1))
+    return ways / math.comb(2 * trials, total)
 
 
 def faster(suspect: Sequence[float], control: Sequence[float]) -> float:
-    """The p-value of the one-sided Kolmogorov-Smirnov test."""
-    from scipy.stats import ks_2samp
-
-    return float(ks_2samp(suspect, control, alternative="greater").pvalue)
+    """The p-value of the one-sided Kolmogorov-Smirnov test, by Gnedenko and Korolyuk's formula."""
+    size, slower = len(suspect), sorted(control)
+    ahead = max(0, *(rank - bisect.bisect_right(slower, time) for rank, time in enumerate(sorted(suspect), 1)))
+    return math.comb(2 * size, size - ahead) / math.comb(2 * size, size)
 
 
 def lead(suspect: Sequence[float], control: Sequence[float]) -> tuple[float, float]:

@@ -6,11 +6,11 @@ import math
 import re
 from dataclasses import dataclass
 
-from sglang_guard.inspect.findings import Finding, Result
+from sglang_guard.inspect.findings import Finding, Result, Stopped
 from sglang_guard.inspect.probe.greeting import FEW_TOKENS
 from sglang_guard.inspect.probe.prompts import PLAIN, Prompt
 from sglang_guard.inspect.probe.replies import Reply
-from sglang_guard.inspect.probe.service import Service, Stopped
+from sglang_guard.inspect.probe.service import Service
 
 CHECKS = LIMIT, REFUSAL, STREAM = "window-limit", "window-refusal", "window-stream"
 QUICK_S = 10.0
@@ -88,19 +88,19 @@ def midpoint(low: int, high: int) -> int | None:
     return (low + high) // 2 if high - low > max(1, low // 512) else None
 
 
-def measure(service: Service, advertised: int | None) -> Window:
+async def measure(service: Service, advertised: int | None) -> Window:
     known = service.ruler.tokens(Prompt.of(2 * len(PLAIN)))  # the greeting sent this much
     window = Window(advertised, known, known)
     try:
-        _search(service, window)
+        await _search(service, window)
     except Stopped as stopped:
         window.stopped = stopped
     return window
 
 
-def _search(service: Service, window: Window) -> None:
-    def attempt(prompt: Prompt, stream: bool = False) -> Attempt:
-        made = Attempt(service.ruler.tokens(prompt), service.send(prompt, FEW_TOKENS, stream=stream))
+async def _search(service: Service, window: Window) -> None:
+    async def attempt(prompt: Prompt, stream: bool = False) -> Attempt:
+        made = Attempt(service.ruler.tokens(prompt), await service.send(prompt, FEW_TOKENS, stream=stream))
         if made.reply.answered:
             window.answered = max(window.answered, made.length)
             window.slowest_s = max(window.slowest_s, made.reply.seconds)
@@ -111,7 +111,7 @@ def _search(service: Service, window: Window) -> None:
     while length := next_length(low, high, window.advertised):
         service.afford(length)  # before so long a prompt is even built
         prompt = service.ruler.prompt(length)
-        plain = attempt(prompt)
+        plain = await attempt(prompt)
         if plain.whole:
             low, window.accepted = length, plain.reply.prompt_tokens or plain.length
         elif plain.reply.refused:
@@ -120,12 +120,12 @@ def _search(service: Service, window: Window) -> None:
             # No search among hangs and faults: the stream is the one confirmation.
             earlier, window.beyond = window.beyond, plain
             window.accepted = (plain.cut and plain.reply.prompt_tokens) or window.accepted
-            window.streamed = attempt(prompt, stream=True)
+            window.streamed = await attempt(prompt, stream=True)
             if plain.cut or forgiven or window.streamed.reply.fault:
                 return
             window.beyond, window.streamed, forgiven = earlier, None, True  # a passing fault: ask again
     assert edge is not None
-    window.streamed = attempt(edge, stream=True)
+    window.streamed = await attempt(edge, stream=True)
 
 
 def judge(service: Service, window: Window) -> list[Finding]:
@@ -167,7 +167,7 @@ def _limit(window: Window, counted: bool) -> Finding:
 def _refusal(service: Service, window: Window, check: str, attempt: Attempt | None) -> Finding:
     if attempt is None or (window.stopped and attempt.reply.refused):
         assert window.stopped
-        return Finding(check, Result.INCONCLUSIVE, str(window.stopped), window.stopped.remedy)
+        return window.stopped.row(check)
     reply = attempt.reply
     result, remedy = Result.FINDING, _REFUSE
     if attempt.cut:
