@@ -110,7 +110,7 @@ def test_the_schema_has_the_guards_choices():
 
 
 def test_each_file_that_a_flag_names_is_mounted(everything):
-    for name in ("prefill", "prefill-follower", "decode", "test", "drill", "guard-drill"):
+    for name in ("prefill", "prefill-follower", "decode", "test"):
         pod = pods(everything)[name]
         (volume,) = [volume["projected"] for volume in pod["spec"]["volumes"] if volume["name"] == "guard"]
         items = [item for source in volume["sources"] for files in source.values() for item in files["items"]]

@@ -91,6 +91,10 @@ def test_a_program_that_read_the_reports_can_read_todays(run, tmp_path):
             assert now[: len(then)] == then
         else:
             assert lost(keys(then), keys(now)) == [], name
+            if name == "audit-of-guarded-logs":  # that guard lacks two of today's default protections
+                remedies = {row["remedy"] for row in now["findings"] if row["result"] == "finding"}
+                assert remedies == {"Upgrade the guard."}
+                then["result"] = "finding"
             assert [now[key] for key in ("format", "command", "result")] == [
                 then[key] for key in ("format", "command", "result")
             ], name

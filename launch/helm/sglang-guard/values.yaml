@@ -176,7 +176,7 @@ monitoring:
 
 # Runs `sglang-guard drill` in helm test, and on a schedule. Any result but a pass fails its pod.
 drill:
-  # inTest: true  # the default, except with gRPC workers
+  # inTest: true  # the default, except with gRPC workers that lack guard.drills
   enabled: false  # the schedule
   schedule: "47 */6 * * *"
   args: {}  # its other options, such as {pairs: few}

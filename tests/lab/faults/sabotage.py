@@ -36,6 +36,7 @@ _STEPS: list[tuple[str, tuple[str, ...], Callable[..., object]]] = [
         lambda _, due: lambda: [False] * len(due),
     ),
     ("engine.copies.kv_bytes.write_check:WriteCheck.prepare", ("scrub",), lambda *_: None),
+    ("engine.ownership.findings:Findings._found", ("ownership",), lambda *_: None),
     ("engine.peers.holds:DecodeHolds._keeps", ("hold_pages",), lambda *_: False),
     ("policy.namespace:Secret.namespace", ("tenants",), lambda *_: "0" * 32),
 ]
