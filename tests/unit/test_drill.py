@@ -227,6 +227,6 @@ def test_bad_input_is_refused_before_any_prompt(tmp_path, monkeypatch):
 
 
 def test_every_check_is_documented():
-    manual = (CHECKOUT / "docs" / "drill.md").read_text()
+    manual = (CHECKOUT / "docs" / "tools.md").read_text()
     checks = [*(step.check for step in planned(worker("prefill"), worker("decode"))), *gateway.CHECKS, "ranks"]
     assert [name for name in checks if f"`{name}`" not in manual] == []

@@ -394,5 +394,5 @@ def test_the_plot_stays_in_its_frame(noise):
 
 
 def test_every_check_is_documented():
-    manual = (CHECKOUT / "docs" / "probe.md").read_text()
+    manual = (CHECKOUT / "docs" / "tools.md").read_text()
     assert [name for name in (*CHECKS, leak_start.CHECK) if f"`{name}`" not in manual] == []
