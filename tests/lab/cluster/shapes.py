@@ -68,7 +68,10 @@ _WINDOW = f"{_PAGED} --swa-full-tokens-ratio 1"
 _MAMBA = {"model": "mamba", "shims": "operators", "env": {"SGLANG_MAMBA_CONV_DTYPE": "float32"}, "overlap": False}
 SHAPES = {
     "mixed chunks and retraction": Shape(
-        "--page-size 16 --chunked-prefill-size 80 --enable-mixed-chunk", env=RETRACTING
+        "--page-size 16 --chunked-prefill-size 80 --enable-mixed-chunk",
+        # The long request is the one that is retracted, so it holds no pages when a new prompt gets its own.
+        [slip for slip in EVERYWHERE if slip is not Slip.ALIAS],
+        env=RETRACTING,
     ),
     "no overlap, 0.5.19": Shape(release="0.5.19", overlap=False),
     "no prefix cache, 0.5.21": Shape(f"{_PAGED} --disable-radix-cache", OF_THE_POOL, "0.5.21"),
