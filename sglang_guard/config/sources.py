@@ -24,6 +24,9 @@ _FLAGS = {f"--guard-{name.replace('_', '-')}": name for name in ("config", *_FIE
 _VARIABLES = {f"SGLANG_GUARD_{name.upper()}": name for name in ("config", "enable", *_FIELDS)}
 # Kubernetes sets these in every pod of a namespace that has a Service named sglang-guard-anything.
 _SERVICE_LINK = re.compile(r"_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT(_\d+_(TCP|UDP|SCTP)\w*)?)$")
+# Text pasted from a page has no-break spaces, which YAML reads as letters. Those inside a value are left alone.
+_SPACE = r"[ \xa0\u2000-\u200a\u202f\u3000]"
+_LAYOUT = re.compile(rf"^(?:{_SPACE}|-(?={_SPACE}))*(?:[\w-]+{_SPACE}*:{_SPACE}*)?|(?<!{_SPACE}){_SPACE}+(?=#|$)", re.M)
 
 _Given = tuple[str, str, Any]  # where the user set it, the setting's name, and the value as typed
 
@@ -134,6 +137,7 @@ class _TextLoader(yaml.BaseLoader):
 
 
 def _parse_yaml(text: str) -> dict[str, Any]:
+    text = _LAYOUT.sub(lambda layout: re.sub(_SPACE, " ", layout[0]), text)
     depth = 0
     for event in yaml.parse(text, _TextLoader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)

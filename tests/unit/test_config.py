@@ -129,6 +129,13 @@ def test_files_as_people_save_them(from_file, content):
     assert from_file(content) == MEANT
 
 
+@pytest.mark.parametrize("space", ["\xa0", "\u202f", "\u3000"])
+def test_no_break_spaces_are_spaces_except_inside_a_value(from_file, space):
+    assert from_file(CLEAN.replace(" ", space, 1)) == from_file(CLEAN.replace(" ", space)) == MEANT
+    pasted = "public-prefix: # ours\n  - my file \n".replace(" ", space)
+    assert from_file(pasted).public_prefix == (f"my{space}file",)
+
+
 @pytest.mark.parametrize("content", ["", "# nothing yet\n", "checks:\n"])
 def test_an_empty_file_means_the_defaults(from_file, content):
     assert from_file(content) == Settings()
