@@ -8,11 +8,6 @@ container or host that wrote it. `Log` takes off whatever collectors and APIs pu
 - the columns of a CSV export;
 - colours and no-break spaces. It also joins the pieces of a line that a container runtime cut.
 
-    log = Log(TextFile(path))
-    for record in oldest_first([record for record in log if matters(record.text)]):
-        ...
-    unjudged = log.sources.keys() - judged    # a tool must name these, and not pass
-
 Input past a limit of size raises BadInput. Damage that hides records is in `log.file.damage`.
 """
 
@@ -22,21 +17,21 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-import orjson
 from dateutil.parser import isoparse
 
 from sglang_guard.inspect import files
 from sglang_guard.inspect.envelopes import ByNames, Envelope, Names, flatten, paging
-from sglang_guard.inspect.files import TextFile, parse_json
+from sglang_guard.inspect.files import Line, TextFile, parse_json
 from sglang_guard.inspect.findings import BadInput
 
 MAX_PREFIX = 1000  # characters before a line's time stamp
 MAX_FIELDS = 50_000  # of one record
 MAX_SOURCES = 100_000
 MAX_WRAPPINGS = 16
+MAX_DEPTH = 200  # of JSON
 # How SGLang starts a log line. Ranks follow the time: [2026-08-27 10:00:00 DP1 TP0].
 STAMP = re.compile(r"\[(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(?:\.\d+)?)((?: \w+)*)\] ")
 
@@ -64,30 +59,20 @@ _JSON_STARTS = ("{", " {", "  {", "\t{", "[{", "[ {", '"')
 
 @dataclass(slots=True)
 class Record:
-    line: int
-    """Where it is in the file. The items of a list share the line on which their envelope begins."""
-    text: str
-    """Without wrapping or line break. For a JSON object that wraps no text it is the JSON, or "" inside a list."""
-    source: str = ""
-    """Such as `pod/prefill-0/sglang` or `gpu-7 python`, with no time or process id. "" if nothing names one."""
-    pid: str = ""
-    """From journald or Ray. A worker has several processes, and a host may have several workers."""
-    time: Any = None
-    """The collector's, as the file has it."""
-    fields: dict[str, Any] | None = None
-    """Of the JSON object and its envelopes, by dotted name. The lines of one envelope's text share this dict."""
-    repeated: int = 0
-    """How many like lines, of other processes, Ray folded into this one. Their numbers may have differed."""
+    line: int  # the items of a list share the line on which their envelope begins
+    text: str  # without wrapping; for a JSON object that wraps no text it is the JSON, or "" inside a list
+    source: str = ""  # such as `pod/prefill-0/sglang` or `gpu-7 python`, with no time or process id
+    pid: str = ""  # from journald or Ray; a worker has several processes, and a host may have several workers
+    time: Any = None  # the collector's, as the file has it
+    fields: dict[str, Any] | None = None  # of the JSON object and its envelopes, by dotted name
+    repeated: int = 0  # how many like lines, of other processes, Ray folded into this one
 
 
 @dataclass
 class Source:
     """What was seen of a source, whether or not a tool had use for its records."""
 
-    first_line: int
-    stamped: bool = False  # some line has SGLang's time stamp, so it is a worker and not a router or a sidecar
     folded: int = 0  # the largest `Record.repeated`
-    pids: set[str] = field(default_factory=set)  # the first 1,000; under Ray each is an actor
 
 
 class Log:
@@ -98,7 +83,7 @@ class Log:
     """
 
     def __init__(
-        self, file: TextFile, lines: Iterable[str] | None = None, is_record: Callable[[Names], bool] = lambda _: False
+        self, file: TextFile, lines: Iterable[Line] | None = None, is_record: Callable[[Names], bool] = lambda _: False
     ) -> None:
         self.file = file
         self.sources: dict[str, Source] = {}  # by `Record.source`; complete once the records are read
@@ -113,28 +98,22 @@ class Log:
 
     def __iter__(self) -> Iterator[Record]:
         for record in itertools.chain.from_iterable(self._batches()):
-            source = self.sources.get(record.source)
-            if source is None:
+            if record.source not in self.sources:
                 if len(self.sources) == MAX_SOURCES:
                     raise BadInput(f"{self.file.name} has more than the limit of {MAX_SOURCES:,} sources; split it")
-                source = self.sources[record.source] = Source(record.line)
-            if not source.stamped and record.text[:1] == "[" and STAMP.match(record.text):
-                source.stamped = True
-            if record.repeated > source.folded:
-                source.folded = record.repeated
-            if record.pid and len(source.pids) < 1000:
-                source.pids.add(record.pid)
+                self.sources[record.source] = Source()
+            if record.repeated and record.repeated > self.sources[record.source].folded:
+                self.sources[record.source].folded = record.repeated
             yield record
 
     def _batches(self) -> Iterator[Iterable[Record]]:
-        lines = enumerate(self._lines, 1)
-        number, first = next(((number, line) for number, line in lines if line.strip()), (0, ""))
+        number, first = next(self._lines, (0, ""))
         if _OPENS_DOCUMENT.fullmatch(first):
             yield from self._document(number, first)
         elif names := self._header(first):
-            yield from self._table(number, names)
+            yield from self._table(names)
         else:
-            for number, line in itertools.chain([(number, first)], lines):  # noqa: B020
+            for number, line in itertools.chain([(number, first)], self._lines):  # noqa: B020
                 yield self._from_text(Record(number, line), 0)
         while self._pieces:  # lines whose last piece is missing
             (_, _, depth), (record, pieces) = self._pieces.popitem()
@@ -144,20 +123,22 @@ class Log:
 
     def _document(self, line: int, text: str) -> Iterator[Iterable[Record]]:
         """JSON that is spread over many lines. A list is read item by item, so it may be of any length."""
-        decode, at = json.JSONDecoder().raw_decode, 0
+        decode, at, last = json.JSONDecoder().raw_decode, 0, line
         while True:
             start = _BETWEEN_OBJECTS.match(text, at).end()  # type: ignore[union-attr]
             line += text.count("\n", at, start)
             try:
                 value, at = decode(text, start)
-            except (ValueError, RecursionError):
+            except RecursionError:
+                raise self._too_deep(line) from None
+            except ValueError:
                 more, size = [text[start:]], len(text) - start
                 if size > files.MAX_LINE:
                     raise self.file.past_limit(line, files.MAX_LINE, "characters") from None
                 wanted = min(2 * size + 2**16, files.MAX_LINE)
-                while size <= wanted and (following := next(self._lines, "")):
-                    more.append(following)
-                    size += len(following)
+                while size <= wanted and (following := next(self._lines, None)):
+                    more.append("\n" * min(following[0] - last, wanted) + following[1])
+                    last, size = following[0], size + len(more[-1])
                 if len(more) == 1:
                     if size:
                         self.file.damage = self.file.damage or f"the JSON from line {line} on is cut or damaged"
@@ -165,6 +146,7 @@ class Log:
                 text, at = "".join(more), 0
                 self._check_values(line, text)
             else:
+                self._check_depth(line, value)
                 yield self._from_json(Record(line, ""), value, 0)
                 line += text.count("\n", start, at)
 
@@ -176,8 +158,8 @@ class Log:
         envelope = self._envelopes[names]
         return names if envelope and "text" in envelope.roles else None
 
-    def _table(self, header: int, names: Names) -> Iterator[Iterable[Record]]:
-        for line, row, _ in files.csv_rows(self.file, self._lines, header + 1, ","):
+    def _table(self, names: Names) -> Iterator[Iterable[Record]]:
+        for line, row in files.csv_rows(self.file, self._lines, ","):
             if row is None:
                 self.file.damage = self.file.damage or f"the row on line {line} has a stray quote"
             elif any(row):
@@ -284,11 +266,6 @@ class Log:
 
     def _parse_item(self, line: int, text: str) -> Any:
         """A list may have an item on each line, with its brackets on the first and the last."""
-        if len(text) <= files.MAX_VALUES:
-            try:
-                return orjson.loads(text)  # on nearly every line of a large file, so without the calls in between
-            except ValueError:
-                pass
         value = self.parse(line, text.rstrip(","))
         return self.parse(line, text.strip("[], ")) if value is None and text[0] != '"' else value
 
@@ -296,7 +273,16 @@ class Log:
         """The value of JSON text from that line of the file, within the limits. None unless it is JSON."""
         if len(text) > files.MAX_VALUES:
             self._check_values(line, text)
-        return parse_json(text)
+        if len(text) <= 2 * MAX_DEPTH or text.count("[") + text.count("{") <= MAX_DEPTH:
+            return parse_json(text)
+        try:
+            value = json.loads(text)
+        except RecursionError:
+            raise self._too_deep(line) from None
+        except ValueError:
+            return None
+        self._check_depth(line, value)
+        return value
 
     def fields(self, line: int, value: dict[str, Any]) -> dict[str, Any]:
         """An object's fields by dotted name, within the limits."""
@@ -308,6 +294,19 @@ class Log:
     def _check_values(self, line: int, text: str) -> None:
         if sum(map(text.count, ",:[{")) > files.MAX_VALUES:
             raise self.file.past_limit(line, files.MAX_VALUES, "values")
+
+    def _check_depth(self, line: int, value: Any) -> None:
+        level = [value]
+        for _ in range(MAX_DEPTH + 1):
+            inside = (item.values() if type(item) is dict else item for item in level if type(item) in (dict, list))
+            if not (level := list(itertools.chain.from_iterable(inside))):
+                return
+        raise self._too_deep(line)
+
+    def _too_deep(self, line: int) -> BadInput:
+        return BadInput(
+            f"{self.file.name}, line {line}: the JSON is nested deeper than the limit of {MAX_DEPTH} levels"
+        )
 
 
 def oldest_first(records: Iterable[Record]) -> list[Record]:

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.unit import test_exposure
-from tests.unit.test_exposure import lines_of
+from tests.unit.test_exposure import full, lines_of
 
 run = test_exposure.run
 PREFILL_BATCH = "Prefill batch, #new-seq: 1, #new-token: 9, #queue-req: 0, #bootstrap-req: 0, #inflight-req: 1, "
@@ -49,15 +49,15 @@ DECODE = lines_of("text-0-20")[1]
     ("log", "name"),
     [
         (PREFILL + rejection(), "long"),
-        (rejection() + PREFILL, "long"),
-        (rejection(), "long"),
+        full(rejection() + PREFILL, "long"),
+        full(rejection(), "long"),
         (PREFILL + line(MULTIMODAL), "long"),
         (PREFILL + line(TRUNCATED, ranks=" TP1") + line(TRUNCATED, ranks=" TP0"), None),
-        (PREFILL + rejection(ranks=" PP0 TP0") + rejection(ranks=" PP1 TP0"), "long"),
+        full(PREFILL + rejection(ranks=" PP0 TP0") + rejection(ranks=" PP1 TP0"), "long"),
         (PREFILL + rejection() + refusal(enforced=False), "long"),
         (PREFILL + rejection() + refusal(time="2026-12-26 16:34:23"), "long"),
         (PREFILL + rejection().replace("[2026-12-25 16:34:23]", "2026-12-25T16:34:23.1Z ERROR batch.abort:"), "long"),
-        (
+        full(
             "".join(json.dumps({"pod": "p", "log": text}) + "\n" for text in [*PREFILL.splitlines(), rejection()]),
             "long",
         ),
@@ -67,21 +67,21 @@ DECODE = lines_of("text-0-20")[1]
         *("guard observing", "id refused on another day", "Dynamo", "Fluent Bit"),
     ],
 )
-def test_prefills_rejection_is_listed(run, log, name):
-    for others in ([], [DECODE]):
-        report = run(log, *others, pool="512")
-        assert (report.code, report.found) == (1, [(name, "2026-12-25T16:34:23Z", 700)])
+@pytest.mark.parametrize("others", [[], full([DECODE])], ids=["alone", "with decode"])
+def test_prefills_rejection_is_listed(run, log, name, others):
+    report = run(log, *others, pool="512")
+    assert (report.code, report.found) == (1, [(name, "2026-12-25T16:34:23Z", 700)])
 
 
 @pytest.mark.parametrize(
     "logs",
     [
-        [PREFILL],
-        [line(PREFILL_BATCH)],
+        full([PREFILL]),
+        full([line(PREFILL_BATCH)]),
         [start("prefill") + line('INFO:     10.0.0.1:1 - "POST /generate HTTP/1.1" 200 OK')],
         [PREFILL + rejection() + refusal()],
         [PREFILL + rejection(), start("decode") + DECODE + rejection()],
-        [start("null") + DECODE + rejection()],
+        full([start("null") + DECODE + rejection()]),
         [PREFILL + line(f"Receive: obj=GenerateReqInput(text={rejection()!r})")],
     ],
     ids=["quiet", "rotated", "no batch", "guarded", "decode rejects too", "ordinary", "quoted in a prompt"],
@@ -91,28 +91,29 @@ def test_what_passes(run, logs):
 
 
 def test_only_an_id_or_a_room_joins_a_rejection_to_decodes_record(run):
-    decode = lines_of("text-0-700")[1]
-    assert run(PREFILL + rejection("text-0-700"), decode, pool="512").ids == ["text-0-700"]
-    assert run(PREFILL + rejection("another"), decode, pool="512").ids == ["another", "text-0-700"]
-    assert run(PREFILL + line(TRUNCATED), decode, pool="512").ids == ["text-0-700"]
+    ended = "".join(lines_of("text-0-700")[1].replace("text-0-700", name) for name in ("same", "nameless"))
+    log = PREFILL + rejection("same") + rejection("another") + line(TRUNCATED)
+    assert sorted(run(log, ended, pool="512").ids) == ["another", "nameless", "same"]
 
 
-@pytest.mark.parametrize(
-    "other",
-    [
-        start("decode") + line(DECODE_BATCH),
-        start("prefill"),
-        line("Prefill batch, #new-seq: 1"),
-        line(PREFILL_BATCH, ranks=" DP1 TP4"),
-        start("prefill", enable_dp_attention=True) + line(PREFILL_BATCH),
-        "a format of its own\n",
-    ],
-    ids=["decode", "start-up only", "role unknown", "DP attention's ranks", "DP attention's flag", "unknown"],
-)
-def test_a_source_that_was_not_judged_is_named(run, other):
-    log = pod("good", PREFILL) + pod("other", other)
+def test_one_refusal_clears_one_rejection_of_its_own_hour(run):
+    log = PREFILL + rejection(time="2026-12-24 10:00:00") + rejection() + rejection(time="2026-12-25 16:35:00")
+    times = [time for _, time, _ in run(log + refusal(), pool="512").found]
+    assert times == ["2026-12-24T10:00:00Z", "2026-12-25T16:35:00Z"]
+
+
+def test_a_source_that_was_not_judged_is_named(run):
+    others = {
+        "decode": start("decode") + line(DECODE_BATCH),
+        "start-up-only": start("prefill"),
+        "role-unknown": line("Prefill batch, #new-seq: 1"),
+        "dp-ranks": line(PREFILL_BATCH, ranks=" DP1 TP4"),
+        "dp-flag": start("prefill", enable_dp_attention=True) + line(PREFILL_BATCH),
+        "unknown": "a format of its own\n",
+    }
+    log = pod("good", PREFILL) + "".join(map(pod, others, others.values()))
     report = run(log, pool="512")
-    assert (report.code, report.rows["file"]["data"]) == (3, {"sources": ["pod/other/sglang"]})
+    assert (report.code, report.rows["file"]["data"]) == (3, {"sources": [f"pod/{name}/sglang" for name in others]})
     assert run(log, flags="--where source=pod/good/sglang", pool="512").code == 0
 
 
@@ -131,6 +132,7 @@ def test_totals_by_source_and_model(run):
     assert run(log, flags="--where model=x", pool="512").ids == ["3"]
 
 
+@pytest.mark.full
 def test_one_workers_log_does_not_cover_anothers_rotated_part(run):
     def hours(first, last):
         return "".join(line(PREFILL_BATCH, f"2026-12-25 {hour:02}:00:00") for hour in range(first, last))

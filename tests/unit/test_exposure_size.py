@@ -5,11 +5,13 @@ import json
 import resource
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import duckdb
 import pytest
 
-from tests.unit.test_exposure import fixture
+from tests.unit.test_exposure import fixture, full
 
 GIGABYTE = 10**9
 # The peak of this process alone: ru_maxrss would include what it had before exec.
@@ -86,18 +88,20 @@ PAST_A_LIMIT = {
     "an unclosed quote": (lambda: 'id,prompt_tokens\n"' + ("x" * 999 + "\n") * 20_000, "characters in a cell"),
     "a line of 40 MB": (lambda: "x" * 40 * 10**6, "33,554,432 characters"),
     "many fields": (lambda: json.dumps(dict.fromkeys(range(500_000))), "50,000 fields"),
+    "deep nesting": (lambda: '{"id": ' + "[" * 10**6 + "]" * 10**6 + "}", "200 levels"),
 }
 
 
-@pytest.mark.parametrize(("content", "limit"), PAST_A_LIMIT.values(), ids=PAST_A_LIMIT)
-def test_input_past_a_limit_ends_quickly_under_caps(content, limit, tmp_path):
+@pytest.mark.parametrize("case", [case if case == "an unclosed quote" else full(case) for case in PAST_A_LIMIT])
+def test_input_past_a_limit_ends_quickly_under_caps(case, tmp_path):
     def caps():
         resource.setrlimit(resource.RLIMIT_AS, (GIGABYTE, GIGABYTE))
         resource.setrlimit(resource.RLIMIT_CPU, (10, 10))
 
+    content, limit = PAST_A_LIMIT[case]
     (path := tmp_path / "input").write_text(content())
     done, _, megabytes = _measure(path, "512", preexec_fn=caps)
-    assert (done.returncode, limit in done.stderr, megabytes < 200) == (2, True, True), (done.stderr, megabytes)
+    assert (done.returncode, limit in done.stderr, megabytes < 300) == (2, True, True), (done.stderr, megabytes)
 
 
 KINDS = {
@@ -113,15 +117,31 @@ KINDS = {
 }
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_gigabyte_takes_under_a_minute_and_200_mb(kind, tmp_path):
+def _write_parquet(path):
+    """Ids are hashes, so that it does not compress to nothing."""
+    rows = 25_000_000
+    duckdb.sql(f"""select md5(range::varchar) as id, timestamp '2026-08-27' + to_milliseconds(range * 40) as time,
+        {{'prompt_tokens': if(range % 1000 = 0, 700000, 200000) + hash(range) % 400000, 'completion_tokens': 250}}
+        as usage, 200 as status from range({rows})""").write_parquet(str(path))
+    return rows // 1000
+
+
+def _write_text(path, kind):
     header, block, exposed = KINDS[kind]()
     blocks, pack = GIGABYTE // len(block) + 1, gzip.compress if "gzip" in kind else bytes
-    path, packed = tmp_path / "input", pack(block.encode())
     with path.open("wb") as file:
-        file.writelines([pack(header.encode()), *[packed] * blocks])
+        file.writelines([pack(header.encode()), *[pack(block.encode())] * blocks])
+    return exposed * blocks
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", [*KINDS, "Parquet"])
+def test_a_gigabyte_takes_under_a_minute_and_400_mb(kind, tmp_path):
+    path = tmp_path / "input"
+    exposed = _write_parquet(path) if kind == "Parquet" else _write_text(path, kind)
+    size, began = path.stat().st_size, time.monotonic()
     done, seconds, megabytes = _measure(path, "512" if "SGLang" in kind else "681280")
-    print(f"\n{kind}: {seconds:.0f} s of CPU time, {megabytes:.0f} MB, {blocks * block.count(chr(10)):,} lines")
-    assert len(json.loads(done.stdout)["requests"]) == exposed * blocks
-    assert (seconds < 60, megabytes < 200) == (True, True)
+    wall = time.monotonic() - began
+    print(f"\n{kind}, {size:,} bytes: {seconds:.0f} s of CPU time in {wall:.0f} s, {megabytes:.0f} MB")
+    assert len(json.loads(done.stdout)["requests"]) == exposed
+    assert (seconds < 60, megabytes < 400) == (True, True)

@@ -1,8 +1,10 @@
 """The reader of log records, on made-up lines in the formats of real collectors."""
 
 import csv
+import gzip
 import io
 import json
+import time
 
 import pytest
 from hypothesis import given
@@ -22,7 +24,8 @@ WRITTEN = [
 
 
 def read(text, **more):
-    return Log(TextFile("made-up.log"), io.StringIO(text), **more)
+    numbered = [line for line in enumerate(text.split("\n"), 1) if line[1].strip()]
+    return Log(TextFile("made-up.log"), numbered, **more)
 
 
 def prefixed(template):
@@ -103,7 +106,7 @@ def test_each_collector_gives_each_pods_lines_in_order(collect, order):
     found = oldest_first(log)
     for pod in ("alpha", "beta"):
         assert [record.text for record in found if pod in record.source] == [row[2] for row in WRITTEN if row[0] == pod]
-    assert ([source.stamped for source in log.sources.values()], log.file.damage) == ([True, True], "")
+    assert (len(log.sources), log.file.damage) == (2, "")
 
 
 def test_every_source_is_kept():
@@ -117,10 +120,10 @@ def test_every_source_is_kept():
     folded = list(log)[2]
     assert (folded.text, folded.pid, folded.repeated) == ("[2026-09-01 10:00:00] pool=5", "7", 3)
     assert log.sources == {
-        "pod/router/smg": Source(1),
-        "pod/prefill-1/sglang": Source(3, stamped=True),
-        "Engine": Source(4, stamped=True, folded=3, pids={"7"}),
-        "": Source(5),
+        "pod/router/smg": Source(),
+        "pod/prefill-1/sglang": Source(),
+        "Engine": Source(3),
+        "": Source(),
     }
 
 
@@ -163,8 +166,10 @@ def test_a_long_list_is_read_item_by_item_up_to_its_damage(monkeypatch):
         (json.dumps(dict.fromkeys(range(200))), "100 fields"),
         ("[pod/a/b] " * 20, "16 wrappings"),
         ("".join(f"[pod/{n}/b] x\n" for n in range(20)), "10 sources"),
+        ('{"a":' * 201 + "1" + "}" * 201, "200 levels"),
+        ('{\n"a":' * 201 + "1" + "}" * 201, "200 levels"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_limits(monkeypatch, text, limit):
     monkeypatch.setattr(files, "MAX_LINE", 1_000_000)
@@ -173,6 +178,15 @@ def test_limits(monkeypatch, text, limit):
         monkeypatch.setattr(records, name, value)
     with pytest.raises(BadInput, match=f"limit of {limit}"):
         list(read(text))
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_twenty_megabytes_of_line_ends_are_quick(tmp_path, line_end):
+    blank = (line_end * (2**20 // len(line_end))).encode()
+    (tmp_path / "log").write_bytes(gzip.compress(blank) * 20 + gzip.compress(b"last"))
+    began = time.process_time()
+    found = [(record.line, record.text) for record in Log(TextFile(str(tmp_path / "log")))]
+    assert (found, time.process_time() - began < 2) == ([(20 * 2**20 // len(line_end) + 1, "last")], True)
 
 
 KEYS = st.sampled_from(

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import math
 import os
-import sqlite3
 from collections.abc import Sequence
 from typing import Any
 
 from sglang_guard.inspect import limits
-from sglang_guard.inspect.exposure import columns, output, report, times, values
-from sglang_guard.inspect.exposure.account import Question
+from sglang_guard.inspect.exposure import cells, columns, output, report, times
+from sglang_guard.inspect.exposure.database import Database, connect
+from sglang_guard.inspect.exposure.question import Question
 from sglang_guard.inspect.exposure.review import Review
 from sglang_guard.inspect.findings import EXIT_CODES, BadInput, emit, verdict
 
@@ -26,7 +25,7 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("files", nargs="+", metavar="FILE", help="SGLang's log, or a gateway's CSV, TSV or JSON; - for stdin")
+    add("files", nargs="+", metavar="FILE", help="SGLang's log, or a gateway's CSV, JSON or Parquet; - for stdin")
     add("--pool", required=True, metavar="N", help="the smallest prefill pool, in tokens (max_total_num_tokens)")
     add("--release", default="", metavar="VERSION", help="SGLang's; from 1.0.1 a pool takes one token more")
     add("--since", metavar="TIME", help="leave out earlier requests")
@@ -44,44 +43,26 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _limit(pool: str, release: str) -> int:
-    if release and not limits.release_number(release):
-        raise BadInput(f"--release {release[:80]!r} is not a version such as 0.5.19")
-    with contextlib.suppress(ValueError):
-        if (limit := limits.longest_accepted((values.count(pool) or 0) - limits.MARGIN, release)) > 0:
-            return limit
-    raise BadInput(f"--pool {pool[:80]!r} is not a whole number of tokens above {limits.MARGIN + 1}")
-
-
-def _where(conditions: Sequence[str]) -> dict[str, frozenset[str]]:
-    where: dict[str, frozenset[str]] = {}
-    for condition in conditions:
+def _question(options: argparse.Namespace, db: Database) -> Question:
+    if options.release and not limits.release_number(options.release):
+        raise BadInput(f"--release {options.release[:80]!r} is not a version such as 0.5.19")
+    (pool,) = db.one("select coalesce(count_of($pool), 0)", pool=options.pool)
+    if (limit := limits.longest_accepted(pool - limits.MARGIN, options.release)) <= 0:
+        raise BadInput(f"--pool {options.pool[:80]!r} is not a whole number of tokens above {limits.MARGIN + 1}")
+    times.configure(db, options.timezone, options.date_order)
+    since = -math.inf if options.since is None else times.bound(db, "--since", options.since)
+    until = math.inf if options.until is None else times.bound(db, "--until", options.until)
+    if since > until:
+        raise BadInput("--since is after --until")
+    where: dict[str, list[str]] = {}
+    for condition in options.where:
         name, equals, value = condition.partition("=")
         if not (equals and name.strip()) or name.endswith(("!", "<", ">", "~")):
             raise BadInput(f"--where {condition[:80]!r} is not FIELD=VALUE, as in model=demo")
-        where[name.strip()] = where.get(name.strip(), frozenset()) | {values.comparable(value)}
-    return where
-
-
-def _question(options: argparse.Namespace) -> Question:
-    clock = times.Clock(times.zone(options.timezone) if options.timezone else None, options.date_order)
-    given = {"since": options.since, "until": options.until}
-    period = {name: clock.bound(f"--{name}", text) for name, text in given.items() if text is not None}
+        where.setdefault(name.strip(), []).append(value)
     chosen = {role: name for role in columns.FLAGS if (name := getattr(options, f"{role}_column")) is not None}
-    question = Question(
-        _limit(options.pool, options.release),
-        chosen,
-        clock.zone,
-        clock.order,
-        since=period.get("since", -math.inf),
-        until=period.get("until", math.inf),
-        where=_where(options.where),
-        kept=list(dict.fromkeys([*options.keep_column, *options.group_by])),
-        groups=list(dict.fromkeys(options.group_by)),
-    )
-    if question.since > question.until:
-        raise BadInput("--since is after --until")
-    return question
+    kept, groups = dict.fromkeys([*options.keep_column, *options.group_by]), dict.fromkeys(options.group_by)
+    return Question(limit, chosen, since, until, where, [*kept], [*groups])
 
 
 def _check_paths(files: Sequence[str], target: str | None) -> None:
@@ -99,19 +80,18 @@ def _check_paths(files: Sequence[str], target: str | None) -> None:
 
 def main(argv: Sequence[str]) -> int:
     options = _parser().parse_intermixed_args(argv)
-    question = _question(options)
     _check_paths(options.files, options.csv)
-    with contextlib.closing(Review(question)) as review:
-        try:
+    try:
+        with connect(options.files) as db:
+            db.run(cells.MACROS)
+            review = Review(db, _question(options, db))
             for path in dict.fromkeys(options.files):
                 review.read(path)
+            review.conclude()
             found = report.findings(review)
             emit((output.as_json_lines if options.json else output.as_text)(review, found))
             if options.csv is not None:
-                with open(options.csv, "x", encoding="utf-8-sig", newline="") as file:
-                    output.write_csv(review, file)
-        except sqlite3.OperationalError as error:
-            raise BadInput(f"cannot keep the list in a temporary file ({error}); set TMPDIR") from None
-        except OSError as error:
-            raise BadInput(f"cannot write {error.filename or 'the report'}: {error.strerror}") from None
+                output.write_csv(review, options.csv)
+    except OSError as error:
+        raise BadInput(f"cannot use {error.filename or 'the report or a temporary file'}: {error.strerror}") from None
     return EXIT_CODES[verdict(found).value]

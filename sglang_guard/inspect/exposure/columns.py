@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence, Sized
+from typing import NamedTuple
 
 from sglang_guard.inspect.envelopes import MAX_NAME
+from sglang_guard.inspect.exposure.question import Question
+from sglang_guard.inspect.findings import BadInput
 
+MAX_COLUMNS = 100
 FLAGS = {"tokens": "--tokens-column", "id": "--id-column", "time": "--time-column", "status": "--status-column"}
 
 # Best first. Letter case, spaces and punctuation do not count.
@@ -27,37 +32,49 @@ NAMES = {
     "date": "date day request_date",
 }
 # These would also match user.id or tool.status, so they count only at the top, or under one of _PARENTS.
-_GENERIC = frozenset(
-    {"id", "uuid", "time", "ts", "timestamp", "datetime", "created", "createdat", "date", "day"}
-    | {"status", "success", "outcome"}
+_GENERIC = re.compile("id|uuid|time|ts|timestamp|datetime|created|createdat|date|day|status|success|outcome")
+_PARENTS = re.compile("request|response|metainfo|http|fields|attributes|jsonpayload|source|data|result|usage|metrics")
+_TOKENS = "tokens|token(count|num|len|usage)|toks?$"
+_NO_PROMPT = (
+    "cost|price|usd|rate(?!d)|(?<!gene)ratio|max|limit|remaining|ids$|persec|output|completion|reasoning|thought"
 )
-_PARENTS = frozenset(
-    {"request", "response", "metainfo", "http", "fields", "attributes", "jsonpayload", "source", "data", "result"}
-)
-# Counts of the prompt's cached part. Prices and the like have such words too.
-_CACHED = re.compile(
-    r"(?!.*(?:cost|price|rate|ratio|miss|uncached|output|audio|ephemeral))(?=.*cache).*token(?:s|count)"
-)
-_CACHE_WRITE = re.compile("write|creation")
+_COUNTED = "miss|uncached|details(?!cache)|ephemeral"  # a part of another column
+_REQUESTS = "(num|numberof|n|total|sum|count|successful|api|model)*((request|call|invocation)(s|s?count|s?total)|count)"
+# For the names that NAMES does not have. The first pattern that fits decides.
+_PATTERNS = {
+    "unused": f"(?=.*({_TOKENS})).*({_NO_PROMPT}|{_COUNTED})|.*request(s|count)$",
+    "cache_write": f"(?=.*cache)(?=.*({_TOKENS})).*(write|creat)|.*cache(writes?|creation)(input)?$",
+    "cache_read": f"(?=.*cache).*({_TOKENS})|.*cache(reads?|hits?|d)(input|prompt)?$",
+    "unknown": f".*({_TOKENS})",  # may be a part of the prompt
+}
+
+
+class Column(NamedTuple):
+    role: str  # a key of NAMES or _PATTERNS; `requests` or `added`; or `field:` and a name from the question
+    rank: tuple[int, ...]  # the lowest is the best
+    name: str  # blank for one that a reader made
 
 
 @functools.lru_cache(2**12)
 def _plain(name: str) -> str:
-    return re.sub(r"\((utc|gmt|tokens|count|ms|s)\)|[\W_]utc\s*$|[\W_]", "", name.casefold())
+    return re.sub(r"\((utc|gmt|count|ms|s)\)|[\W_]utc\s*$|[\W_]", "", name.casefold())
 
 
 _RANKS = {role: {_plain(name): rank for rank, name in enumerate(text.split())} for role, text in NAMES.items()}
 
 
 @functools.lru_cache(2**12)
-def _roles(name: str) -> list[tuple[str, int]]:
+def _roles(name: str) -> dict[str, int]:
     """Each role that a name fits, with its rank there."""
     whole, (*parents, last) = _plain(name), map(_plain, name.split("."))
-    if _CACHED.fullmatch(whole):
-        return [("cache_write" if _CACHE_WRITE.search(whole) else "cache_read", 0)]
-    last = "" if last in _GENERIC and not _PARENTS.issuperset(parents) else last
-    ranked = [(role, ranks.get(whole, ranks.get(last))) for role, ranks in _RANKS.items()]
-    return [(role, rank) for role, rank in ranked if rank is not None]
+    at_top = all(map(_PARENTS.fullmatch, parents))
+    if at_top and re.fullmatch(_REQUESTS, last):
+        return {"requests": 0}
+    spellings = [last] if at_top or not _GENERIC.fullmatch(last) else []
+    spellings += [_plain(name.casefold().replace("(tokens)", "")), whole]
+    spellings = [] if "cache" in whole and "token" in whole else spellings
+    known = {role: ranks[word] for role, ranks in _RANKS.items() for word in spellings if word in ranks}
+    return known or next(({role: 0} for role, fits in _PATTERNS.items() if re.match(fits, whole)), {})
 
 
 def named(names: Sequence[str], wanted: str) -> list[int]:
@@ -71,20 +88,35 @@ def named(names: Sequence[str], wanted: str) -> list[int]:
     )
 
 
-def find(names: Sequence[str], chosen: Mapping[str, str]) -> dict[str, list[int]]:
-    """By role, the places of the names that fit, best first. A nested field is named as in usage.prompt_tokens."""
-    ranked: dict[str, list[tuple[int, int, int]]] = {}
+def find(names: Sequence[str], question: Question) -> dict[Column, int]:
+    """The place of each column that matters. A nested field is named as in usage.prompt_tokens."""
+    chosen = {role: named(names, name) for role, name in question.chosen.items()}
+    if chosen.get("tokens") == []:  # a sum, as in a+b
+        first, *others = (named(names, part)[:1] for part in question.chosen["tokens"].split("+"))
+        chosen |= {"tokens": first, "added": [place for (place,) in others]} if first and all(others) else {}
+    length = [*chosen.get("tokens", ()), *chosen.get("added", ())]
+    chosen |= {f"field:{name}": named(names, name) for name in question.fields}
+    fits = [(role, 0, place) for role, places in chosen.items() for place in places]
     for place, name in enumerate(names):
-        for role, rank in _roles(name) if len(name) <= MAX_NAME else ():
-            ranked.setdefault(role, []).append((rank, name.count("."), place))
-    found = {role: [place for *_, place in sorted(places)] for role, places in ranked.items()}
-    found |= {role: named(names, name) for role, name in chosen.items()}
-    if "tokens" in chosen:  # the user has said what the length is: one column, or a sum as in a+b
-        found |= {"total": [], "cache_read": [], "cache_write": []}
-        if not found["tokens"]:
-            first, *others = (named(names, part)[:1] for part in chosen["tokens"].split("+"))
-            found |= {"tokens": first if all(others) else [], "added": [place for at in others for place in at]}
-    return {role: places for role, places in found.items() if places}
+        for role, rank in _roles(name).items() if len(name) <= MAX_NAME and place not in length else ():
+            if "tokens" in chosen and role in ("tokens", "total", "cache_read", "cache_write", "unknown"):
+                fits.append(("unused", 0, place))  # the user has said what the length is
+            elif role not in chosen:
+                fits.append((role, rank, place))
+    found, copies = {}, Counter[tuple[str, str]]()
+    for role, rank, place in fits:
+        copies[role, name := names[place].strip()] += 1
+        found[Column(role, (rank, name.count("."), copies[role, name]), name)] = place
+    return found
+
+
+def check_number(found: Sized, file: str) -> None:
+    if len(found) > MAX_COLUMNS:
+        raise BadInput(f"{file} has more than the limit of {MAX_COLUMNS} columns of counts, ids, times and statuses")
+
+
+def has_tokens(found: Mapping[Column, int]) -> bool:
+    return any(column.role == "tokens" for column in found)
 
 
 def includes_cached(prompt: str, cached: str) -> bool | None:

@@ -7,10 +7,9 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TextIO
+from typing import Any
 
-from sglang_guard.inspect.exposure.review import Listed, Review
-from sglang_guard.inspect.exposure.times import spelled
+from sglang_guard.inspect.exposure.review import Review
 from sglang_guard.inspect.findings import Finding, as_json, as_table, printable
 
 # What a spreadsheet would run, or turn into a number, date or truth value.
@@ -19,11 +18,8 @@ _NOT_PLAIN_TEXT = re.compile(
     r"|\d{4}-\d\d-\d\dT[\d\W]*Z?",
     re.IGNORECASE,
 )
-_OWN = Listed._fields[:-1]
-
-
-def _time(seconds: float | None) -> str | None:
-    return None if seconds is None else spelled(seconds)
+_OWN = ["time", "id", "prompt_tokens", "outcome", "file", "line"]
+_TOTALS = ["requests", "first", "last"]
 
 
 def _aligned(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
@@ -38,47 +34,29 @@ def _aligned(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterato
 
 
 def as_text(review: Review, found: Sequence[Finding]) -> Iterator[str]:
-    question = review.question
-    yield from _aligned(
-        ["time", "id", "tokens", "outcome", *question.kept, "where"],
-        (
-            [_time(time), name, tokens, outcome, *kept, f"{file}:{line}"]
-            for time, name, tokens, outcome, file, line, kept in review.listed()
-        ),
-    )
-    if question.groups:
-        yield from _aligned(
-            [*question.groups, "requests", "first", "last"],
-            ([*key, requests, _time(first), _time(last)] for key, requests, first, last in review.groups()),
-        )
+    rows = ([*row[:4], *row[6:], f"{row[4]}:{row[5]}"] for row in review.listed())
+    yield from _aligned(["time", "id", "tokens", "outcome", *review.question.kept, "where"], rows)
+    if review.question.groups:
+        yield from _aligned([*review.question.groups, *_TOTALS], review.groups())
     yield as_table(found)
 
 
 def as_json_lines(review: Review, found: Sequence[Finding]) -> Iterator[str]:
     """The lines of one JSON report."""
-    question = review.question
+    kept, groups = review.question.kept, review.question.groups
 
-    def request(listed: Listed) -> dict[str, Any]:
-        kept = {"fields": dict(zip(question.kept, listed.kept, strict=True))} if question.kept else {}
-        return {**dict(zip(_OWN, listed, strict=False)), "time": _time(listed.time), **kept}
+    def item(keys: Sequence[str], own: Sequence[Any], names: Sequence[str], fields: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(keys, own, strict=True)) | ({"fields": dict(zip(names, fields, strict=True))} if names else {})
 
-    lists: dict[str, Iterable[dict[str, Any]]] = {"requests": map(request, review.listed())}
-    if question.groups:
-        lists["groups"] = (
-            {
-                "fields": dict(zip(question.groups, key, strict=True)),
-                "requests": count,
-                "first": _time(first),
-                "last": _time(last),
-            }
-            for key, count, first, last in review.groups()
-        )
+    lists = {"requests": (item(_OWN, row[:6], kept, row[6:]) for row in review.listed())}
+    if groups:
+        lists["groups"] = (item(_TOTALS, row[-3:], groups, row[:-3]) for row in review.groups())
     line = as_json("exposure", found).removesuffix("\n}")
     for name, items in lists.items():
         line, comma = f'{line},\n  "{name}": [', ""
-        for item in items:
+        for entry in items:
             yield line + comma
-            line, comma = f"    {json.dumps(item)}", ","
+            line, comma = f"    {json.dumps(entry)}", ","
         line += "\n  ]"
     yield f"{line}\n}}"
 
@@ -90,8 +68,8 @@ def _cell(value: object) -> object:
     return f"'{text}" if _NOT_PLAIN_TEXT.fullmatch(text) else text
 
 
-def write_csv(review: Review, file: TextIO) -> None:
-    writer = csv.writer(file)
-    writer.writerow([*_OWN, *(_cell(f"{name} (kept)" if name in _OWN else name) for name in review.question.kept)])
-    for time, *own, kept in review.listed():
-        writer.writerow([_time(time), *map(_cell, [*own, *kept])])
+def write_csv(review: Review, path: str) -> None:
+    with open(path, "x", encoding="utf-8-sig", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow([*_OWN, *(_cell(f"{name} (kept)" if name in _OWN else name) for name in review.question.kept)])
+        writer.writerows([time, *map(_cell, others)] for time, *others in review.listed())

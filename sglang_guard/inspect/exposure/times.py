@@ -1,137 +1,125 @@
-"""Times in their usual spellings, as seconds since 1970."""
+"""Times in their usual spellings, as seconds since 1970, and the stretches of time that the files cover."""
 
 from __future__ import annotations
 
+import math
 import re
-from dataclasses import dataclass, field
-from datetime import datetime, timedelta, timezone, tzinfo
+from collections.abc import Iterable
+from datetime import datetime, timezone
 
-from dateutil import parser, tz
-
+from sglang_guard.inspect.exposure.database import Database
+from sglang_guard.inspect.exposure.question import Account
 from sglang_guard.inspect.findings import BadInput
 
-CLOCK_ONLY = re.compile(r"\s*\d{1,2}:\d\d(:\d\d([.,]\d+)?)?\s*([ap]\.?m\.?)?\s*(z|utc|[+-][\d:]+)?\s*", re.IGNORECASE)
-_NUMBER = re.compile(r"\d+(?:[.,]\d+)?|\d\.\d{9,}e\+?\d+|\d{1,3}(?:([,. ])\d{3})(?:\1\d{3}){2,}", re.IGNORECASE)
-_DAY_AND_MONTH = re.compile(r"(?<![\d/.:-])(\d\d?)([/.-]) ?(\d\d?)\2 ?(\d{4}|\d\d)(?![\d/.-])")
-# What dateutil stumbles on. It would also read GMT+2 the POSIX way, as two hours behind.
-_NOISE = re.compile(r"\([^)]*\)|\[\w+/\w+\]|[\[\]@'\"=\u65e5]|(?<=/\d{4}):|(?:GMT|UTC)(?= ?[+-]\d)", re.IGNORECASE)
-_NAME_AFTER_OFFSET = re.compile(r"(?<= [+-]\d{4}) [A-Z]+$")  # as Go prints it
-_ZONES = {"UTC": 0, "GMT": 0, "Z": 0, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "JST": 9, "KST": 9, "SGT": 8}
-_ZONES |= {"EST": -5, "EDT": -4, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7}
-_NO_YEAR = datetime(4, 1, 1)
-_EPOCH, _SPREADSHEET_EPOCH = datetime(1970, 1, 1), datetime(1899, 12, 30)
-_PLAUSIBLE = 1.577e9, 2.209e9  # the years 2020 to 2039; a number outside them counts from some other start
+_ZONES = {"utc": 0, "gmt": 0, "z": 0, "cet": 1, "cest": 2, "eet": 2, "eest": 3, "jst": 9, "kst": 9, "sgt": 8}
+_ZONES |= {"est": -5, "edt": -4, "cdt": -5, "mst": -7, "mdt": -6, "pst": -8, "pdt": -7}
+_OFFSET = r"(?:utc|gmt)? ?([+-])([01]?\d)(?::?([0-5]\d))?"
+_CLOCK = rf"^(.*?)(?:^|\D)(\d\d?):(\d\d(?::\d\d(?:[.,]\d+)?)?) ?(?:([ap])\.?m\.?)? ?(?:{_OFFSET}|([a-z]+))?(.*)$"
+_PARTS = ["before", "hour", "minutes", "half", "sign", "hours_off", "minutes_off", "zone", "after"]
+_DATES = ["%d %b %y", "%d %b %Y", "%b %d %y", "%b %d %Y", "%Y %m %d", "%Y %b %d", "%Y%m%d"]
 
 
-def zone(name: str) -> tzinfo:
-    if offset := re.fullmatch(r"(?:UTC|GMT)?([+-])([01]?\d)(?::?([0-5]\d))?", name, re.IGNORECASE):
-        return timezone(int(f"{offset[1]}1") * timedelta(hours=int(offset[2]), minutes=int(offset[3] or 0)))
-    if name.upper() == "UTC":
-        return timezone.utc
-    found: tzinfo | None = tz.gettz(name) if re.fullmatch(r"[A-Za-z][\w/+-]*", name) else None
-    if found is None:
-        raise BadInput(f"unknown time zone {name[:80]!r}; give a name such as Europe/Berlin, or an offset as UTC+2")
-    return found
+def read(rows: str) -> str:
+    """SQL for those rows and their `stamp` as a time, `by_month` and `by_day`: with the month or the day first."""
+    return rf"""
+    with texts as (
+        select *, regexp_replace(lower(trim(regexp_replace(stamp[:100], '(\(.*\)|[\s\pZ])+', ' ', 'g'))),
+            '^(20\d{{6}})t?(\d\d)(\d\d)(\d\d)(\D|$)', '\1 \2:\3:\4\5') as text
+        from ({rows})
+    ), parts as (
+        select *, regexp_extract(text, '{_CLOCK}', {_PARTS}) as part, case
+            when regexp_full_match(text, '\d+([.,]\d+)?|\d\.\d{{9,}}e\+?\d+') then replace(text, ',', '.')::double
+            when regexp_full_match(text, '\d{{1,3}}([,. ]\d{{3}}){{3,}}') then translate(text, ',. ', '')::double
+            end as number
+        from texts
+    ), words as (
+        select *, if(part.hour = '', text, part.before || ' ' || part.after) as date_text,
+            array_to_string(regexp_extract_all(date_text, '\d+|jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec'), ' ')
+                as date,
+            case when part.hour = '' then 0 else epoch(try_cast(
+                case part.half when '' then part.hour::int else part.hour::int % 12 + if(part.half = 'p', 12, 0) end
+                || ':' || replace(part.minutes, ',', '.') as time)) end as clock,
+            case when part.sign = '' then 3600 * (map {_ZONES})[part.zone] else
+                (part.sign || '60')::int * (60 * part.hours_off::int + ('0' || part.minutes_off)::int)
+                end as own_offset,
+            -- A number is a time only in the years 2020 to 2039, in seconds to nanoseconds or a spreadsheet's days.
+            number / 1000 ** floor(log(greatest(number, 1) / 1e9) / 3) as unix_time,
+            number between 43831 and 51136 as day_number
+        from parts
+    ), days as (
+        select *, case when not regexp_matches(date_text, '^\W*\d\d-\d\d-\d\d\b') then [  -- may begin with its year
+                try_strptime(date, {["%m %d %y", "%m %d %Y", *_DATES]}),
+                try_strptime(date, {["%d %m %y", "%d %m %Y", *_DATES]})] end as both_ways,
+            case when not regexp_full_match(date, '\d\d? \d\d? \d+') then null
+                when split_part(date, ' ', 1)::int > 12 then 'dmy'
+                when split_part(date, ' ', 2)::int > 12 then 'mdy' end as order_shown,
+            coalesce(order_shown, $order, if(regexp_matches(date_text, '\d\. ?\d\d?\.'), 'dmy', null)) as date_order,
+            case when day_number then [timestamp '1899-12-30' + to_seconds(round(number * 86400))]
+                else [day + to_seconds(clock) for day in case date_order
+                    when 'mdy' then both_ways[:1] when 'dmy' then both_ways[2:] else both_ways end] end as local
+        from words
+    ), readings as (
+        select *, [case when unix_time between 1.577e9 and 2.209e9 then unix_time
+            when year(time) not between 1980 and 2200 then null
+            when own_offset is not null then epoch(time) - own_offset
+            when part.zone = '' or $has_zone then epoch(timezone($zone, time)) - $offset  -- CST and IST are ambiguous
+            end for time in coalesce(local, [null])] as seconds
+        from days
+    ) select *, seconds[1] as by_month, seconds[-1] as by_day from readings"""
 
 
-def spelled(seconds: float) -> str:
+def configure(db: Database, zone: str | None, order: str | None) -> None:
+    """Give `read` the zone of times that name none, and the order of day and month."""
+    db.parameters |= {"order": order, "has_zone": zone is not None, "zone": "UTC", "offset": 0}
+    if offset := re.fullmatch(_OFFSET, zone or "", re.IGNORECASE):
+        db.parameters["offset"] = int(f"{offset[1]}60") * (60 * int(offset[2]) + int(offset[3] or 0))
+    elif zone is not None:
+        if not db.one("from pg_timezone_names() where lower(name) = lower($name)", name=zone):
+            raise BadInput(f"unknown time zone {zone[:80]!r}; give a name such as Europe/Berlin, or an offset as UTC+2")
+        db.parameters["zone"] = zone
+
+
+def bound(db: Database, flag: str, text: str) -> float:
+    """The value of --since or --until. The latter takes in its whole second, or its whole day if it is a date."""
+    stamp = f"{text} 23:59:59" if flag == "--until" and not re.search(r":|\d{9}|\d[Tt]\d", text) else text
+    by_month, by_day = db.one(f"select by_month, by_day from ({read('select $stamp::varchar as stamp')})", stamp=stamp)
+    if by_month is None or by_month != by_day:
+        cause = "is not a time" if by_month is None else "may have the day or the month first"
+        raise BadInput(f"{flag} {text[:80]!r} {cause}; write it as 2026-08-27 or 2026-08-27T10:00:00Z")
+    return float(by_month + (1 - 1e-6 if flag == "--until" and by_month.is_integer() else 0))
+
+
+def spelled(seconds: float | None) -> str | None:
+    if seconds is None or math.isinf(seconds):
+        return None
     return datetime.fromtimestamp(seconds, timezone.utc).isoformat(timespec="seconds").replace("+00:00", "Z")
 
 
-@dataclass
-class Clock:
-    """Reads one file's times, and learns from them whether the day or the month comes first."""
+def measure(db: Database, account: Account) -> None:
+    """Note what a file covers. A pause of over a day and 100 times the median means that records are missing."""
+    first, last, longest, holes = db.one(f"""
+        with times as (select distinct time from records where file = {account.number} and time is not null),
+        pauses as (select time, lag(time) over (order by time) as before, time - before as pause from times),
+        rule as (select greatest(86400, 100 * approx_quantile(pause, 0.5)) as hole from pauses)
+        select min(time), max(time), max(pause) filter (pause <= hole), list([before, time]) filter (pause > hole)
+        from pauses, rule""")
+    edges = [] if first is None else sorted([first, last, *(edge for hole in holes or () for edge in hole)])
+    account.spans = list(zip(edges[::2], edges[1::2], strict=True))
+    account.slack = min(max(60, 2 * (longest or 0)), 86400)
 
-    zone: tzinfo | None  # of times that name none; UTC if None
-    order: str | None  # dmy or mdy, if the user has said
-    seen: set[str] = field(default_factory=set)  # the orders that its dates have shown
-    serials: set[bool] = field(default_factory=set)  # for times read as a spreadsheet's days: did they have a fraction?
-    stray: bool = False  # some number was no date
 
-    @property
-    def day_first(self) -> bool:
-        return self.seen == {"dmy"}
-
-    @property
-    def may_be_relative(self) -> bool:
-        """46265 is a day in 2026 to a spreadsheet, and a count of seconds in a trace. Only fractions suggest days."""
-        return bool(self.serials) and (self.stray or True not in self.serials)
-
-    def peek(self, value: object) -> tuple[float, ...]:
-        """As `read`, for a value from which nothing should be learned. Empty unless it is surely a time."""
-        clock = Clock(self.zone, self.order)
-        times = clock.read(value)
-        return times if times and not clock.serials else ()
-
-    def read(self, value: object) -> tuple[float, float] | None:
-        """The time if the month comes first, and if the day does. None unless it is one."""
-        text = " ".join(str(value)[:100].split())
-        try:
-            readings = [self._seconds(reading) for reading in self._readings(text)]
-        except (ValueError, ArithmeticError, OSError):
-            return None
-        return (readings[0], readings[-1]) if all(3e8 < seconds < 1e10 for seconds in readings) else None
-
-    def _seconds(self, time: datetime | float) -> float:
-        if not isinstance(time, datetime):
-            return time
-        return (time if time.tzinfo else time.replace(tzinfo=self.zone or timezone.utc)).timestamp()
-
-    def _readings(self, text: str) -> list[datetime | float]:
-        if number := _NUMBER.fullmatch(text):
-            return [self._from_number(text.replace(number[1], "") if number[1] else text.replace(",", "."))]
-        try:
-            return [datetime.fromisoformat(text.replace("Z", "+00:00"))]
-        except ValueError:
-            text = _NAME_AFTER_OFFSET.sub("", _NOISE.sub(" ", re.sub("[\u5e74\u6708]", "-", text)))
-        date = _DAY_AND_MONTH.search(text)
-        if not date:
-            return [self._parse(text)]
-        if date[2] == "-" and len(date[4]) == 2:
-            raise ValueError  # 26-08-27 may begin with its year
-        first, second, year = int(date[1]), int(date[3]), f"20{date[4]}"[-4:]
-        if max(first, second) > 12:
-            orders = ["dmy" if first > 12 else "mdy"]
-            self.seen.update(orders)
-        else:
-            orders = [self.order] if self.order else ["dmy"] if date[2] == "." else ["mdy", "dmy"]
-        days = {"mdy": f"{first}-{second}", "dmy": f"{second}-{first}"}
-        return [self._parse(f"{text[: date.start()]}{year}-{days[order]}{text[date.end() :]}") for order in orders]
-
-    def _from_number(self, text: str) -> datetime | float:
-        number = float(text)
-        if re.fullmatch(r"20\d{6}(\d{6})?", text):
-            return datetime.strptime(text.ljust(14, "0"), "%Y%m%d%H%M%S")
-        days = (_EPOCH - _SPREADSHEET_EPOCH).days
-        if _PLAUSIBLE[0] < (number - days) * 86400 < _PLAUSIBLE[1]:
-            self.serials.add(not number.is_integer())
-            return _SPREADSHEET_EPOCH + timedelta(seconds=round(number * 86400))
-        for unit in (1, 1e3, 1e6, 1e9):
-            if _PLAUSIBLE[0] < number / unit < _PLAUSIBLE[1]:
-                return number / unit
-        self.stray = True
-        raise ValueError
-
-    def _parse(self, text: str) -> datetime:
-        time: datetime = parser.parse(text, default=_NO_YEAR, tzinfos=self._named_zone)
-        return time
-
-    def _named_zone(self, name: str | None, offset: int | None) -> tzinfo | int | None:
-        if offset is not None or name is None:
-            return offset
-        if name not in _ZONES and self.zone is None:
-            raise ValueError  # CST and IST, say, each stand for several
-        return _ZONES[name] * 3600 if name in _ZONES else self.zone
-
-    def bound(self, flag: str, text: str) -> float:
-        """The value of --since or --until. A date alone takes in its whole day."""
-        readings = self.read(text)
-        if readings is None or readings[0] != readings[1]:
-            cause = "is not a time" if readings is None else "may have the day or the month first"
-            raise BadInput(f"{flag} {text[:80]!r} {cause}; write it as 2026-08-27 or 2026-08-27T10:00:00Z")
-        if flag == "--since":
-            return readings[0]
-        if not re.search(r":|\d{9}|\dT\d|[ap]m", text, re.IGNORECASE):
-            day = datetime.fromtimestamp(readings[0], self.zone or timezone.utc)
-            return (day + timedelta(days=1)).timestamp() - 1e-6
-        return readings[0] + (1 - 1e-6 if readings[0].is_integer() else 0)  # times are shown to the second
+def uncovered(accounts: Iterable[Account], since: float, until: float) -> list[tuple[float, float]]:
+    """The parts of the period that no file covers. Without one of its bounds, it reaches as far as the files do."""
+    spans = sorted((first, last, account.slack) for account in accounts for first, last in account.spans)
+    if not spans:
+        return [(since, until)]
+    begin = since if math.isfinite(since) else min(spans[0][0], until)
+    end = until if math.isfinite(until) else max(since, *(last for _, last, _ in spans))
+    gaps, reached, covered = [], begin, -math.inf
+    for first, last, slack in [*spans, (math.inf, math.inf, 0)]:
+        if covered < end and first - slack > max(covered, begin):
+            gaps.append((reached, min(first, end)))
+            if first >= end:
+                break
+        reached, covered = max(reached, last), max(covered, last + slack)
+    return gaps
