@@ -94,7 +94,7 @@ class Log:
         self._pieces: dict[tuple[str, str, int], tuple[Record, list[str]]] = {}  # by source, stream and depth
         self._held = 0  # characters in those pieces
         self._enveloped = False  # some line of the file is an envelope around text
-        self._broken = 0  # the first line that begins or ends as a JSON object does, and is none
+        self.broken = 0  # the first line that begins or ends as a JSON object does, and is none
 
     def __iter__(self) -> Iterator[Record]:
         for record in itertools.chain.from_iterable(self._batches()):
@@ -118,8 +118,8 @@ class Log:
         while self._pieces:  # lines whose last piece is missing
             (_, _, depth), (record, pieces) = self._pieces.popitem()
             yield self._from_text(replace(record, text="".join(pieces)), depth + 1)
-        if self._enveloped and self._broken:  # a damaged envelope hides both its record and its source
-            self.file.damage = self.file.damage or f"the JSON on line {self._broken} is cut or damaged"
+        if self._enveloped and self.broken:  # a damaged envelope hides both its record and its source
+            self.file.damage = self.file.damage or f"the JSON on line {self.broken} is cut or damaged"
 
     def _document(self, line: int, text: str) -> Iterator[Iterable[Record]]:
         """JSON that is spread over many lines. A list is read item by item, so it may be of any length."""
@@ -188,8 +188,8 @@ class Log:
         elif stamp and _OTHER_PREFIX.fullmatch(text, 0, stamp.start()):
             words = _NOT_A_NAME.sub("", text[: stamp.start()]).split()
             record.text, record.source = text[stamp.start() :], " ".join([record.source, *words]).strip(" :|,")
-        elif not (depth or self._broken) and (text[:1] == "{" or (text[-1:] == "}" and '":' in text)):
-            self._broken = record.line
+        elif not (depth or self.broken) and (text[:1] == "{" or (text[-1:] == "}" and '":' in text)):
+            self.broken = record.line
         if record.pid and (folded := _FOLDED.search(record.text, max(len(record.text) - MAX_PREFIX, 0))):
             record.text, record.repeated = record.text[: folded.start()], int(folded[1])
         return (record,) if record.fields or text.strip() else ()

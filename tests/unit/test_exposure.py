@@ -316,6 +316,7 @@ def test_columns_by_flag(run):
     [
         ("a secret,1\n", "", "name it with --tokens-column"),
         ('{"a": "secret"}\n', "", "name it with --tokens-column"),
+        ('{"prompt_tokens": 5,}\n', "", "the JSON on line 1 is cut or damaged"),
         (CLEAN, "--id-column nope", "no column or field is named 'nope'"),
         ("id,prompt_tokens\na,1\n", "--since 2026-01-01", "name it with --time-column"),
         ("prompt_tokens,prompt_tokens\n1,900000\n", "", "choose with --tokens-column"),

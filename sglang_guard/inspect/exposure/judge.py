@@ -112,7 +112,8 @@ class Judge:
                 kind in ('export', 'object', 'prefill', 'decode') and not (labelled_total or several) as request
             from lengths
         ), counted as (
-            select *, {_first(self._conflicts())} as conflict, lead(true, 10) over () is null as near_end,
+            select *, {_first(self._conflicts())} as conflict,
+                kind = 'source' or ordinal % (ordinal // 2000 + 1) = 0 or lead(true, 10) over () is null as sampled,
                 count_if(request) over so_far as requests,
                 {"count_if(request and selected) over so_far" if self._question.where else "requests"} as matches
             from sized window so_far as (rows unbounded preceding)
@@ -123,14 +124,14 @@ class Judge:
                 kind = 'refusal' or wanted and (kind = 'rejection' or request and not unreadable
                     and (replaced or tokens > $limit)) as long
             from counted
-            where ordinal % (ordinal // 2000 + 1) = 0 or near_end or not request or selected is not false
+            where sampled or not request or selected is not false
                 and (tokens not between 2 and $limit or unreadable or conflict is not null)
         )
         select line, ordinal, source, kind, note, requests, matches, selected, long, outcome,
             shown({text("id")}) as id, if(replaced, null, nullif(tokens, 0)) as tokens,
             [{", ".join(f"shown({self._field(name)})" for name in self._question.kept)}]::varchar[] as kept,
             if(regexp_full_match({text("time")}, '{_CLOCK_ONLY}'), {text("date")} || ' ', '')
-                || {text("time")} as stamp,
+                || if(sampled or long or {self._question.has_period}, {text("time")}, null) as stamp,
             [{", ".join(each("c#::varchar", "time"))}]::varchar[] as stamps,
             case when not (wanted and request) then null when conflict is not null then conflict
                 when long and outcome = 'refused'

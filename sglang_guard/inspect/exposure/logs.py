@@ -64,7 +64,8 @@ class Records:
         if any(source.gateway or source.worker for source in account.sources):
             account.kind = "JSON Lines" if any(source.gateway for source in account.sources) else "SGLang's log"
         elif sources:
-            cause = account.file.damage or columns.not_found("tokens", self._question.chosen)
+            broken = log.broken and f"the JSON on line {log.broken} is cut or damaged"
+            cause = account.file.damage or broken or columns.not_found("tokens", self._question.chosen)
             raise BadInput(f"{account.file.name} is not SGLang's log, and {cause}")
 
     def _other(self, record: Record, source: Source) -> None:

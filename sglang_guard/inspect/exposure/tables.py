@@ -20,6 +20,7 @@ from sglang_guard.inspect.records import STAMP
 COMMENTS = ("#", "//", "```")
 HEAD_LINES = 100
 _MAX_HEADER = 2**16
+_DIGIT, _TOTAL = re.compile(r"\d"), re.compile(cells.TOTAL)
 _JSON = re.compile(r'\{\s*\\*"+[^"]*"+\s*:|^\s*(\{|\[\s*$|"[^"]*": )')
 
 
@@ -48,7 +49,7 @@ def read_csv(file: TextFile, lines: Iterator[Line], delimiter: str, spool: Spool
     for line, row in csv_rows(file, lines, delimiter):
         if row is None:
             spool.add(line, 0, "unreadable", "a stray quote or control character")
-        elif len(row) == width and row[place][-1:].isdigit() and row[time][:1].isdigit():
+        elif len(row) == width and row[place][-1:].isdigit() and _DIGIT.search(row[time]):
             spool.add(line, 0, "export", None, row, pick)
         elif not (text := "".join(row)).strip(" \t\xa0\ufeff\x1a-+=:"):
             continue  # empty, or a rule
@@ -63,7 +64,7 @@ def read_csv(file: TextFile, lines: Iterator[Line], delimiter: str, spool: Spool
         elif len(row) < width and len(row) <= place + 1:  # the count itself may have been cut
             spool.add(line, 0, "unreadable", "fewer cells than the header has")
         else:
-            label = "total" if re.search(cells.TOTAL, next(filter(None, row))[:100]) else None
+            label = "total" if any(len(cell) < 40 and _TOTAL.search(cell) for cell in row) else None
             spool.add(line, 0, "export", label, row + [""] * (width - len(row)), pick)
 
 

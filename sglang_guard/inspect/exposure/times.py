@@ -16,7 +16,6 @@ _ZONES |= {"est": -5, "edt": -4, "cdt": -5, "mst": -7, "mdt": -6, "pst": -8, "pd
 _OFFSET = r"(?:utc|gmt)? ?([+-])([01]?\d)(?::?([0-5]\d))?"
 _CLOCK = rf"^(.*?)(?:^|\D)(\d\d?):(\d\d(?::\d\d(?:[.,]\d+)?)?) ?(?:([ap])\.?m\.?)? ?(?:{_OFFSET}|([a-z]+))?(.*)$"
 _PARTS = ["before", "hour", "minutes", "half", "sign", "hours_off", "minutes_off", "zone", "after"]
-_DATES = ["%d %b %y", "%d %b %Y", "%b %d %y", "%b %d %Y", "%Y %m %d", "%Y %b %d", "%Y%m%d"]
 
 
 def read(rows: str) -> str:
@@ -47,16 +46,20 @@ def read(rows: str) -> str:
             number between 43831 and 51136 as day_number
         from parts
     ), days as (
-        select *, case when not regexp_matches(date_text, '^\W*\d\d-\d\d-\d\d\b') then [  -- may begin with its year
-                try_strptime(date, {["%m %d %y", "%m %d %Y", *_DATES]}),
-                try_strptime(date, {["%d %m %y", "%d %m %Y", *_DATES]})] end as both_ways,
+        select *, case when number > 1e8 then null
+                when regexp_matches(date_text, '^\W*\d\d-\d\d-\d\d\b') then null  -- it may begin with its year
+                when date similar to '\d{{4}}.*' then [try_strptime(date, ['%Y %m %d', '%Y %b %d', '%Y%m%d'])]
+                when date similar to '.*[a-z].*'
+                    then [try_strptime(date, ['%d %b %y', '%d %b %Y', '%b %d %y', '%b %d %Y'])]
+                else [try_strptime(date, ['%m %d %y', '%m %d %Y']), try_strptime(date, ['%d %m %y', '%d %m %Y'])]
+                end as both_ways,
             case when not regexp_full_match(date, '\d\d? \d\d? \d+') then null
                 when split_part(date, ' ', 1)::int > 12 then 'dmy'
                 when split_part(date, ' ', 2)::int > 12 then 'mdy' end as order_shown,
             coalesce(order_shown, $order, if(regexp_matches(date_text, '\d\. ?\d\d?\.'), 'dmy', null)) as date_order,
             case when day_number then [timestamp '1899-12-30' + to_seconds(round(number * 86400))]
                 else [day + to_seconds(clock) for day in case date_order
-                    when 'mdy' then both_ways[:1] when 'dmy' then both_ways[2:] else both_ways end] end as local
+                    when 'mdy' then both_ways[:1] when 'dmy' then both_ways[-1:] else both_ways end] end as local
         from words
     ), readings as (
         select *, [case when unix_time between 1.577e9 and 2.209e9 then unix_time
