@@ -126,6 +126,7 @@ def test_the_cached_part_of_a_prompt_counts_once(run):
     report = run(lines(counts | {"id": str(at)} for at, (counts, _) in enumerate(cases)))
     lengths = {name: tokens for name, _, tokens in report.found}
     assert (lengths, report.doubts) == ({str(at): length for at, (_, length) in enumerate(cases) if length}, set())
+    assert all(name in report.rows["file"]["detail"] for counts, _ in cases for name in counts)
     assert report.rows["file"]["data"]["not_counted"] == ["cost_of_cached_tokens", "max_tokens"]
 
 
@@ -137,8 +138,9 @@ def test_totals_of_requests_are_not_judged_as_requests(run):
     assert (report.ids, report.doubts, report.rows["totals"]["data"]["rows"]) == (["single"], {"totals"}, len(names))
 
 
-def test_a_total_that_could_be_an_id_is_no_pass(run):
-    report = run("id,prompt_tokens\na,5\nTotal,900000\n")
+@each_format
+def test_a_total_that_could_be_an_id_is_no_pass(run, save):
+    report = run(save([{"id": "a", "prompt_tokens": 5}, {"id": "Total", "prompt_tokens": 900_000}]))
     assert (report.code, report.doubts) == (3, {"totals"})
 
 

@@ -88,6 +88,8 @@ class Judge:
     def query(self, rows: str) -> str:
         """Nearly all rows are short however their columns are read. Only a sample of those is kept, for its times."""
         each, text, count = self._each, self._text, self._count
+        # Where real requests have a time or status, a row without is no request that happens to be called "Total".
+        sure_of_totals = any(column.name and column.role in ("status", "time") for column in self._found)
         return f"""
         with counts as (
             select *, {", ".join(["row_number() over () as ordinal", *self._counts()])} from ({rows})
@@ -125,7 +127,7 @@ class Judge:
                     and (replaced or tokens > $limit)) as long
             from counted
             where sampled or not request or selected is not false
-                and (tokens not between 2 and $limit or unreadable or conflict is not null)
+                and (tokens not between 2 and $limit or unreadable or conflict is not null)  -- 1 may be a placeholder
         )
         select line, ordinal, source, kind, note, requests, matches, selected, long, outcome,
             shown({text("id")}) as id, if(replaced, null, nullif(tokens, 0)) as tokens,
@@ -139,7 +141,7 @@ class Judge:
                 then 'the request failed by one of ' || $statuses || ', and not by another; choose with --status-column'
                 end as problem,
             case when kind in ('unreadable', 'text') then note
-                when labelled_total and {bool(each("#", "status", "time"))} then 'total'
+                when labelled_total and {sure_of_totals} then 'total'
                 when not wanted then null
                 when labelled_total or several then 'totals'
                 when long then if(regexp_full_match({text("tokens")}, '\\d{{1,3}}\\.000') and tokens / 1000 <= $limit,

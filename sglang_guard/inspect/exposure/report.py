@@ -41,7 +41,8 @@ def _contents(account: Account, question: Question) -> Finding:
         return Finding("file", Result.INCONCLUSIVE, "It is empty.")
     names, workers = account.columns, any(source.worker for source in account.sources)
     used = {role: names[role][0] for role in columns.FLAGS if role in names}
-    counts = [name for role in ("added", "cache_read", "cache_write", "requests") for name in names.get(role, ())]
+    roles = ("tokens", "added", "cache_read", "cache_write", "output", "total", "requests")
+    consulted = dict.fromkeys([*used.values(), *(name for role in roles for name in names.get(role, ()))])
     unused = [*names.get("unknown", ()), *names.get("unused", ())]
     period = [times.spelled(account.spans[0][0]), times.spelled(account.spans[-1][1])] if account.spans else None
     data = {
@@ -54,7 +55,7 @@ def _contents(account: Account, question: Question) -> Finding:
     detail = _of(account.requests, "request") if account.requests or not workers else "SGLang's log"
     detail += " from {} to {}.".format(*period) if period else "."
     detail += f" --where leaves out {account.requests - account.selected:,}." * bool(question.where)
-    detail += f" Columns: {_some([*used.values(), *counts])}." * bool(used)
+    detail += f" Columns: {_some([*consulted])}." * bool(used)
     detail += f" Not counted as prompt: {_some(unused)}." * bool(unused)
     return Finding("file", Result.NOTE if account.requests or workers else Result.INCONCLUSIVE, detail, data=data)
 
