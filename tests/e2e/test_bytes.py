@@ -63,7 +63,7 @@ def test_status_gauges_and_log_agree_on_what_is_in_effect(fleet):
     for pair in (fleet.pair, fleet.scrubbing):
         assert pair.ask(greedy(prompt(5))).status == 200
     checks, unused = (
-        ["pool", "admission", "receipt", "skip", "weights"],
+        ["pool", "admission", "receipt", "skip", "weights", "ownership"],
         ["public_prefixes", "write_check_loads", "side_stores"],
     )
     writes = ["write_check", "write_check_restores"]
