@@ -11,23 +11,24 @@ from pathlib import Path
 
 from tests.lab.cluster.client import Body, Pair, Reply, greedy, metric, prompt, together
 from tests.lab.cluster.processes import Cluster, Worker
-from tests.lab.cluster.shapes import SHAPES, Shape
+from tests.lab.cluster.shapes import SHAPES
 from tests.lab.faults import slips
 from tests.lab.faults.local_copies import Server, ask
 from tests.lab.faults.slip_traffic import Slips
 from tests.lab.measure import figures
 
-_SLOW_REQUESTS = 8  # in a shape whose attention is interpreted
+# Speculation's attention is interpreted on a CPU, at up to a minute a request, so those shapes have only their tests.
+NAMES = [name for name, shape in SHAPES.items() if not shape.is_slow]
 _SLIPS, _AFTER_EACH_SLIP = 6, 24
 _AT_ONCE = 12
 
 
-def _bodies(dice: random.Random, shape: Shape) -> list[Body]:
+def _bodies(dice: random.Random) -> list[Body]:
     """Prompts of three tenants that share stems. Together they are several times the pool."""
     stems = [prompt(length, "stem") for length in (65, 96, 130)]
     bodies = []
-    for i in range(4 if shape.is_slow else 120):
-        ids = (stems[0] if shape.is_slow else dice.choice([*stems, []])) + prompt(dice.randint(1, 70), i)
+    for i in range(120):
+        ids = dice.choice([*stems, []]) + prompt(dice.randint(1, 70), i)
         new_tokens = 12 if dice.random() < 0.1 else dice.randint(1, 3)
         bodies.append(greedy(ids, new_tokens, cache_salt=dice.choice(["aster", "birch", "cedar"]), stream=i % 3 == 0))
     return bodies
@@ -39,30 +40,28 @@ def _findings(worker: Worker) -> float:
     )
 
 
-def _send(server: Server, bodies: Sequence[Body], right: dict[int, list[int]], shape: Shape) -> Counter[str]:
+def _send(server: Server, bodies: Sequence[Body], right: dict[int, list[int]]) -> Counter[str]:
     def judge(body: Body, reply: Reply) -> str:
         tokens = (reply.json().get("output_ids") or []) if reply.status == 200 else []
         expected = right.setdefault(id(body), tokens)
         return "wrong" if tokens != expected[: len(tokens)] else "right" if reply.verdict == 200 else "refused"
 
-    return Counter(
-        together(lambda body: judge(body, ask(server, body, 600 if shape.is_slow else 60)), bodies, _AT_ONCE)
-    )
+    return Counter(together(lambda body: judge(body, ask(server, body, 60)), bodies, _AT_ONCE))
 
 
 def run(name: str, requests: int, seed: int) -> tuple[list[object], list[str]]:
     shape, dice = SHAPES[name], random.Random(f"{seed}/{name}")
     with tempfile.TemporaryDirectory() as folder, Cluster(shape.release) as cluster:
-        switch, bodies, right = Slips(Path(folder)), _bodies(dice, shape), dict[int, list[int]]()
+        switch, bodies, right = Slips(Path(folder)), _bodies(dice), dict[int, list[int]]()
         server, worker = shape.start(cluster, Path(folder), switch.env)
         cluster.wait()
-        honest = _send(server, dice.choices(bodies, k=_SLOW_REQUESTS if shape.is_slow else requests), right, shape)
+        honest = _send(server, dice.choices(bodies, k=requests), right)
         alarms = sum(map(_findings, [server.prefill, server.decode] if isinstance(server, Pair) else [worker]))
         steps = metric(worker.url, "sglang_guard_ownership_steps_total")
         known, faulty = [body for body in bodies if id(body) in right], Counter[str]()
-        for slip in () if shape.is_slow else dice.choices(shape.slips, k=_SLIPS):
+        for slip in dice.choices(shape.slips, k=_SLIPS):
             switch.arm(slip)
-            faulty += _send(server, dice.choices(known, k=_AFTER_EACH_SLIP), right, shape)
+            faulty += _send(server, dice.choices(known, k=_AFTER_EACH_SLIP), right)
         struck = len({line for line in worker.log().splitlines() if slips.STRUCK in line})
         row = [name, honest.total(), int(alarms), struck, int(_findings(worker)), faulty["refused"], faulty["wrong"]]
     found = {
@@ -76,8 +75,8 @@ def run(name: str, requests: int, seed: int) -> tuple[list[object], list[str]]:
 
 
 def soak(names: Sequence[str], requests: int, seed: int) -> tuple[str, list[str]]:
-    """`requests` are shared between the shapes that are fast."""
-    each = -(-requests // sum(not shape.is_slow for shape in SHAPES.values()))
+    """`requests` are shared between all the shapes."""
+    each = -(-requests // len(NAMES))
     rows, faults = zip(*(run(name, each, seed) for name in names), strict=True)
     header = ["Shape", "Honest requests", "Alarms", "Slips", "Requests struck", "Refused", "Wrong answers"]
     return figures.table(header, rows), [fault for found in faults for fault in found]

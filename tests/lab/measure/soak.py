@@ -7,7 +7,6 @@ import dataclasses
 import itertools
 
 from sglang_guard.policy.releases import TESTED
-from tests.lab.cluster.shapes import SHAPES
 from tests.lab.measure import chaos_soak, figures, ownership_soak, steady_soak
 
 
@@ -18,7 +17,9 @@ def main() -> None:
     parser.add_argument("--release", choices=TESTED, help="soak only this one, and leave the docs alone")
     parser.add_argument("--requests", type=int, default=4000, help="steady: how many go to each fleet")
     parser.add_argument("--fleet", choices=steady_soak.FLEETS, help="steady: run only this, and leave the docs alone")
-    parser.add_argument("--shape", choices=SHAPES, nargs="+", help="ownership: only these, and leave the docs alone")
+    parser.add_argument(
+        "--shape", choices=ownership_soak.NAMES, nargs="+", help="ownership: only these, and leave the docs alone"
+    )
     parser.add_argument("--rounds", type=int, default=1, help="chaos: how often each role has each kind of outage")
     parser.add_argument("--rate", type=float, default=4, help="chaos: requests per second, to each fleet")
     choices = {"router": chaos_soak.ROUTERS, "settings": chaos_soak.SETTINGS, "side": tuple(chaos_soak.SIDES)}
@@ -42,7 +43,7 @@ def main() -> None:
         fleets = [dataclasses.replace(fleet, release=args.release or fleet.release) for fleet in fleets]
         report("soak", *steady_soak.soak(fleets, args.requests, args.seed), publish=not (args.release or args.fleet))
     if args.only in (None, "ownership"):
-        outcome = ownership_soak.soak(args.shape or list(SHAPES), 20_000, args.seed)
+        outcome = ownership_soak.soak(args.shape or ownership_soak.NAMES, 20_000, args.seed)
         report("ownership-soak", *outcome, publish=not args.shape)
     if args.only in (None, "chaos"):
         chosen = [getattr(args, name) for name in choices]
