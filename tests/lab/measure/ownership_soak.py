@@ -17,8 +17,8 @@ from tests.lab.faults.local_copies import Server, ask
 from tests.lab.faults.slip_traffic import Slips
 from tests.lab.measure import figures
 
-# Speculation's attention is interpreted on a CPU, at up to a minute a request, so those shapes have only their tests.
-NAMES = [name for name, shape in SHAPES.items() if not shape.is_slow]
+# Speculation's attention and Mamba's convolution are interpreted on a CPU, so those shapes have only their tests.
+NAMES = [name for name, shape in SHAPES.items() if not shape.is_slow and shape.model != "mamba"]
 _SLIPS, _AFTER_EACH_SLIP = 6, 24
 _AT_ONCE = 12
 
