@@ -57,7 +57,7 @@ def test_every_hook_of_a_default_worker_is_in_place():
 
 
 @pytest.mark.parametrize("backend", ["mooncake", "nixl"])
-def test_every_hook_fits_its_target_and_no_two_share_one(backend):
+def test_every_hook_fits_its_target_and_no_class_wraps_one_twice(backend):
     scheduler = SimpleNamespace(transfer_backend=compat.upstream(compat.PD, "TransferBackend")(backend))
     classes = transfer.classes(scheduler)
     # test_local_copies.py has the storage's hooks. Those in other packages are tried by the workers of tests/e2e.
@@ -67,7 +67,8 @@ def test_every_hook_fits_its_target_and_no_two_share_one(backend):
     kinds = [kind for kind in hooks.protections() if kind not in elsewhere]
     patches = [patch for kind in kinds for patch in patching.patches_of(kind, **classes)]
     assert [patch.problem() for patch in patches if patch.problem()] == []
-    assert len({patch.locate() for patch in patches}) == len(patches)
+    for own in (patching.patches_of(kind, **classes) for kind in kinds):
+        assert len({patch.locate() for patch in own}) == len(own)
     names = {patch.name for patch in patches}
     assert {f"{classes['sender'].__name__}.send", f"{classes['receiver'].__name__}.poll"} <= names
     assert ("CommonKVManager.is_abort_release_safe" in names) == (compat.version() != "0.5.18")

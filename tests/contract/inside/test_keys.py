@@ -45,7 +45,7 @@ ROUTES = {
         /add_external_corpus /begin_weight_update /checkpoint/prepare /checkpoint/restore /checkpoint/status
         /clear_hicache_storage_backend /configure_logging /continue_generation /destroy_weights_update_group
         /dump_expert_distribution_record /end_weight_update /flush_cache /freeze_gc /get_hicache_l3_cache_layout
-        /guard/drill/withhold /guard/release /guard/status
+        /guard/drill/disown /guard/drill/withhold /guard/release /guard/status
         /get_remote_instance_transfer_engine_info /get_server_info /get_weights_by_name /hicache/storage-backend
         /hicache/storage-backend/clear /init_weights_send_group_for_remote_instance /init_weights_update_group
         /is_scaling_elastic_ep /list_external_corpora /load_lora_adapter /load_lora_adapter_from_tensors
