@@ -82,6 +82,7 @@ SCHEDULER = (
     Listed("peers.holds:DecodeHolds", "on decode", EARLY),
     Listed("peers.last_in_line:LastInLine", "on decode", EARLY),
     Listed("upstream_fixes.dead_ends:DeadEnds", "always", EARLY),
+    Listed("upstream_fixes.cleared_rooms:ClearedRooms", "always", EARLY),
     Listed("upstream_fixes.sessions:Sessions", "always", EARLY),
     Listed("upstream_fixes.logprobs:SharedBatches", "always", EARLY),
     Listed("upstream_fixes.stalled_chunks:StalledChunks", "with a sliding window's pool"),

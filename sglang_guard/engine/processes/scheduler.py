@@ -23,6 +23,7 @@ from sglang_guard.engine.peers.fences import PrefillFences
 from sglang_guard.engine.processes import hook_lists, legs, nodes, preflight
 from sglang_guard.engine.tenants import scheduler as tenants
 from sglang_guard.engine.tenants.media import MediaShapes
+from sglang_guard.engine.upstream_fixes.cleared_rooms import ClearedRooms
 from sglang_guard.engine.upstream_fixes.dead_ends import DeadEnds
 from sglang_guard.engine.upstream_fixes.logprobs import SharedBatches
 from sglang_guard.engine.upstream_fixes.sessions import Sessions
@@ -80,7 +81,14 @@ class SchedulerStart:
             **dict.fromkeys(("write_check_restores", "write_check_loads"), off("--guard-write-check is off.")),
         }
         commands: dict[Command, Callable[[str], None]] = {Command.REVISE: functools.partial(self._revise, rank)}
-        built = [Admission(rank, endings), Aborts(rank, commands), DeadEnds(rank), Sessions(), SharedBatches()]
+        built = [
+            Admission(rank, endings),
+            Aborts(rank, commands),
+            DeadEnds(rank),
+            ClearedRooms(),
+            Sessions(),
+            SharedBatches(),
+        ]
         identity = weights.Weights(rank)
         keys = CacheKeys(rank, identity)
         self._note_weights(identity, keys)

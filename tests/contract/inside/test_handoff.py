@@ -1,6 +1,7 @@
 """What the guard assumes of SGLang, checked on the real classes of the release on the path."""
 
 import asyncio
+import functools
 import importlib
 import inspect
 import os
@@ -26,6 +27,7 @@ from sglang_guard.engine.peers.fences import PrefillFences
 from sglang_guard.engine.processes import activation
 from sglang_guard.engine.processes.launcher import GrpcLauncher
 from sglang_guard.engine.processes.preflight import NoRay
+from sglang_guard.engine.upstream_fixes.cleared_rooms import ClearedRooms
 from sglang_guard.policy import receipt
 from sglang_guard.policy.exchange import Notice
 from sglang_guard.policy.fences import RankFences
@@ -72,6 +74,17 @@ def test_every_hook_fits_its_target_and_no_class_wraps_one_twice(backend):
     names = {patch.name for patch in patches}
     assert {f"{classes['sender'].__name__}.send", f"{classes['receiver'].__name__}.poll"} <= names
     assert ("CommonKVManager.is_abort_release_safe" in names) == (compat.version() != "0.5.18")
+
+
+def test_a_room_that_is_cleared_under_the_transfer_thread_reads_as_failed():
+    manager = object.__new__(kind := compat.upstream(compat.CONN, "CommonKVManager"))
+    manager.request_status = {ROOM: compat.WAITING}
+    read = functools.partial(kind.check_status, manager)
+    if patching.patches_of(ClearedRooms):
+        with pytest.raises(KeyError):
+            read(ROOM + 1)
+        read = functools.partial(ClearedRooms().check_status, kind.check_status, manager)
+    assert (read(ROOM), read(ROOM + 1)) == (compat.WAITING, compat.FAILED)
 
 
 @pytest.fixture
