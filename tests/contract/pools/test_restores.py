@@ -31,7 +31,7 @@ class Restore:
     def __init__(self, name, **options):
         self.leg = link.Leg("decode", zoo.POOLS[name](), **options)
         rank = rig.rank_of(self.leg.scheduler, Role.DECODE, Settings())
-        (restores,), self.coverage = local_setup._cover(rank, Copy.RESTORE)
+        (restores,), self.coverage = local_setup._cover(rank, Copy.RESTORE, None)
         self.copies = restores._copies
         self.buffers = [buffer for _, buffers in self.leg.components for buffer in buffers]
 
