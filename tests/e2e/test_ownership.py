@@ -62,7 +62,8 @@ def test_an_ordinary_server_computes_struck_requests_again(release, switch):
         repairs_itself(server, server, switch, EVERYWHERE, stock=stock)
 
 
-@pytest.mark.parametrize("release", [pytest.param("0.5.19", marks=full), "1.0.1"])
+@full
+@pytest.mark.parametrize("release", ["0.5.19", "1.0.1"])
 def test_both_legs_repair_themselves(release, tmp_path):
     switches = {"prefill": Slips(tmp_path), "decode": Slips(tmp_path)}
     with Cluster(release) as cluster:

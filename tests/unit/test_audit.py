@@ -117,7 +117,7 @@ def test_one_setting(run, name, arguments, check, result):
 
 def test_an_ordinary_server_passes_only_with_the_guard(run):
     report = run(log("1.0.1-prefill", disaggregation_mode="null").replace("len=1024", "len=500"))
-    assert (report.having("finding"), run(ordinary()).code) == ({"guard", "prefix cache"}, 0)
+    assert (report.having("finding"), run(ordinary()).code) == ({"guard", "prefix cache", "faults"}, 0)
 
 
 def test_one_leg_alone_does_not_pass(run):
@@ -313,7 +313,8 @@ def test_a_lost_load_is_open_only_with_hicache(run):
         text = guarded("prefill", write_check_loads=state)
         assert open_faults(run(with_argument(text, "enable_hierarchical_cache"))) == faults
     report = run(log("1.0.1-prefill", disaggregation_mode="null", enable_hierarchical_cache=True))
-    assert (report.result("faults"), open_faults(report)) == ("finding", {"lost_load"})
+    slips = ["dangling", "alias", "double_free", "wrong_match", "stale_row"]
+    assert (report.result("faults"), open_faults(report)) == ("finding", {"lost_load", *slips})
 
 
 def test_the_last_state_in_a_log_counts(run):

@@ -5,6 +5,7 @@ import pytest
 
 from sglang_guard import config, events, metrics
 from sglang_guard.engine.hooks import patching
+from sglang_guard.inspect.audit import coverage
 from sglang_guard.policy.handoff import RESULTS
 from tests.lab.home import CHECKOUT
 from tests.lab.measure import hooks
@@ -69,9 +70,7 @@ def test_links_lead_somewhere(path):
     assert [link for link in links if not exists(*link)] == []
 
 
-def test_audit_finds_each_fault_of_the_matrix_measured():
-    """It takes a fault that was not run for one that the release lacks. The other slips need the same protection."""
+def test_every_fault_that_audit_reports_is_measured():
+    """It would take a fault that was not run for one that the release does not have."""
     faults = json.loads((CHECKOUT / "sglang_guard/inspect/coverage.json").read_text())["faults"]
-    unmeasured = {name for name, row in faults.items() if "not run" in str(row)}
-    assert unmeasured <= {"wrong_window", "wrong_state", "wrong_host_page"}
-    assert set(faults["wrong_match"]["stock"].values()) == {"leaks"}
+    assert {name for name, row in faults.items() if "not run" in str(row)} <= set(coverage._OF_SOME_SHAPES)

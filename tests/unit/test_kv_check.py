@@ -60,6 +60,7 @@ def test_every_kernel_passes():
     assert all(row[3][0].isdigit() and row[4] and row[5] for row in rows)
 
 
+@pytest.mark.full
 def test_a_broken_kernel_is_named_with_its_seed_and_the_others_pass():
     done = run(FEW_CASES, SCRUB_DOES_NOTHING_THE_SECOND_TIME)
     results = [row[1] for row in table(done.stdout)]

@@ -15,6 +15,8 @@ from sglang_guard.inspect.worker import OLDEST, Worker
 
 # Each depends on this worker's own flags, and has a check of its own.
 _CHECKED_APART = ("advertised_limit", "auto_truncate", "shared_cache")
+# Each needs a kind of model or cache, and the same protection as the slips that every worker has.
+_OF_SOME_SHAPES = ("wrong_window", "wrong_state", "wrong_host_page")
 # The protection that closes each fault. Any other is a slip in SGLang's own bookkeeping, which the ledger closes.
 _NEEDS = {
     **dict.fromkeys(("over_long", "prefill_rejects", "decode_rejects", "parallel_samples", "second_turn"), "receipt"),
@@ -39,7 +41,7 @@ def releases() -> list[str]:
 
 def _lacking(worker: Worker, fault: str) -> list[str]:
     """The protections for lack of which this fault can strike the worker."""
-    if fault in _CHECKED_APART or (fault == "other_adapter" and not worker.args.get("enable_lora")):
+    if fault in _CHECKED_APART + _OF_SOME_SHAPES or (fault == "other_adapter" and not worker.args.get("enable_lora")):
         return []
     needs = [_NEEDS.get(fault, "ownership")]
     needs += ["admission"] if needs == ["receipt"] and worker.hands_off else []
