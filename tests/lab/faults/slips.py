@@ -49,6 +49,7 @@ def arm() -> None:
         register_post_import_hook(install, f"sglang.srt.{module}")
 
     around("managers.scheduler", ("Scheduler.run_batch", _run), ("Scheduler.process_batch_result", _result))
+    around("managers.schedule_batch", ("ScheduleBatch.release_req", _retract))
     around("mem_cache.allocator.token", ("TokenToKVPoolAllocator.alloc", _allocate))
     around("mem_cache.allocator.paged", ("PagedTokenToKVPoolAllocator.alloc_extend", _allocate))
     around("mem_cache.hybrid_cache.hybrid_cache_controller", ("HybridCacheController.load", _load))
@@ -125,6 +126,14 @@ def _run(wrapped: Any, scheduler: Any, args: Any, kwargs: Any) -> Any:
                 _row(req)[:SPAN] = other.slots
             elif batch.mamba_cow_src_indices is not None and _strikes(Slip.WRONG_STATE):
                 batch.mamba_cow_src_indices = batch.mamba_cow_src_indices.new_full([1], other.state)
+    return wrapped(*args, **kwargs)
+
+
+def _retract(wrapped: Any, batch: Any, args: Any, kwargs: Any) -> Any:
+    """On decode the wrong slots then go into the request's backup, before any forward pass has read them."""
+    for req in _long([batch.reqs[args[0]]]) if _now.scheduler.disaggregation_mode.value == "decode" else ():
+        if (other := _of_another(req)) is not None and _strikes(Slip.STALE_ROW):
+            _row(req)[:SPAN] = other.slots
     return wrapped(*args, **kwargs)
 
 
