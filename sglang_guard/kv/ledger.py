@@ -98,6 +98,11 @@ class Ledger:
         """End a reservation. A slot that another request was given meanwhile is erased, so both requests fail."""
         self.tags[places] = torch.where(self.tags[places] == RESERVED, self.upload(tags), ERASED)
 
+    def read(self, places: torch.Tensor) -> torch.Tensor:
+        """The tags that go with a backup of these slots. A slot that awaits another request's copy counts as erased."""
+        found = self.tags[places]
+        return torch.where((found == RESERVED) | (found == SPOILED), ERASED, found)
+
     def adopt(self, places: torch.Tensor, tags: Array) -> None:
         """Give these tags to the slots that came from storage."""
         old = self.tags[places]

@@ -16,6 +16,12 @@ WORKER = "sglang.srt.managers.tp_worker"
 POOLS = "sglang.srt.mem_cache.memory_pool"
 STREAMER = "sglang.srt.managers.scheduler_components.output_streamer"
 _BATCH = "sglang.srt.managers.schedule_batch"
+# Where each release takes a retracted request's backup
+BACKUPS = (
+    f"{_BATCH}:retraction_backup",
+    f"{_BATCH}:backup_kv_cache",
+    "sglang.srt.managers.scheduler_components.request_retirer:backup_kv_cache",
+)
 # The name of each allocator's free list. Any other class may number its pages in another way.
 FREE_LISTS = {
     "TokenToKVPoolAllocator": "free_pages",

@@ -5,6 +5,7 @@ Receipts and the write check vouch for the bytes of a copy. The ledger only foll
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -30,6 +31,11 @@ class _Reserved(NamedTuple):
     stop: int
 
 
+class _Backup(NamedTuple):
+    length: int
+    tags: list[Tensor]  # of its slots and of any state, once the queued changes before it have run
+
+
 class DecodeArrivals:
     """Reserves slots in the ledger until their copy has ended.
 
@@ -39,6 +45,7 @@ class DecodeArrivals:
     def __init__(self, steps: Steps) -> None:
         self._steps, self._ledger = steps, steps.ledger
         self._reserved: dict[int | None, _Reserved] = {}  # by row
+        self._backups: weakref.WeakKeyDictionary[Req, _Backup] = weakref.WeakKeyDictionary()
 
     @hook(f"{compat.DECODE}:DecodePreallocQueue._pre_alloc", called_in=compat.DECODE)
     def pre_alloc(
@@ -66,12 +73,20 @@ class DecodeArrivals:
             self._deliver(decode_req.req)
         return result
 
+    @hook(*slots.BACKUPS, optional=True)
+    def back_up(self, original: Function, req: Req, *args: object, **kwargs: object) -> object:
+        """Keep a retracted request's tags with its backup. Its slots may have been spoiled since its last step."""
+        if self._steps.is_on:
+            self._keep_tags(req)
+        return original(req, *args, **kwargs)
+
     @hook(f"{compat.DECODE}:restore_kv_cache", f"{compat.DECODE}:retraction_restore", optional=True)
     def restore(self, original: Function, req: Req, *args: object, **kwargs: object) -> None:
         """Tag the slots of a restore. If it is lost, or its backup was wrong, the request fails its first step."""
         original(req, *args, **kwargs)
-        if record(req, RequestRecord).lost is None:
-            self._deliver(req)
+        backup = self._backups.pop(req, None)
+        if record(req, RequestRecord).lost is None and backup is not None and backup.length >= slots.committed(req):
+            self._deliver(req, backup)
         elif (row := slots.row_of(req)) is not None:
             self._cancel(row)
             retention.keep_out(req)
@@ -93,11 +108,32 @@ class DecodeArrivals:
         self._each(row, lambda places, _: partial(self._ledger.reserve, places))
 
     @on_error("tag the slots of a copy", None)  # the request then fails its first step
-    def _deliver(self, req: Req) -> None:
+    def _deliver(self, req: Req, backup: _Backup | None = None) -> None:
         if (row := slots.row_of(req)) is not None and (reserved := self._reserved.get(row)) is not None:
             tags, _ = self._steps.implied(req, reserved.stop)
-            self._each(row, lambda places, part: partial(self._ledger.deliver, places, tags[part]))
+            if backup is None:
+                self._each(row, lambda places, part: partial(self._ledger.deliver, places, tags[part]))
+            else:
+                self._steps.queued.append(partial(self._put_back, reserved, backup, tags[-1:]))
             self._steps.arrived[row] = req, self._reserved.pop(row).stop
+
+    @on_error("keep the tags of a backup", None)  # the request then fails its first step
+    def _keep_tags(self, req: Req) -> None:
+        backup, state = (
+            _Backup(len(req.origin_input_ids) + len(req.output_ids) - 1, []),
+            slots.held_by(req).mamba_pool_idx,
+        )
+        places = [self._ledger.places(slots.row_of(req) or 0, 0, backup.length)]
+        places += [] if state is None else [self._steps.of_states(state)]
+        self._steps.queued.append(lambda: backup.tags.extend(map(self._ledger.read, places)))
+        self._backups[req] = backup
+
+    def _put_back(self, reserved: _Reserved, backup: _Backup, last: Tensor) -> None:
+        self._ledger.deliver(reserved.places, backup.tags[0][:, reserved.start : reserved.stop])
+        if reserved.state is not None:  # Under the overlap scheduler, its tag may be that of a step which was dropped.
+            self._ledger.deliver(
+                reserved.state, torch.where(backup.tags[1] == ERASED, ERASED, self._ledger.upload(last))
+            )
 
     def _cancel(self, row: int | None) -> None:
         if row in self._reserved:
