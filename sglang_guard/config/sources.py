@@ -6,6 +6,7 @@ import itertools
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, get_args
 
 import yaml
@@ -50,6 +51,8 @@ def load(argv: Sequence[str], environ: Mapping[str, str]) -> tuple[Settings, lis
             except ValidationError as error:
                 raise SettingsError(f"{source}: {error.errors()[0]['msg'].removeprefix('Value error, ')}") from None
             values[name] = values.get(name, {}) | value if isinstance(value, dict) else value
+    if path and values.get("watch") and Path(path).is_fifo():  # read again, it would seem to ask for the defaults
+        raise SettingsError(f"{path}: it is a pipe, which --guard-watch cannot read again. Use a file.")
     return Settings(**values), rest
 
 

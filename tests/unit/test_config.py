@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 from hypothesis import given
@@ -240,3 +241,16 @@ def test_settings_survive_json(settings):
 def test_every_check_is_in_the_help_and_the_manual():
     manual = (CHECKOUT / "docs/settings.md").read_text()
     assert [check for check in config.CHECKS if f"`{check}`" not in manual or check not in config.help_text()] == []
+
+
+def test_a_pipe_may_hold_the_settings_unless_they_are_watched():
+    def from_pipe(*flags):
+        reading, writing = os.pipe()
+        with open(reading, "rb"):
+            with open(writing, "w") as pipe:
+                pipe.write(CLEAN)
+            return load(["--guard-config", f"/dev/fd/{reading}", *flags], {})[0]
+
+    assert from_pipe() == MEANT
+    with pytest.raises(SettingsError, match="it is a pipe, which --guard-watch cannot read again"):
+        from_pipe("--guard-watch")

@@ -1,6 +1,7 @@
 """The tenant files as people save them, the settings that do not go together, and the manual's commands."""
 
 import hashlib
+import os
 import re
 import subprocess
 from types import SimpleNamespace
@@ -85,6 +86,14 @@ def test_a_missing_secret_is_named(tmp_path):
 def test_a_tenant_setting_that_would_do_nothing_is_refused(source, setting):
     with pytest.raises(StartupRefused, match=f"does nothing with --guard-tenant-source {source}"):
         preflight.check_tenants(Settings(tenant_source=source, **setting), SimpleNamespace())
+
+
+@pytest.mark.parametrize("setting", [*CONTENTS, "tenant_revoked_file"])
+def test_a_pipe_is_refused_since_only_one_process_could_read_it(tmp_path, setting):
+    os.mkfifo(path := f"{tmp_path}/pipe")
+    settings = Settings(tenant_source="cache-salt", **{setting: (path,) if setting == "public_prefix" else path})
+    with pytest.raises(StartupRefused, match=f"--guard-{setting.replace('_', '-')} .*it is a pipe"):
+        preflight.check_tenants(settings, SimpleNamespace())
 
 
 def test_the_manuals_commands_make_files_and_headers_that_work(tmp_path):
