@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable
 
 from sglang_guard.config import Settings
@@ -70,6 +71,13 @@ class SchedulerStart:
             self._report.problem = str(refusal)
         run.publish(self._report)
         return original(scheduler, *args, **kwargs)
+
+    @hook(f"{compat.SCHEDULER}:Scheduler.run_event_loop", called_in=compat.SCHEDULER)
+    def run_event_loop(self, original: Function, scheduler: Scheduler) -> None:
+        """Keep a rank that refuses to start from running. If it crashed, the launcher could not say why."""
+        if self._report.problem:
+            threading.Event().wait()  # until the launcher ends it
+        original(scheduler)
 
     def _protections(self, rank: Rank) -> list[object]:
         """Build the protections that this rank needs, and enter their states in the report."""
