@@ -38,8 +38,9 @@ def test_a_prefix_that_decode_holds_is_allowed_for_and_not_scrubbed(pair):
 def test_a_prefix_longer_than_prefills_prompt_is_a_400_and_no_hang(pair):
     stem = prompt(96, "outgrown")  # as when prefill truncates, or its session has a shorter history
     pair.ask(greedy(stem + prompt(10)))
-    legs = pair.legs(greedy(stem[:40]), greedy(stem + prompt(20)), timeout=3)
-    assert [leg.status for leg in legs] == [400, 400]
+    for _ in range(10):  # on 1.0.1, SGLang's own message to decode could overtake the notice
+        legs = pair.legs(greedy(stem[:40]), greedy(stem + prompt(20)), timeout=3)
+        assert [leg.status for leg in legs] == [400, 400]
 
 
 def test_nothing_of_a_refused_hand_off_is_cached(pair):

@@ -6,7 +6,7 @@ import functools
 from typing import TYPE_CHECKING
 
 from sglang_guard.engine import compat
-from sglang_guard.engine.compat import handoff
+from sglang_guard.engine.compat import handoff, transfer
 from sglang_guard.engine.compat.protocols import Indices, MetadataBuffers, Queue, Req, Sender
 from sglang_guard.engine.copies.receipt import inputs
 from sglang_guard.engine.copies.receipt.first_token import FirstToken
@@ -84,7 +84,8 @@ class PrefillReceipts:
         refusal = Refusal(cause, held=cached, prompt=length)
         if enforced := self._rank.settings.enforces(cause.check):
             record(req, RequestRecord).refusal = refusal
-            req.disagg_kv_sender.abort()
+            # From 1.0.1, the sender's abort() would tell decode ahead of our notice, and decode would answer 500.
+            transfer.fail_room(transfer.manager(self._rank.scheduler), req.bootstrap_room, str(refusal))
         self._rank.report(req, refusal, enforced, None)
 
     @on_error("prepare a metadata row", None)  # the row stays unreadable, so decode refuses
