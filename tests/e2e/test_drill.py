@@ -274,7 +274,7 @@ def test_the_audits_remedies_work_and_an_ordinary_server_is_drilled(run, front_e
     with Cluster(release) as cluster:
         worker, target = start(cluster, flags)
         report = run(target, command=audit)
-        assert report.having("finding") == {"guard", "pool", "prefix cache"}, report.findings
+        assert report.having("finding") == {"guard", "pool", "prefix cache", "faults"}, report.findings
         for remedy in (row["remedy"] for row in report.findings if row["result"] == "finding"):
             flags |= dict(re.findall(r"[Ss]et --([a-z-]+) ?(\w*)", remedy))
         worker.stop()
