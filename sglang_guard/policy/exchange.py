@@ -61,16 +61,20 @@ class Notice(Struct, omit_defaults=True):
     status: Literal[0, 400, 500, 503] = 0  # 0 refuses nothing, and gives up the rooms' pages
     cause: _Name = ""  # the name of a Cause
     lengths: tuple[_Count, _Count] | None = None  # of a prompt, and the limit that it is over
+    most_new_tokens: _Count | None = None  # that the request could have asked for
 
     @classmethod
     def of(cls, refusal: Refusal, rooms: list[int]) -> Notice:
         """Routers turn every 4xx but 400 and 404 into a 500, so a client's fault travels as 400."""
         status, counts = refusal.status_code, refusal.counts
         lengths = (counts["prompt"], max(0, counts["limit"])) if counts.keys() >= {"prompt", "limit"} else None
-        return cls(rooms, 400 if status < 500 else 503 if status == 503 else 500, refusal.cause.name, lengths)
+        most = counts.get("most_new_tokens")
+        return cls(rooms, 400 if status < 500 else 503 if status == 503 else 500, refusal.cause.name, lengths, most)
 
     def refusal(self, leg: str) -> Refusal:
         """The refusal for the receiving leg, which looks up the cause's words itself. `leg` names the sender."""
+        if self.most_new_tokens is not None:
+            return Refusal.of_long_output(self.most_new_tokens)
         cause, verb = (
             Cause.__members__.get(self.cause, Cause.PEER_REFUSED),
             "refused" if self.status == 400 else "failed",

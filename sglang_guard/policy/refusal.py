@@ -23,6 +23,8 @@ class Cause(enum.Enum):
     """
 
     TOO_LONG = "too_long", "admission", 400, ""
+    PROMPT_OUTGROWS_WINDOW = "too_long", "admission", 400, "The prompt exceeds the sliding window's pool."
+    OUTPUT_OUTGROWS_WINDOW = "too_long", "admission", 400, "Requested token count exceeds the sliding window's pool."
     ENGINE_REJECTED = "engine_rejected", "admission", 400, ""
     ABORTED = "engine_rejected", "admission", 500, "This request was aborted."
     INVALID_REQUEST = "invalid_request", "admission", 400, ""
@@ -111,6 +113,12 @@ class Refusal(ValueError):
     def as_finish(self) -> dict[str, Any]:
         """As the finish_reason of an output, which is how a scheduler refuses."""
         return {"type": "abort", "message": str(self), "status_code": self.status_code, "err_type": self.cause.label}
+
+    @classmethod
+    def of_long_output(cls, most: int) -> Refusal:
+        """The refusal of a request that may ask for only so many new tokens."""
+        cause = Cause.OUTPUT_OUTGROWS_WINDOW
+        return cls(cause, f"{cause.message} Ask for at most {most} new tokens.", most_new_tokens=most)
 
     @classmethod
     def of_finish(cls, finish: dict[str, Any]) -> Refusal:

@@ -183,6 +183,7 @@ def test_no_words_cross_to_the_other_leg():
     fixed = Notice.of(Refusal(Cause.PREFIX_OUTGROWS_PROMPT), [1])
     assert str(fixed.refusal("prefill")) == Cause.PREFIX_OUTGROWS_PROMPT.message
     assert Notice.of(Refusal(Cause.TOO_LONG, "words", prompt=700, limit=506), [1]).lengths == (700, 506)
+    assert "at most 32 new tokens" in str(Notice.of(Refusal.of_long_output(32), [1]).refusal("decode"))
 
 
 @pytest.mark.parametrize(("status", "relayed"), [(400, 400), (404, 400), (422, 400), (502, 500), (503, 503)])

@@ -143,10 +143,9 @@ class Admission:
     def _refuse(self, req: Req, refusal: Refusal) -> bool:
         """Report the request, and abort it unless the check only observes."""
         enforced = self._rank.settings.enforces(refusal.cause.check)
-        # In observe mode the front end has already counted the causes that it can see. It cannot see a window's pool.
+        # In observe mode the front end has already counted the causes that it can see.
         is_counted = refusal.cause in _SEEN_BY_THE_FRONT_END and run.current().front_end.checks_lengths
-        is_for_window = refusal.cause is Cause.TOO_LONG and not refusal.counts
-        if enforced or not is_counted or is_for_window or req.session is not None:
+        if enforced or not is_counted or req.session is not None:
             self._rank.report(req, refusal, enforced, req.bootstrap_host)
         if enforced and compat.abort_of(req) is None:
             req.set_finish_with_abort(str(refusal))

@@ -20,10 +20,9 @@ def refusal(rank: Rank, size: int, req: Req) -> Refusal | None:
     if rank.role is Role.DECODE:
         most = windows.most_new_tokens(scheduler, size, length)
         if most is not None and req.sampling_params.max_new_tokens > most:
-            message = f"Requested token count exceeds the sliding window's pool. Ask for at most {most} new tokens."
-            return Refusal(Cause.TOO_LONG, message)
+            return Refusal.of_long_output(max(0, most))
     elif windows.needs_a_whole_chunk(scheduler, req):
         limit = size - rank.limits.page_size
         if min(length, scheduler.chunked_prefill_size or length) > limit:
-            return Refusal(Cause.TOO_LONG, compat.length_error(length, limit))
+            return Refusal(Cause.PROMPT_OUTGROWS_WINDOW, compat.length_error(length, limit), prompt=length, limit=limit)
     return None
