@@ -27,6 +27,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from sglang_guard.policy.refusal import Cause, Refusal
 from sglang_guard.policy.table import BoundedTable, Clock
@@ -139,7 +140,7 @@ class Link:
         """Queue a refusal. It is dropped if too many are waiting, and the other leg then ends by SGLang's time-out."""
         with self._lock:
             if rooms := notice.rooms[: max(0, MAX_ROOMS - self._rooms)]:
-                self._append(Notice(rooms, notice.status, notice.cause, notice.lengths))
+                self._append(replace(notice, rooms=rooms))
 
     def give_up(self, room: int) -> int:
         """Queue a notice that gives up this room's pages, and return the notice's number.
