@@ -19,6 +19,8 @@ from tests.e2e.smoke_rows import protections_of
 from tests.lab.cluster.client import Pair, busy, eventually, greedy, metric, prompt
 from tests.lab.cluster.processes import STOCK, Cluster
 from tests.lab.faults.injected import Fault
+from tests.lab.faults.slip_traffic import Slips
+from tests.lab.faults.slips import Slip
 from tests.lab.home import CHECKOUT
 
 FOLDER = CHECKOUT / "launch/dashboards"
@@ -132,7 +134,8 @@ def router_jobs(cluster, workers):
     ]
 
 
-def traffic_and_faults(pair, stock, seed):
+def traffic_and_faults(pair, stock, slips, seed):
+    slips.arm(Slip.DOUBLE_FREE)  # prefill computes the next request again
     assert pair.ask(greedy(prompt(100, seed))).status == 200
     assert stock.ask(greedy(prompt(100))).status == 200
     assert pair.ask(greedy(prompt(600))).status == 400
@@ -151,10 +154,10 @@ def fleet(request, tmp_path_factory):
     (folder / "secret").write_text("a made-up secret, long enough for the lab")
     both = f"--guard-kv-digest on --guard-tenant-source authorization --guard-tenant-secret-file {folder}/secret"
     lenient = "--guard-receipts optional --guard-checks kv_digest=observe"
-    on_decode = "--guard-scrub on --decode-log-interval 1"
+    on_decode, slips = "--guard-scrub on --decode-log-interval 1", Slips(folder)
     with Cluster("1.0.1" if direct else "0.5.19") as cluster, contextlib.ExitStack() as exits:
         workers = {
-            "prefill": cluster.worker("prefill", f"{both} --guard-pool clamp"),
+            "prefill": cluster.worker("prefill", f"{both} --guard-pool clamp", env=slips.env),
             "decode": cluster.worker("decode", f"{both} {lenient} {on_decode}"),
             "stock": cluster.worker("prefill", launcher=STOCK),
         }
@@ -174,9 +177,9 @@ def fleet(request, tmp_path_factory):
         gaps = partial(metric, pair.decode.url, "sglang_guard_protection", state="unavailable")
         assert eventually(lambda: gaps() == len(BEHIND_STOCK), PATIENCE_S)  # it follows the status within seconds
         blind = prometheus.moment()
-        traffic_and_faults(pair, stock, "first")
+        traffic_and_faults(pair, stock, slips, "first")
         prometheus.scrape()  # some series begin with their first event, and a rate needs two samples
-        traffic_and_faults(pair, stock, "second")
+        traffic_and_faults(pair, stock, slips, "second")
         for _ in range(10):  # none of these names a tenant, and that alert needs over 20
             assert pair.ask(greedy(prompt(5))).status == 200
         yield SimpleNamespace(
@@ -260,9 +263,10 @@ def test_the_top_row_tells_what_happened(fleet):
 
 def test_helm_test_fails_that_fleet_for_the_same_gaps(fleet):
     urls = [fleet.workers[name].url for name in ("prefill", "decode")]
-    [row] = [row for row in protections_of(*urls) if row.result is not Result.PASS]
-    assert (row.result, row.target) == (Result.FINDING, urls[1])
-    assert all(gap in row.detail for gap in ("receipt is observing", "kv_digest is unavailable"))
+    prefill, decode = rows = protections_of(*urls)
+    assert [(row.result, row.target) for row in rows] == [(Result.FINDING, url) for url in urls]
+    assert all(gap in decode.detail for gap in ("receipt is observing", "kv_digest is unavailable"))
+    assert "kv_digest is unavailable" in prefill.detail, prefill.detail  # it works only on both legs
 
 
 def test_the_graphs_tell_what_happened(fleet):
@@ -272,8 +276,9 @@ def test_the_graphs_tell_what_happened(fleet):
             "Rejections by reason": {"too_long", "count_mismatch", "kv_digest (observed)"},
             "KV digests by result": {"verified", "mismatch", "one_side_off"},
             "Write checks by result": {"written"},
+            "Requests computed again, and repairs": {"ownership", "repairs"},
             "Holds by outcome": {"confirmed"},
-            "The guard's own latency": {"digest p50", "scrub p99"},
+            "The guard's own latency": {"kv_digest p50", "scrub p99"},
             "Cache hits": {"cached"},
             "Requests by tenant identity": {"anonymous"},
         }.items():
@@ -304,7 +309,12 @@ def test_the_alerts_follow_the_fleet(fleet):
         idle = {*always, ("ObserveModeLeftOn", "kv_digest")}
         assert conditions(fleet, job, fleet.idle) == idle, "health checks alone are not traffic"
         assert conditions(fleet, job, fleet.blind) == {*unverified, ("NothingVerified", "decode")}
-        at_the_end = {*unverified, ("HandoffRefused", "decode"), ("AnonymousRequests", "fleet")}
+        at_the_end = {
+            *unverified,
+            ("HandoffRefused", "decode"),
+            ("ForeignKV", "prefill"),
+            ("AnonymousRequests", "fleet"),
+        }
         assert conditions(fleet, job, fleet.end) == at_the_end
 
 
