@@ -62,7 +62,7 @@ class Notice(Struct, omit_defaults=True):
     status: Literal[0, 400, 500, 503] = 0  # 0 refuses nothing, and gives up the rooms' pages
     cause: _Name = ""  # the name of a Cause
     lengths: tuple[_Count, _Count] | None = None  # of a prompt, and the limit that it is over
-    most_new_tokens: _Count | None = None  # that the request could have asked for
+    most_new_tokens: _Count | None = None  # the limit, if the request asked for too many new tokens
 
     @classmethod
     def of(cls, refusal: Refusal, rooms: list[int]) -> Notice:

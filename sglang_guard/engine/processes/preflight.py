@@ -52,6 +52,7 @@ def check_tenants(settings: Settings, args: ServerArgs) -> None:
         paths = getattr(settings, name) or ()
         for path in [paths] if isinstance(paths, str) else paths:
             # Later readers would wait for ever, or find an empty list of revoked names.
+            # is_fifo() raises for a path that cannot be reached; reading that file gives the clearer message.
             if os.path.exists(path) and Path(path).is_fifo():
                 raise setup.unusable(name, path, "it is a pipe, and each process must read it. Use a file.")
     setup.check(args)
