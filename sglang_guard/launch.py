@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 "sglang-guard: SGLang is not installed here. Install the guard into SGLang's environment, "
                 "or with its 'engine' extra."
             )
-        activation.begin(settings, lambda: read()[0])
+        activation.begin(settings, lambda: read(again=True)[0])
         sys.argv[1:] = launch_server_arguments(rest)
         # That advice would send the operator to an unguarded command.
         warnings.filterwarnings("ignore", message="'python -m sglang.launch_server' is still supported")

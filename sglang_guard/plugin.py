@@ -20,7 +20,7 @@ def register() -> None:
 
             if not activation.resume():
                 environ = dict(os.environ)
-                activation.begin(config.load([], environ)[0], lambda: config.load([], environ)[0])
+                activation.begin(config.load([], environ)[0], lambda: config.load([], environ, again=True)[0])
     except Exception as error:
         raise SystemExit(f"sglang-guard: {error}") from error
 

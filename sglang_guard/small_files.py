@@ -6,8 +6,14 @@ Every failure is a ValueError that gives the cause and never the content. The ca
 import io
 import json
 import os
+from pathlib import Path
 
 MAX_KEY_FILE_BYTES = 4096
+
+
+def is_pipe(path: str) -> bool:
+    """A pipe can be read only once. A later reader would wait for ever, or find it empty."""
+    return os.path.exists(path) and Path(path).is_fifo()  # alone, is_fifo() raises for a path that cannot be reached
 
 
 def read_bytes(path: str | os.PathLike[str], limit: int) -> bytes:

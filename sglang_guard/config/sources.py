@@ -6,7 +6,6 @@ import itertools
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, get_args
 
 import yaml
@@ -36,11 +35,13 @@ class SettingsError(ValueError):
     """A setting cannot be used. The message names it and where it came from."""
 
 
-def load(argv: Sequence[str], environ: Mapping[str, str]) -> tuple[Settings, list[str]]:
+def load(argv: Sequence[str], environ: Mapping[str, str], again: bool = False) -> tuple[Settings, list[str]]:
     """Return the settings (flags over variables over the file) and the arguments left for SGLang."""
     flags, rest = _from_flags(argv)
     given = [*_from_variables(environ), *flags]
     path = {name: value for _, name, value in given}.get("config")
+    if path and again:
+        _refuse_pipe(path)
     values: dict[str, Any] = {}
     for source, name, typed in [*(_from_file(path) if path else ()), *given]:
         if typed == "" and name != "checks":
@@ -51,9 +52,14 @@ def load(argv: Sequence[str], environ: Mapping[str, str]) -> tuple[Settings, lis
             except ValidationError as error:
                 raise SettingsError(f"{source}: {error.errors()[0]['msg'].removeprefix('Value error, ')}") from None
             values[name] = values.get(name, {}) | value if isinstance(value, dict) else value
-    if path and values.get("watch") and Path(path).is_fifo():  # read again, it would seem to ask for the defaults
-        raise SettingsError(f"{path}: it is a pipe, which --guard-watch cannot read again. Use a file.")
+    if path and values.get("watch"):
+        _refuse_pipe(path)
     return Settings(**values), rest
+
+
+def _refuse_pipe(path: str) -> None:
+    if small_files.is_pipe(path):
+        raise SettingsError(f"{path}: it is a pipe, which --guard-watch cannot read again. Use a file.")
 
 
 def plugin_enabled(environ: Mapping[str, str]) -> bool:

@@ -91,9 +91,11 @@ def test_a_tenant_setting_that_would_do_nothing_is_refused(source, setting):
 @pytest.mark.parametrize("setting", [*CONTENTS, "tenant_revoked_file"])
 def test_a_pipe_is_refused_since_only_one_process_could_read_it(tmp_path, setting):
     os.mkfifo(path := f"{tmp_path}/pipe")
-    settings = Settings(tenant_source="cache-salt", **{setting: (path,) if setting == "public_prefix" else path})
+    (keys := tmp_path / "keys").write_text(CONTENTS["tenant_signing_key_file"])
+    files = {"tenant_signing_key_file": str(keys), setting: (path,) if setting == "public_prefix" else path}
+    settings = Settings(tenant_source="cache-salt", **files)
     with pytest.raises(StartupRefused, match=f"--guard-{setting.replace('_', '-')} .*it is a pipe"):
-        preflight.check_tenants(settings, SimpleNamespace())
+        setup.load(settings)
 
 
 def test_the_manuals_commands_make_files_and_headers_that_work(tmp_path):

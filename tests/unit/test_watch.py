@@ -2,6 +2,7 @@
 
 import functools
 import hmac
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -37,16 +38,19 @@ def worker(tmp_path, monkeypatch):
     monkeypatch.setattr(setup, "current", functools.cache(setup.current.__wrapped__))
     run.publish(report := run.Report(kind="tokenizer"))
     monkeypatch.setattr(commands, "relay", lambda _, text: relayed.revise(text, report))
-    watcher = Watcher(lambda: read()[0], lambda _: None)
+    watcher = Watcher(lambda: read(again=True)[0], lambda _: None)
 
     def change(**files):
         mount.update(**files)
+        return settle()
+
+    def settle():
         for _ in range(2):
             watcher.step()
         return run.reports("launcher")[0].problem
 
     assert change() == ""
-    return SimpleNamespace(change=change, report=report)
+    return SimpleNamespace(change=change, settle=settle, report=report, folder=mount.folder)
 
 
 def accepts(name, key=OLD):
@@ -74,6 +78,15 @@ def test_a_broken_tenant_file_keeps_its_old_content_and_holds_back_nothing_else(
     assert "too short" in worker.change(keys="short", revoked="birch\n", settings="mode: enforce\n")
     assert [accepts(name) for name in ("aster", "birch", "cedar")] == [True, False, True]
     assert worker.report.revision.values["mode"] == "enforce"
+
+
+@pytest.mark.parametrize("name", FLAGS.values())
+def test_a_file_that_becomes_a_pipe_keeps_its_old_content_and_blocks_nothing(worker, name):
+    (path := (worker.folder / name).resolve()).unlink()
+    os.mkfifo(path)
+    assert "it is a pipe" in worker.settle()
+    assert [accepts(tenant) for tenant in ("aster", "cedar")] == [True, False]
+    assert run.current().settings.mode == "observe"
 
 
 def test_a_fingerprint_follows_each_list_and_not_its_order():

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import os
-from pathlib import Path
-
 from sglang_guard.config import Settings
 from sglang_guard.engine import compat
 from sglang_guard.engine.compat import front_ends
@@ -48,13 +45,6 @@ def check_tenants(settings: Settings, args: ServerArgs) -> None:
         if getattr(settings, name) != Settings.model_fields[name].default:
             flag = f"--guard-{name.replace('_', '-')}"
             raise StartupRefused(f"{flag} does nothing with --guard-tenant-source {settings.tenant_source}.")
-    for name in ("tenant_secret_file", *_FILES, "public_prefix"):
-        paths = getattr(settings, name) or ()
-        for path in [paths] if isinstance(paths, str) else paths:
-            # Later readers would wait for ever, or find an empty list of revoked names.
-            # is_fifo() raises for a path that cannot be reached; reading that file gives the clearer message.
-            if os.path.exists(path) and Path(path).is_fifo():
-                raise setup.unusable(name, path, "it is a pipe, and each process must read it. Use a file.")
     setup.check(args)
 
 

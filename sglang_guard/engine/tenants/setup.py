@@ -123,6 +123,8 @@ def unusable(setting: str, path: str, reason: object) -> StartupRefused:
 
 def _read(setting: str, path: str, read: Callable[[str], _T]) -> _T:
     try:
+        if small_files.is_pipe(path):
+            raise ValueError("it is a pipe, and each process must read it. Use a file.")
         return read(path)
     except ValueError as error:
         raise unusable(setting, path, error) from None
