@@ -153,6 +153,8 @@ class Worker(Process):
             *(str(home.PYTHON), *launcher, "--model-path", str(folder)),
             *("--served-model-name", "lab", "--host", address, "--port", str(port)),
             *("--disaggregation-bootstrap-port", str(self.bootstrap_port)),
+            # SGLang would take an ephemeral port, which a client can get first. Each data-parallel group needs its own.
+            *([] if "--dp-size" in flags else ["--nccl-port", str(free_port())]),
             *([] if overlap else ["--disable-overlap-schedule"]),
             *shlex.split(f"{_COMMON} {_ROLES[role]} {flags}"),
         ]
