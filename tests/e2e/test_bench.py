@@ -1,6 +1,7 @@
 """The benchmark's switch: each arm must really be what its name says."""
 
 import pytest
+import requests
 
 from tests.lab.cluster.client import greedy, metric, post, prompt
 from tests.lab.measure import end_to_end
@@ -17,7 +18,7 @@ def test_a_ratio_finds_a_small_cost_among_slow_turns():
 @pytest.mark.full
 def test_the_guards_own_time_can_be_measured():
     table = own_time("1.0.1")
-    assert [float(row.split("|")[2]) > 0 for row in table.splitlines()[2:]] == [True, True]
+    assert [float(row.split()[1]) > 0 for row in table.splitlines()[2:]] == [True, True]
 
 
 @pytest.mark.full
@@ -38,6 +39,8 @@ def test_each_arm_runs_its_own_protections_and_no_other():
             (Mode.NO_WRITE_CHECK, [1, 0, 0, 0]),
             (Mode.DIGEST, [1, 1, 0, 1]),
         ]:
+            # The ledger would refuse what a stock turn has cached, since it has no tags.
+            requests.post(f"{bench.pair.prefill.url}/flush_cache?timeout=10", timeout=30).raise_for_status()
             bench.set_mode(mode)
             before = counts(decode)
             answers.append(post(f"{bench.url}/generate", greedy(prompt(30))).tokens)
