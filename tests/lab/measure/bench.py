@@ -30,7 +30,7 @@ def main() -> None:
     parser.add_argument("--release", choices=TESTED, default=TESTED[-1])
     parser.add_argument("--router", choices=("sglang-router", "smg"), default="sglang-router")
     parser.add_argument("--model", choices=("llama", "smollm"), default="llama", help="for the cost end to end")
-    parser.add_argument("--rounds", type=int, default=400, help="each takes about 10 s, or 40 s on SmolLM2")
+    parser.add_argument("--rounds", type=int, default=400, help="each takes about 10 s")
     parser.add_argument("--only", nargs="+", choices=("own-time", "kv", "end-to-end"))
     args = parser.parse_args()
     if args.rounds < 5:

@@ -30,8 +30,7 @@ from tests.lab.cluster.processes import Cluster, Worker
 from tests.lab.measure import figures, switch
 from tests.lab.measure.switch import Mode
 
-PROMPT_TOKENS, NEW_TOKENS, AT_ONCE, LOAD, ONE_BY_ONE = 64, 4, 16, 32, 5
-LONG_LOAD, LONG_TOKENS = 4, 64  # the ledger's cost is paid at each step
+PROMPT_TOKENS, AT_ONCE = 64, 16
 _FIRST_TOKEN_ROUNDS = 2  # for each round of throughput
 _TRIMMED = 0.2  # at each end: other users of the machine slow single turns by a quarter
 _PLAIN = {"GUARD_LAB_FAULTS": "", "GUARD_LAB_STOCK_GC": "1"}
@@ -47,6 +46,22 @@ ARMS = {
 COMPARISONS = [("Stock again", "Stock"), ("Guarded", "Stock"), *((name, "Guarded") for name in list(ARMS)[3:])]
 Turns = dict[str, list[float]]
 _seeds = itertools.count()
+
+
+class Load(NamedTuple):
+    requests: int
+    new_tokens: int
+
+
+class Loads(NamedTuple):
+    """What one turn sends. The machine's speed drifts, so the turns of a slower model send less."""
+
+    short: Load
+    long: Load  # the ledger's cost is paid at each step
+    one_by_one: int
+
+
+LOADS = {"llama": Loads(Load(32, 4), Load(4, 64), 5), "smollm": Loads(Load(3, 4), Load(1, 16), 1)}
 
 
 class Bench(NamedTuple):
@@ -81,7 +96,7 @@ def serve(release: str, router: str = "sglang-router", model: str = "llama") -> 
     ):
         workers = [cluster.worker(role, f"--max-total-tokens 4096 {switch.FLAGS}") for role in ("prefill", "decode")]
         url = cluster.router(router, *workers, flags="--disable-health-check").url
-        asyncio.run(throughput(url))  # some threads start with the first request
+        asyncio.run(throughput(url, LOADS[model].short))  # some threads start with the first request
         for worker, core in zip(workers, itertools.cycle(sorted(os.sched_getaffinity(0)))):
             _place(worker, core)
         pids = [pid for worker in workers for _, pid in _processes(worker)]
@@ -106,33 +121,29 @@ async def _ask(session: aiohttp.ClientSession, url: str, new_tokens: int) -> flo
         return waited
 
 
-async def first_token(url: str) -> float:
+async def first_token(url: str, count: int) -> float:
     """The median wait, in seconds. The first request after a switch is left out."""
     async with _session() as session:
-        return statistics.median([await _ask(session, url, 1) for _ in range(1 + ONE_BY_ONE)][1:])
+        return statistics.median([await _ask(session, url, 1) for _ in range(1 + count)][1:])
 
 
-async def throughput(url: str, load: int = LOAD, new_tokens: int = NEW_TOKENS) -> float:
+async def throughput(url: str, load: Load) -> float:
     """Requests a second."""
     async with _session() as session:
         began = time.perf_counter()
-        await asyncio.gather(*(_ask(session, url, new_tokens) for _ in range(load)))
-        return load / (time.perf_counter() - began)
+        await asyncio.gather(*(_ask(session, url, load.new_tokens) for _ in range(load.requests)))
+        return load.requests / (time.perf_counter() - began)
 
 
-async def long_outputs(url: str) -> float:
-    return await throughput(url, LONG_LOAD, LONG_TOKENS)
-
-
-def take_turns(bench: Bench, turn: Callable[[str], Awaitable[float]], rounds: int, arms: int = len(ARMS)) -> Turns:
+def take_turns(bench: Bench, turn: Callable[[], Awaitable[float]], rounds: int, arms: int) -> Turns:
     shuffle = random.Random(0)
     turns: Turns = {name: [] for name in list(ARMS)[:arms]}
 
     async def all_rounds() -> None:
-        for _ in tqdm(range(rounds), desc=turn.__name__, disable=None):
+        for _ in tqdm(range(rounds), disable=None):
             for name in shuffle.sample(list(turns), arms):
                 bench.set_mode(ARMS[name])
-                turns[name].append(await turn(bench.url))
+                turns[name].append(await turn())
 
     asyncio.run(all_rounds())
     return turns
@@ -148,9 +159,10 @@ def ratio(base: Sequence[float], other: Sequence[float]) -> str:
 def report(release: str, router: str, rounds: int, model: str) -> str:
     arms = len(ARMS) if model == "llama" else 3  # on a real model, single protections are lost in the noise
     with serve(release, router, model) as bench:
-        rates = take_turns(bench, throughput, rounds, arms)
-        long_rates = take_turns(bench, long_outputs, rounds, arms)
-        waits = take_turns(bench, first_token, _FIRST_TOKEN_ROUNDS * rounds, arms)
+        loads = LOADS[model]
+        rates = take_turns(bench, lambda: throughput(bench.url, loads.short), rounds, arms)
+        long_rates = take_turns(bench, lambda: throughput(bench.url, loads.long), rounds, arms)
+        waits = take_turns(bench, lambda: first_token(bench.url, loads.one_by_one), _FIRST_TOKEN_ROUNDS * rounds, arms)
     rows = [
         [f"{name}, against {base.lower()}", *(ratio(turns[base], turns[name]) for turns in (rates, long_rates, waits))]
         for name, base in COMPARISONS[: arms - 1]
