@@ -1,8 +1,9 @@
 """The steady soak: seeded traffic with hang-ups, over-long prompts and injected faults, through a real router.
 
-Every answer is compared with stock's. A rejection on one leg and a prompt cut short must give 400, and the router's
-retry must hide the other faults. A false alarm is any other failure of a request that stock answers. Memory is the
-private memory of all scheduler and tokenizer processes, SGLang's own included.
+Every answer is compared with stock's. A rejection on one leg and a prompt cut short must give 400. The router's retry
+must hide the other faults, except in a stream, which has begun with 200 and must end with the refusal and no token.
+A false alarm is any other failure of a request that stock answers, or a refusal beyond the number of injected faults,
+even one that a retry hides. Memory is the private memory of all scheduler and tokenizer processes, SGLang's own included.
 
 The write check counts no hand-off whose whole prompt was in decode's cache. Under load, a lost write strikes whichever
 chunk is written next; if that request is refused or abandoned anyway, the loss is not counted.
@@ -49,6 +50,8 @@ _HONEST = [prompt(length, "soak") for length in range(4, 124, 2)]
 _SHARING = [prompt(40, ("prefix", i % 3)) + prompt(2 + i, "rest") for i in range(30)]
 _FAULTED = {"one leg rejects": 3, "cut prompt": 3, "wrong token": 1, "lost write": 1}
 _MIX = {"honest": 68, "shared prefix": 15, "hang-up": 5, "over-long": 4, **_FAULTED}
+_FOUND_AS = {"wrong token": ("checksum_mismatch",), "lost write": ("write_check", "kv_digest")}
+_RIGHT = ("as expected", "ended stream")
 _REFUSED = ("over-long", "one leg rejects", "cut prompt")
 
 
@@ -99,8 +102,23 @@ def judge(job: Job, reply: Reply, answers: dict[str, list[int]]) -> str:
     if expected is None:
         return {400: "as expected", 200: "wrong answer"}.get(reply.verdict, "wrong status")
     if reply.verdict != 200:
-        return "false alarm"
+        return "ended stream" if _is_ended_by_fault(job, reply) else "false alarm"
     return "as expected" if reply.json().get("output_ids") == expected else "wrong answer"
+
+
+def _is_ended_by_fault(job: Job, reply: Reply) -> bool:
+    if (reply.status, reply.verdict) != (200, 500) or reply.has_tokens:
+        return False
+    reason = reply.json().get("meta_info", {}).get("finish_reason", {}).get("err_type")
+    return reason in (*_FOUND_AS["lost write"], *_FOUND_AS.get(job.kind, ()))
+
+
+def _needless_refusals(decode: Worker, kinds: Counter[str]) -> int:
+    refused = {
+        kind: sum(metric(decode.url, "sglang_guard_rejections_total", reason=reason) for reason in reasons)
+        for kind, reasons in _FOUND_AS.items()
+    }
+    return sum(max(0, int(count) - kinds[kind]) for kind, count in refused.items())
 
 
 def stock_answers(release: str, jobs: Sequence[Job]) -> dict[str, list[int]]:
@@ -138,7 +156,7 @@ def _caught(decode: Worker) -> dict[str, object]:
 
 
 def _run(fleet: Fleet, jobs: Sequence[Job], answers: dict[str, list[int]]) -> tuple[dict[str, object], list[str]]:
-    count = len(jobs)
+    count, kinds = len(jobs), Counter(job.kind for job in jobs)
     outcomes: Counter[str] = Counter()
     memory = []
     flags, env = fleet.flags, {"GUARD_LAB_STOCK_GC": "1"}
@@ -155,7 +173,7 @@ def _run(fleet: Fleet, jobs: Sequence[Job], answers: dict[str, list[int]]) -> tu
             replies = asyncio.run(drive(router.url, part, 4 if fleet.slow else AT_ONCE))
             for job, reply in zip(part, replies, strict=True):
                 outcomes[outcome := judge(job, reply, answers)] += 1
-                if outcome != "as expected":
+                if outcome not in _RIGHT:
                     print(f"{outcome}: {job.kind}: {reply}")
             memory.append(memory_mb(workers))
             print(
@@ -163,8 +181,8 @@ def _run(fleet: Fleet, jobs: Sequence[Job], answers: dict[str, list[int]]) -> tu
             )
         eventually(lambda: not any(map(busy, workers)), 40)
         held, opened = sum(map(busy, workers)), breaker_openings(router)
-        caught = _caught(workers[1])
-    growth, kinds = memory[-1] - memory[4], Counter(job.kind for job in jobs)
+        caught, needless = _caught(workers[1]), _needless_refusals(workers[1], kinds)
+    growth = memory[-1] - memory[4]
     results: dict[str, object] = {
         "Requests": f"{count:,}",
         "Of which hang-ups, over-long, faulted": (
@@ -172,7 +190,8 @@ def _run(fleet: Fleet, jobs: Sequence[Job], answers: dict[str, list[int]]) -> tu
         ),
         "Lost writes among the faults": kinds["lost write"],
         **caught,
-        "False alarms": outcomes["false alarm"],
+        "Streams ended by an injected fault": outcomes["ended stream"],
+        "False alarms": outcomes["false alarm"] + needless,
         "Wrong answers or statuses": outcomes["wrong answer"] + outcomes["wrong status"],
         "Hangs": outcomes["hang"],
         "Breakers opened": opened,
@@ -180,7 +199,8 @@ def _run(fleet: Fleet, jobs: Sequence[Job], answers: dict[str, list[int]]) -> tu
         "Memory growth over the second half": f"{growth:+.1f} MB of {memory[-1]:.0f}",
     }
     found = {
-        "not every request ended as expected": outcomes["as expected"] != count,
+        "not every request ended as expected": sum(outcomes[each] for each in _RIGHT) != count,
+        "more hand-offs were refused than had a fault": needless,
         "pages or requests were not given back": held,
         "a breaker opened": opened,
         "memory grew": growth >= MAX_GROWTH_MB and not fleet.slow,  # too few requests to warm it up
