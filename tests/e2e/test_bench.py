@@ -39,7 +39,7 @@ def test_each_arm_runs_its_own_protections_and_no_other():
             (Mode.NO_WRITE_CHECK, [1, 0, 0, 0]),
             (Mode.DIGEST, [1, 1, 0, 1]),
         ]:
-            # The ledger would refuse what a stock turn has cached, since it has no tags. Only the guarded arm can flush.
+            # The ledger would refuse what a stock turn has cached without tags. Only a guarded arm can flush.
             bench.set_mode(Mode.GUARDED)
             requests.post(f"{bench.pair.prefill.url}/flush_cache?timeout=10", timeout=30).raise_for_status()
             bench.set_mode(mode)

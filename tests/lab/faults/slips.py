@@ -52,6 +52,7 @@ def arm() -> None:
     around("managers.schedule_batch", ("ScheduleBatch.release_req", _retract))
     around("mem_cache.allocator.token", ("TokenToKVPoolAllocator.alloc", _allocate))
     around("mem_cache.allocator.paged", ("PagedTokenToKVPoolAllocator.alloc_extend", _allocate))
+    around("managers.cache_controller", ("HiCacheController.load", _load))
     around("mem_cache.hybrid_cache.hybrid_cache_controller", ("HybridCacheController.load", _load))
 
 

@@ -3,7 +3,7 @@
 Every answer is compared with stock's. A rejection on one leg and a prompt cut short must give 400. The router's retry
 must hide the other faults, except in a stream, which has begun with 200 and must end with the refusal and no token.
 A false alarm is any other failure of a request that stock answers, or a refusal beyond the number of injected faults,
-even one that a retry hides. Memory is the private memory of all scheduler and tokenizer processes, SGLang's own included.
+even one that a retry hides. Memory is the private memory of all schedulers and tokenizers, SGLang's own included.
 
 The write check counts no hand-off whose whole prompt was in decode's cache. Under load, a lost write strikes whichever
 chunk is written next; if that request is refused or abandoned anyway, the loss is not counted.
