@@ -5,7 +5,6 @@ import pytest
 
 from sglang_guard import config, events, metrics
 from sglang_guard.engine.hooks import patching
-from sglang_guard.inspect.audit import coverage
 from sglang_guard.policy.handoff import RESULTS
 from tests.lab.home import CHECKOUT
 from tests.lab.measure import hooks
@@ -73,4 +72,4 @@ def test_links_lead_somewhere(path):
 def test_every_fault_that_audit_reports_is_measured():
     """It would take a fault that was not run for one that the release does not have."""
     faults = json.loads((CHECKOUT / "sglang_guard/inspect/coverage.json").read_text())["faults"]
-    assert {name for name, row in faults.items() if "not run" in str(row)} <= set(coverage._OF_SOME_SHAPES)
+    assert [name for name, row in faults.items() if "not run" in str(row)] == []

@@ -5,7 +5,7 @@ Both clusters stay up, and the one not being measured is frozen, so only one eve
 For guessing, the guard has no flag. A victim sends 200 well-known tokens, a private field of 8 and 700 known tokens.
 Two other tenants then send a right and a wrong guess, in random order, and each sample has a new field. For the order
 of service, both guesses wait behind three other prompts. The tests are Mann-Whitney and binomial, two-sided. Compare
-the guesses within one cluster: with 250 of each, a chance between 0.45 and 0.55 cannot be told from no signal.
+the guesses within one cluster: with 1,000 of each, a chance from 0.475 to 0.525 cannot be told from no signal.
 """
 
 from __future__ import annotations
@@ -241,7 +241,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--release", choices=TESTED, default=TESTED[-1])
     parser.add_argument("--only", choices=("guessing", "saving", "deriving"))
-    parser.add_argument("--samples", type=int, default=250, help="of each guess, on each cluster")
+    parser.add_argument("--samples", type=int, default=1000, help="of each guess, on each cluster")
     parser.add_argument("--rounds", type=int, default=7, help="of the saving")
     args = parser.parse_args()
     if min(args.samples, args.rounds) < 1:
