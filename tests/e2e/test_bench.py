@@ -1,9 +1,9 @@
 """The benchmark's switch: each arm must really be what its name says."""
 
 import pytest
-import requests
 
 from tests.lab.cluster.client import greedy, metric, post, prompt
+from tests.lab.faults.slip_traffic import flush
 from tests.lab.measure import end_to_end
 from tests.lab.measure.bench import own_time
 from tests.lab.measure.switch import Mode
@@ -41,7 +41,7 @@ def test_each_arm_runs_its_own_protections_and_no_other():
         ]:
             # The ledger would refuse what a stock turn has cached without tags. Only a guarded arm can flush.
             bench.set_mode(Mode.GUARDED)
-            requests.post(f"{bench.pair.prefill.url}/flush_cache?timeout=10", timeout=30).raise_for_status()
+            flush(bench.pair.prefill)
             bench.set_mode(mode)
             before = counts(decode)
             answers.append(post(f"{bench.url}/generate", greedy(prompt(30))).tokens)

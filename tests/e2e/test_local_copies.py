@@ -6,11 +6,12 @@ import pytest
 
 from sglang_guard.policy.refusal import Cause
 from tests.e2e.checks import TWO_CORES, is_idle, states, status
-from tests.lab.cluster.client import Pair, eventually, greedy, metric, post, prompt, together
+from tests.lab.cluster.client import Pair, greedy, metric, prompt, together
 from tests.lab.cluster.processes import STOCK, Cluster
 from tests.lab.faults import scenarios
 from tests.lab.faults.copy_faults import CopyFault
 from tests.lab.faults.local_copies import HICACHE, HOST_POOL, RETRACTING, Faults, ask, evict
+from tests.lab.faults.slip_traffic import flush
 
 CLAMP = "--guard-pool clamp"
 CHUNKED = "--chunked-prefill-size 64"
@@ -108,9 +109,9 @@ def test_decode_loads_and_restores_from_tensors_with_one_of_two_ranks_struck(rel
 
 def read_from_storage(server, body, faults, fault):
     """The reply to a prompt of which only storage has a copy."""
-    assert eventually(lambda: post(f"{server.url}/flush_cache", {}).status == 200, 20)
+    flush(server)
     evict(server, fault, 1)
-    assert eventually(lambda: post(f"{server.url}/flush_cache", {}).status == 200, 20)
+    flush(server)
     with faults.striking(fault):
         return ask(server, body)
 

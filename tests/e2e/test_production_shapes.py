@@ -11,12 +11,13 @@ from sglang_guard.policy.refusal import Cause
 from tests.e2e import checks, tenants
 from tests.e2e.checks import BYTES, PAGED, REFUSED_S, TWO_CORES, digests, handoffs, refuses, states, status
 from tests.lab import home
-from tests.lab.cluster.client import HUNG, PATIENCE_S, Pair, eventually, greedy, post, prompt, together
+from tests.lab.cluster.client import HUNG, PATIENCE_S, Pair, greedy, post, prompt, together
 from tests.lab.cluster.processes import STOCK, Cluster
 from tests.lab.faults import scenarios
 from tests.lab.faults.copy_faults import CopyFault
 from tests.lab.faults.injected import Fault
 from tests.lab.faults.local_copies import HICACHE, Faults
+from tests.lab.faults.slip_traffic import flush
 from tests.lab.install import extra_weights
 
 ROOMY = "--max-total-tokens 1400 --max-running-requests 8"
@@ -107,8 +108,7 @@ def test_eagle(release, answers, tmp_path):
 
 def forget_all_but_storage(pair):
     """A flush is refused while a worker still writes to storage."""
-    for worker in (pair.prefill, pair.decode):
-        assert eventually(lambda worker=worker: post(f"{worker.url}/flush_cache", {}).status == 200, 20)
+    flush(pair.prefill, pair.decode)
 
 
 @full
